@@ -66,6 +66,9 @@ class Stats(Counters):
     retain_cap_bytes: int = 0
     ssd_read_bytes_per_sec: int = 0
     """How fast the SSD has lately delivered; 0 before its first read."""
+    index_trouble: str = ""
+    """Why the index is waiting to be rebuilt, if it is."""
+    index_rebuilds: int = 0
     clients: int = 0
     fallbacks: list[str] = attrs.field(factory=list)
     """The slower paths in force."""

@@ -18,7 +18,7 @@ class IndexSettings:
 
 
 class Index(ABC):
-    """A map from 36-byte addresses to opaque records of what RAM and SSD hold.
+    """A map from 36-byte addresses to opaque records of what the SSD holds.
 
     The daemon reads it only at start-up and can rebuild it from the SSD tier, so an index that
     finds itself damaged starts empty. Calls never overlap.
@@ -35,6 +35,15 @@ class Index(ABC):
     @abstractmethod
     async def sync(self) -> None:
         """Make every finished `apply` survive a power cut, or raise `OSError`."""
+
+    async def reset(self) -> None:
+        """Start empty, or raise `OSError`. After a failure, it is the only call until it succeeds.
+
+        The daemon then writes every record again.
+        """
+        keys = [key for key, _ in self.scan()]
+        for start in range(0, len(keys), 256):
+            await self.apply([(key, None) for key in keys[start : start + 256]])
 
     @abstractmethod
     def close(self) -> None:

@@ -50,12 +50,17 @@ class RocksIndex(Index):
             self.close()
             if isinstance(error, StartupError):
                 raise
+            if _is_lack_of_room(error):
+                logger.warning("starting without the index, for lack of room: %s", error)
+                return
             raise StartupError(
                 f"cannot open the index in {self._path}: {error}; "
                 "free the folder, fix its permissions or choose another index_dir"
             ) from None
 
     def scan(self) -> Iterator[tuple[bytes, bytes]]:
+        if not self._handles:
+            return
         cursor = self._handles[-1].iter()
         cursor.seek_to_first()
         while cursor.valid():
@@ -67,6 +72,9 @@ class RocksIndex(Index):
 
     async def sync(self) -> None:
         await trio.to_thread.run_sync(self._sync_logs, abandon_on_cancel=True, limiter=self._thread)
+
+    async def reset(self) -> None:
+        await trio.to_thread.run_sync(self._reset, limiter=self._thread)
 
     def close(self) -> None:
         while self._handles:
@@ -82,11 +90,32 @@ class RocksIndex(Index):
             if not _is_damage(error):
                 raise
             reason = str(error)
-        self.close()
-        for name in self._own_files():
-            (self._path / name).unlink()
         logger.warning("discarded the index in %s and will rebuild it: %s", self._path, reason)
+        self._replace()
+
+    def _replace(self) -> None:
+        self.close()
+        # CURRENT goes first: without it, what a crash leaves of the rest counts as damage.
+        for name in sorted(self._own_files(), key=lambda name: name != "CURRENT"):
+            (self._path / name).unlink(missing_ok=True)
         self._open()
+
+    def _reset(self) -> None:
+        # Never its parents: if a mount is gone, the index must not go to the disk beneath.
+        self._path.mkdir(exist_ok=True)
+        # RocksDB is about to hold the GIL, so see first that the disk answers and has room.
+        with tempfile.TemporaryFile(dir=self._path, buffering=0) as trial:
+            os.posix_fallocate(trial.fileno(), 0, _MIB)
+            os.fsync(trial.fileno())
+        try:
+            self._replace()
+        except Exception as error:
+            self.close()
+            raise OSError(errno.EIO, f"cannot make a new index: {error}") from None
+
+    def _require_open(self) -> None:
+        if not self._handles:
+            raise OSError(errno.ENOSPC, f"there was no room to open the index in {self._path}")
 
     def _open(self) -> None:
         families = [_FAMILY]
@@ -124,6 +153,7 @@ class RocksIndex(Index):
         return [name for name in os.listdir(self._path) if _OWN_FILE.fullmatch(name)]
 
     def _write(self, changes: Sequence[tuple[bytes, bytes | None]]) -> None:
+        self._require_open()
         deadline = time.monotonic() + _STALL_SECONDS
         while True:
             batch = WriteBatch(raw_mode=True)
@@ -143,10 +173,14 @@ class RocksIndex(Index):
             time.sleep(_STALL_POLL_SECONDS)
 
     def _sync_logs(self) -> None:
-        for name in self._own_files():
-            if name.endswith(".log"):
-                with contextlib.suppress(FileNotFoundError):  # now in a table, which is synced
-                    fsync(self._path / name)
+        self._require_open()
+        names = self._own_files()
+        logs = [name for name in names if name.endswith(".log")]
+        if not logs or "CURRENT" not in names:
+            raise OSError(errno.ENOENT, f"files of the index in {self._path} were removed")
+        for name in logs:
+            with contextlib.suppress(FileNotFoundError):  # now in a table, which is synced
+                fsync(self._path / name)
         fsync(self._path)
 
 
@@ -177,6 +211,10 @@ def read_offline(path: Path) -> dict[bytes, bytes]:
     if version > VERSION:
         raise NewerFormat(f"it has format version {version} and this release reads {VERSION}")
     return records
+
+
+def _is_lack_of_room(error: Exception) -> bool:
+    return any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
 
 
 def _is_damage(error: Exception) -> bool:

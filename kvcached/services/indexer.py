@@ -1,154 +1,185 @@
-"""Keeping the index in step with the store, off the request path, and using it at start-up."""
+"""Keeping the index in step with the SSD, off the request path, and rebuilding it if it fails."""
 
 import logging
+import math
+from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import contextmanager
 
+import attrs
 import trio
 
-from kvcached.abc import Index, SsdStorage, StoredBlock
-from kvcached.address import ADDRESS_BYTES, Address
-from kvcached.core.admission import Admission
+from kvcached.abc import Index, StoredBlock
+from kvcached.address import Address
+from kvcached.core.flat import BlockQueue
 from kvcached.core.store import Store
-from kvcached.errors import FormatError, InvalidRequest, NewerFormat, StartupError
+from kvcached.services.backoff import BackOff
 from kvcached.services.pulse import Pulse
-from kvcached.wire.record import pack_record, unpack_record
-from kvcached.wire.table import IN_SSD, STORED
+from kvcached.stats import Stats
+from kvcached.wire.record import pack_record
+from kvcached.wire.table import IN_SSD
 
 logger = logging.getLogger(__name__)
 
-# Small, because a put that arrives meanwhile waits for the event loop.
-_BATCH = 16
-_START_UP_BATCH = 256
-# Changes to one block within this time become one write.
+# About half a millisecond of the event loop.
+_BATCH = 128
+_SCAN_BATCH = 1024
+# Changes within this time share their writes.
 _GATHER_SECONDS = 0.05
-# Past this the index falls behind, which the next start-up repairs from the files.
-_MAX_PENDING = 1 << 18
+# Past this, records outlive their files. That is harmless, and the next start-up removes them.
+_MAX_REMOVALS = 1 << 18
+
+
+@attrs.define(eq=False)
+class _SyncRequest:
+    done: trio.Event = attrs.field(factory=trio.Event)
+    error: OSError | None = None
 
 
 class Indexer:
+    """Only its own task calls the index, so that no caller is stuck if the index is."""
+
     def __init__(self, store: Store, index: Index, wall_ns: Callable[[], int]) -> None:
         self._store = store
         self._index = index
         self._wall_ns = wall_ns
-        self._pending: dict[bytes, None] = {}
-        self._changed = Pulse()
-        self._writing = trio.StrictFIFOLock()
+        self._outdated = BlockQueue(store.catalog.capacity)
+        self._outdated_count = 0
+        """At least as many as `_outdated` holds."""
+        self._removed: deque[bytes] = deque(maxlen=_MAX_REMOVALS)
+        self._requests: list[_SyncRequest] = []
+        self._changed, self._requested = Pulse(), Pulse()
+        self._trouble = ""
+        self._rebuilds = 0
+        self._is_overlooking = False
+        self.progress_at = -math.inf
 
-    async def restore(self, ssd: SsdStorage | None, admission: Admission) -> None:
-        """Fill the store with what the SSD really holds, and make the index say the same."""
-        store = self._store
-        now, wall_ns = trio.current_time(), self._wall_ns()
-        keys = bytearray()  # Flat, because a million small objects would leave the heap swollen.
-        latest: StoredBlock | None = None
-
-        def known() -> Iterator[StoredBlock]:
-            nonlocal latest
-            for key, record in self._index.scan():
-                if len(key) == ADDRESS_BYTES:
-                    keys.extend(key)
-                    if latest := _read_record(key, record):
-                        yield latest
-
-        if ssd is None:
-            for _ in known():
-                pass
-        for count, found in enumerate(ssd.recover(known()) if ssd else (), 1):
-            age = max(0, wall_ns - found.last_used_ns) / 1e9
-            if self._admit(found, now - age, now, admission) and found is not latest:
-                self._pending[found.meta.address.pack()] = None
-            if count % _START_UP_BATCH == 0:
-                await trio.lowlevel.checkpoint()
-        for start in range(0, len(keys), ADDRESS_BYTES):
-            key = bytes(keys[start : start + ADDRESS_BYTES])
-            if not self._block_at(key):
-                self._pending[key] = None
-        await self.catch_up(_START_UP_BATCH)
-        store.listeners.append(self._notice_change)
-        store.recency.on_record_outdated = self.rewrite
-
-    async def run(self) -> None:
+    async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        self._store.listeners.append(self._notice_change)
+        self._store.recency.on_record_outdated = self.rewrite
+        task_status.started()
+        back_off = BackOff(first_seconds=1, longest_seconds=60, forget_seconds=600)
         while True:
-            while not self._pending:
+            while not (self._outdated.first or self._removed or self._requests or self._trouble):
                 await self._changed.wait()
-            await trio.sleep(_GATHER_SECONDS)
-            await self.catch_up()
-
-    async def catch_up(self, batch: int = _BATCH) -> None:
-        """Write every change made so far."""
-        async with self._writing:
-            changes, self._pending = list(self._pending), {}
-            for start in range(0, len(changes), batch):
-                try:
-                    await self._write(changes[start : start + batch])
-                except trio.Cancelled:
-                    self._pending.update(dict.fromkeys(changes[start:]))
-                    raise
+            if not self._requests:
+                pause = back_off.next_pause() if self._trouble else _GATHER_SECONDS
+                await self._requested.within(pause)
+            requests, self._requests = self._requests, []
+            was_sound = not self._trouble
+            error = await self._update(sync=bool(requests))
+            if error and requests and was_sound:
+                error = await self._update(sync=True)
+            for request in requests:
+                request.error = error
+                request.done.set()
 
     async def sync(self) -> None:
-        await self.catch_up()
-        async with self._writing:
-            await self._index.sync()
+        """Make every change so far durable, or raise `OSError`. It can be cancelled at once."""
+        self._requests.append(request := _SyncRequest())
+        self._changed.fire()
+        self._requested.fire()
+        try:
+            await request.done.wait()
+        finally:
+            if request in self._requests:
+                self._requests.remove(request)
+        if request.error:
+            raise request.error
 
     def rewrite(self, block: int) -> None:
-        if len(self._pending) < _MAX_PENDING:
-            self._pending[self._store.catalog.address(block).pack()] = None
+        if block not in self._outdated:
+            self._outdated.append(block)
+            self._outdated_count += 1
             self._changed.fire()
 
-    def _notice_change(self, block: int, before: int, after: int) -> None:
-        if (before ^ after) & STORED:
-            self.rewrite(block)
+    def remove(self, key: bytes) -> None:
+        """Delete the record of this address, unless the SSD holds its block by then."""
+        self._removed.append(key)
+        self._changed.fire()
 
-    def _admit(self, found: StoredBlock, used: float, now: float, admission: Admission) -> bool:
-        store, meta = self._store, found.meta
+    @contextmanager
+    def overlooking(self) -> Iterator[None]:
+        """For blocks that leave the store while their files stay, and so should their records."""
+        self._is_overlooking = True
         try:
-            is_wanted = not (
-                store.marks.refuses(meta.scope.model, meta.first_put_ns)
-                or admission.find_same(*meta.address, meta.layers, meta.size)
-                or store.footprint(meta.size) > store.limits.ssd_bytes
-            )
-        except InvalidRequest:
-            is_wanted = False
-        if not is_wanted:
-            store.discard_copy(meta.address, found.location, meta.size)
-            return False
-        if store.ssd_blocks >= store.limits.ssd_blocks:
-            # The cap was lowered so far that the catalog cannot even list the old contents.
-            with closing(store.ssd_victims.in_order(now, lambda block: False)) as victims:
-                store.counters.ssd_evictions += 1
-                store.remove_from_ssd(next(victims), now)
-        store.add_to_ssd(store.describe_found(meta, used), found.location, now)
-        return True
+            yield
+        finally:
+            self._is_overlooking = False
 
-    def _block_at(self, key: bytes) -> int:
-        digest, layer = Address.unpack(key)
-        block = self._store.catalog.find(digest, layer)
-        return block if self._store.catalog.first_layers[block] == layer else 0
+    def report(self, stats: Stats) -> None:
+        stats.index_trouble, stats.index_rebuilds = self._trouble, self._rebuilds
 
-    async def _write(self, keys: list[bytes]) -> None:
-        catalog = self._store.catalog
+    def _notice_change(self, block: int, before: int, after: int) -> None:
+        if not (before ^ after) & IN_SSD:
+            return
+        if after & IN_SSD:
+            self.rewrite(block)
+        elif block in self._outdated or not self._is_overlooking:
+            self.remove(self._store.catalog.address(block).pack())
+
+    async def _update(self, *, sync: bool) -> OSError | None:
+        try:
+            if self._trouble:
+                await self._start_afresh()
+            await self._catch_up()
+            if sync:
+                await self._index.sync()
+        except OSError as error:
+            if not self._trouble:
+                logger.warning("the index failed, and will be rebuilt as soon as it can: %s", error)
+            self._trouble = str(error) or type(error).__name__
+            return error
+        if self._trouble:
+            logger.info("rebuilt the index, with %d blocks", self._store.ssd_blocks)
+            self._trouble = ""
+            self._rebuilds += 1
+        return None
+
+    async def _start_afresh(self) -> None:
+        # A record that missed a change could make start-up discard a newer file, so none may stay.
+        self._removed.clear()
+        await self._index.reset()
+        tiers = self._store.catalog.tiers
+        for start in range(0, self._store.catalog.end, _SCAN_BATCH):
+            for block, held in enumerate(tiers[start : start + _SCAN_BATCH], start):
+                if held & IN_SSD:
+                    self.rewrite(block)
+            self.progress_at = trio.current_time()
+            await trio.lowlevel.checkpoint()
+
+    async def _catch_up(self) -> None:
+        """Write the changes made so far, but not all that keep coming."""
+        for left in range(len(self._removed), 0, -_BATCH):
+            keys = [self._removed.popleft() for _ in range(min(left, _BATCH))]
+            await self._apply([(key, None) for key in keys if not is_on_ssd(self._store, key)])
+        count, self._outdated_count = self._outdated_count, 0
+        for left in range(count, 0, -_BATCH):
+            await self._apply(self._take_records(min(left, _BATCH)))
+
+    def _take_records(self, count: int) -> list[tuple[bytes, bytes | None]]:
+        catalog, outdated = self._store.catalog, self._outdated
         now, wall_ns = trio.current_time(), self._wall_ns()
         changes: list[tuple[bytes, bytes | None]] = []
-        for key in keys:
-            record = None
-            if block := self._block_at(key):
+        for _ in range(count):
+            if not (block := outdated.first):
+                break
+            outdated.discard(block)
+            if catalog.tiers[block] & IN_SSD:
                 used_ns = wall_ns - int(max(0.0, now - catalog.touches[block]) * 1e9)
                 stored = StoredBlock(catalog.meta(block), catalog.locations[block], used_ns)
-                record = pack_record(stored, catalog.tiers[block] & STORED)
-            changes.append((key, record))
-        try:
+                changes.append((stored.meta.address.pack(), pack_record(stored, IN_SSD)))
+        return changes
+
+    async def _apply(self, changes: list[tuple[bytes, bytes | None]]) -> None:
+        if changes:
             await self._index.apply(changes)
-        except OSError as error:
-            logger.warning("cannot write the index, which the next start will repair: %s", error)
+        self.progress_at = trio.current_time()
         await trio.lowlevel.checkpoint()
 
 
-def _read_record(key: bytes, record: bytes) -> StoredBlock | None:
-    """The block, if the record is sound and says that the SSD has it."""
-    try:
-        stored, tiers = unpack_record(record)
-    except NewerFormat as error:
-        raise StartupError(f"{error}: upgrade kvcached, or point kv.index_dir elsewhere") from None
-    except FormatError:
-        return None
-    return stored if tiers & IN_SSD and stored.meta.address.pack() == key else None
+def is_on_ssd(store: Store, key: bytes) -> bool:
+    """Whether the SSD holds a block whose first layer has this packed address."""
+    digest, layer = Address.unpack(key)
+    block = store.catalog.find(digest, layer)
+    return bool(store.catalog.tiers[block] & IN_SSD) and store.catalog.first_layers[block] == layer

@@ -1,6 +1,7 @@
 """What the daemon asks of the process that it runs in."""
 
 import contextlib
+import errno
 import fcntl
 import logging
 import os
@@ -72,7 +73,7 @@ def own_folders(folders: Mapping[str, Path]) -> Iterator[None]:
         for key, folder in folders.items():
             try:
                 folder.mkdir(parents=True, exist_ok=True)
-                tempfile.TemporaryFile(dir=folder).close()
+                _try_writing(folder)
                 if folder.resolve() not in owned:
                     owned.add(folder.resolve())
                     fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
@@ -88,3 +89,11 @@ def own_folders(folders: Mapping[str, Path]) -> Iterator[None]:
                     f"set {key} to a folder that this user can write to"
                 ) from None
         yield
+
+
+def _try_writing(folder: Path) -> None:
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # A full disk can still be read.
+            raise

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
-from contextlib import AsyncExitStack, nullcontext
+from contextlib import AsyncExitStack, nullcontext, suppress
 
 import attrs
 import trio
@@ -19,6 +19,7 @@ from kvcached.services.layers import running
 from kvcached.services.loader import Loader
 from kvcached.services.marks_file import MarksFile
 from kvcached.services.reader import Reader
+from kvcached.services.restore import restore
 from kvcached.services.retention import Retention
 from kvcached.services.retention_log import RetentionLog
 from kvcached.services.saver import Saver
@@ -47,6 +48,7 @@ class TierManager:
     ) -> None:
         self.store = store
         self._ssd = ssd
+        self._index = index
         self.marks_file = marks_file
         self._wall_ns = wall_ns
         self.admission = Admission(store)
@@ -58,7 +60,7 @@ class TierManager:
         self.reader = Reader(store, self.loader, self.evictor)
         self.admission.on_growth = self.evictor.notice_growth
         self.usage = Usage(store)
-        self.reporters: list[Callable[[Stats], None]] = [self.usage.report]
+        self.reporters: list[Callable[[Stats], None]] = [self.usage.report, self.indexer.report]
         """Other services add what they know to the stats here."""
         self.retention: Retention | None = None
         if self.flusher and retention_log:
@@ -72,8 +74,10 @@ class TierManager:
         """
         self.marks_file.load_into(self.store.marks)
         with self.retention.restoring() if self.retention else nullcontext():
-            await self.indexer.restore(self._ssd, self.admission)
+            sources = self._ssd, self._index
+            await restore(self.store, self.admission, *sources, self.indexer, self._wall_ns())
         async with AsyncExitStack() as stack:
+            await stack.enter_async_context(running(self.indexer.run))
             if self._ssd and self.saver and self.loader:
                 for service in (self._ssd.run, self.saver.run, self.loader.run):
                     await stack.enter_async_context(running(service))
@@ -82,7 +86,7 @@ class TierManager:
                 await stack.enter_async_context(running(self.retention.run))
             task_status.started()
             try:
-                await self.indexer.run()
+                await trio.sleep_forever()
             finally:
                 with trio.move_on_after(_DRAIN_SECONDS, shield=True):
                     await self._drain()
@@ -156,7 +160,8 @@ class TierManager:
         """Let the writes in flight end, so that the next start has nothing to repair."""
         while self.saver and self.saver.is_writing:
             await self.saver.progress.wait()
-        await self.indexer.catch_up()
+        with suppress(OSError):  # The next start repairs it.
+            await self.indexer.sync()
         if self.saver:
             await self.saver.await_deletions(_DRAIN_SECONDS)
 
