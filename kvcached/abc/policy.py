@@ -2,6 +2,7 @@
 
 import enum
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
@@ -41,6 +42,12 @@ class Blocks(Protocol):
     def last_used(self, block: int) -> float:
         """When it or a descendant was last used, which can be later than `Policy.used` has said."""
 
+    def is_chain(self, run: Sequence[int]) -> bool:
+        """Whether each block is the parent of the next."""
+
+    def fingerprints(self, run: Sequence[int]) -> "array[int]":
+        """A signed 64-bit hash of each block's address, by which to know it if it comes back."""
+
 
 @attrs.frozen
 class PolicySettings:
@@ -72,6 +79,14 @@ class Policy(ABC):
     @abstractmethod
     def choose(self, tier: Tier, now: float) -> int | None:
         """The candidate least worth keeping, or None if there is none. It stays a candidate."""
+
+    def streak(self, tier: Tier, block: int, limit: int) -> int:
+        """How many blocks rank alike, from the one just chosen up through its ancestors.
+
+        The daemon may evict that many in a row, without offering them, as far as its rules allow.
+        There is no need to count past `limit`.
+        """
+        return 1
 
     def used(self, use: Use, run: Sequence[int], missing: int, now: float) -> None:  # noqa: B027
         """A client used `run`, in order, and asked for `missing` more blocks that were not here.

@@ -5,8 +5,9 @@ An entry is a stored block, an address that a GPU holds, or a placeholder for an
 """
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from kvcached.address import DIGEST_BYTES, Address, Scope
@@ -17,6 +18,9 @@ from kvcached.wire import table
 from kvcached.wire.table import DIGEST_OFFSET, ENTRY, STORED, Layout
 
 _ENTRY_BYTES = ENTRY.size
+_DIGEST_WORDS = slice(DIGEST_OFFSET // 8, (DIGEST_OFFSET + DIGEST_BYTES) // 8)
+_LAYER_WORDS = slice(table.LAYER, None, _ENTRY_BYTES // 4)
+_ODD_FACTORS = np.array([xxh3_64_intdigest(bytes(n)) | 1 for n in range(4)], np.uint64).view("q")
 
 
 class Catalog:
@@ -180,3 +184,13 @@ class Catalog:
 
     def last_used(self, block: int) -> float:
         return self.touches[block]
+
+    def is_chain(self, run: Sequence[int]) -> bool:
+        return list(map(self.parents.__getitem__, run[1:])) == list(run[:-1])
+
+    def fingerprints(self, run: Sequence[int]) -> "array[int]":
+        entries = np.frombuffer(self._entries, f"V{_ENTRY_BYTES}").take(run)
+        words = entries.view(np.int64).reshape(-1, _ENTRY_BYTES // 8)
+        # Callers choose digests, so any part of one may be all that tells it from another.
+        hashes = words[:, _DIGEST_WORDS] @ _ODD_FACTORS + entries.view(np.uint32)[_LAYER_WORDS]
+        return array("q", hashes.tobytes())

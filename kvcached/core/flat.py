@@ -5,7 +5,7 @@ so no insertion stalls. Pages that are never written take no memory.
 """
 
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
 _MAP_NORESERVE = 0x4000
@@ -78,6 +78,10 @@ class BlockHeap:
 
     def __contains__(self, block: int) -> bool:
         return self._positions[block] != 0
+
+    def among(self, blocks: Iterable[int]) -> Iterator[int]:
+        """Those of `blocks` that are here."""
+        return filter(self._positions.__getitem__, blocks)
 
     def peek(self) -> tuple[int, float]:
         """The block with the smallest key, and that key. The heap must not be empty."""

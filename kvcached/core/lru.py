@@ -11,6 +11,7 @@ _MAX_CORRECTIONS = 256
 
 class LruPolicy(Policy):
     def __init__(self, settings: PolicySettings) -> None:
+        self._parent = settings.blocks.parent
         self._last_used = settings.blocks.last_used
         self._leaves = {tier: BlockHeap(settings.blocks.capacity) for tier in (Tier.RAM, Tier.SSD)}
 
@@ -33,9 +34,16 @@ class LruPolicy(Policy):
             leaves.set(block, last_used)
         return leaves.peek()[0]
 
+    def streak(self, tier: Tier, block: int, limit: int) -> int:
+        parent, last_used = self._parent, self._last_used
+        coldest = last_used(block)
+        for count in range(1, limit):
+            if not (block := parent(block)) or last_used(block) > coldest:
+                return count
+        return limit
+
     def used(self, use: Use, run: Sequence[int], missing: int, now: float) -> None:
         for leaves in self._leaves.values():
             if leaves:
-                for block in run:
-                    if block in leaves:
-                        leaves.set(block, self._last_used(block))
+                for block in leaves.among(run):
+                    leaves.set(block, self._last_used(block))

@@ -1,7 +1,9 @@
 """The conformance check for an eviction policy."""
 
 import random
-from collections.abc import Callable, Mapping
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 
 import attrs
 
@@ -46,6 +48,12 @@ class _Forest:
 
     def last_used(self, block: int) -> float:
         return self.known[block].last_used
+
+    def is_chain(self, run: Sequence[int]) -> bool:
+        return all(self.parent(child) == parent for parent, child in pairwise(run))
+
+    def fingerprints(self, run: Sequence[int]) -> "array[int]":
+        return array("q", (hash(self.address(block)) for block in run))
 
     def use(self, policy: Policy, use: Use, last: int, now: float) -> None:
         run = [last]
@@ -121,4 +129,6 @@ def _choose(policy: Policy, forest: _Forest, tier: Tier, now: float) -> int | No
     assert block in offered if offered else block is None, (
         f"choose gave {block}, and the candidates in {tier.name} are {sorted(offered)}"
     )
+    if block is not None:
+        assert policy.streak(tier, block, 8) >= 1, "a streak counts the chosen block too"
     return block

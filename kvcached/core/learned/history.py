@@ -2,7 +2,7 @@
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 from kvcached.abc.policy import Blocks
 from kvcached.core.flat import integers
@@ -44,8 +44,10 @@ class History:
             head = segment.blocks[0]
             block = self._blocks.parent(head) if head else 0
 
-    def fingerprints(self, run: Sequence[int]) -> "array[int]":
-        return array("q", map(hash, map(self._blocks.address, run)))
+    def rank_in_segment(self, block: int) -> int:
+        """How many of its segment's blocks lead up to `block`, with itself."""
+        row = self.row_of[block]
+        return self._position[block] - self.segments[row].taken + 1 if row else 1
 
     def recognise(self, fingerprints: "array[int]", start: int) -> tuple[Segment | None, int]:
         """The segment that begins with `fingerprints[start]`, and for how long the two agree."""

@@ -50,6 +50,9 @@ class LearnedPolicy(Policy):
             self.tick(now)
         return self._tiers[tier].least(self._clock.requests)
 
+    def streak(self, tier: Tier, block: int, limit: int) -> int:
+        return self._history.rank_in_segment(block)
+
     def used(self, use: Use, run: Sequence[int], missing: int, now: float) -> None:
         if not run:
             return

@@ -102,7 +102,7 @@ class Assembler:
     def _add_put(self, request: Request, run: "array[int]") -> None:
         """Add blocks that have no segment: first the ghosts that have come back, then the new."""
         history = self._history
-        fingerprints, start = history.fingerprints(run), 0
+        fingerprints, start = self._blocks.fingerprints(run), 0
         while start < len(run):
             segment, count = history.recognise(fingerprints, start)
             if segment is None or segment.past.request == request.number:

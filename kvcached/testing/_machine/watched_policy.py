@@ -38,6 +38,9 @@ class WatchedPolicy(Policy):
             assert not colder, f"the policy chose {chosen}, but {colder} are colder"
         return number
 
+    def streak(self, tier: Tier, block: int, limit: int) -> int:
+        return self._inner.streak(tier, block, limit)
+
     def used(self, use: Use, run: Sequence[int], missing: int, now: float) -> None:
         self._inner.used(use, run, missing, now)
 
