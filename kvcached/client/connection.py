@@ -67,7 +67,12 @@ class Connection:
             raise self._broken(error) from None
 
     def receive(self, kind: type[Reply], deadline: float, extension: float) -> Reply:
-        """The next final reply. Each sign of progress allows `extension` more seconds."""
+        return expected(self.final_reply(deadline, extension, kind), kind)
+
+    def final_reply(
+        self, deadline: float, extension: float, awaited: type[local.Message] | None = None
+    ) -> local.Message:
+        """Each sign of progress allows `extension` more seconds, unless it is itself `awaited`."""
         try:
             while True:
                 message = self._parser.next()
@@ -76,14 +81,10 @@ class Connection:
                     if not (data := self._socket.recv(_RECEIVE_BYTES)):
                         raise ConnectionResetError("it closed the connection")
                     self._parser.feed(data)
-                elif isinstance(message, kind):
-                    return message
-                elif isinstance(message, local.Working):
+                elif isinstance(message, local.Working) and awaited is not local.Working:
                     deadline = time.monotonic() + extension
-                elif isinstance(message, local.Failed):
-                    raise _error(message)
                 else:
-                    raise FormatError(f"it sent {type(message).__name__} for {kind.__name__}")
+                    return message
         except (OSError, FormatError) as error:
             raise self._broken(error) from None
 
@@ -99,6 +100,15 @@ class Connection:
         else:
             cause = getattr(error, "strerror", None) or str(error)
         return Broken(f"cannot use the kvcached daemon at {self._path}: {cause}")
+
+
+def expected(reply: local.Message, kind: type[Reply]) -> Reply:
+    """The reply, or the error that it stands for."""
+    if isinstance(reply, kind):
+        return reply
+    if isinstance(reply, local.Failed):
+        raise _error(reply)
+    raise Broken(f"the kvcached daemon sent {type(reply).__name__} in place of {kind.__name__}")
 
 
 def _program() -> str:

@@ -16,7 +16,6 @@ from kvcached.discovery import uds_candidates
 from kvcached.errors import InvalidRequest, Unavailable
 from kvcached.wire import local
 
-_MAX_GPU_ENTRIES = 1 << 20
 _EXIT_SECONDS = 1.0
 
 
@@ -48,7 +47,7 @@ class Link:
             for digest in digests:
                 if size is None:
                     held.pop(digest, None)
-                elif len(held) < _MAX_GPU_ENTRIES:
+                elif len(held) < local.MAX_GPU_ENTRIES:
                     held[digest] = size
             return _report(self._live_session(deadline), digests, layer, size)
         finally:

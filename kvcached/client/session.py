@@ -5,13 +5,13 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from kvcached.client.connection import Broken, Connection, Reply
+from kvcached.client.connection import Broken, Connection, Reply, expected
 from kvcached.client.mapping import Mapping
 from kvcached.client.outbox import Outbox
-from kvcached.errors import FormatError, KvcachedError, Unavailable
+from kvcached.errors import FormatError, Unavailable
 from kvcached.wire import local
 
 MAX_CONNECTIONS = 32
@@ -85,8 +85,22 @@ class Session:
     def call(
         self, request: local.Message, kind: type[Reply], deadline: float | None = None
     ) -> Reply:
+        (reply,) = self.exchange((request,), deadline=deadline)
+        try:
+            return expected(reply, kind)
+        except Broken:
+            self.close()
+            raise
+
+    def exchange(
+        self,
+        requests: Sequence[local.Message],
+        meanwhile: Callable[[], None] | None = None,
+        deadline: float | None = None,
+    ) -> list[local.Message]:
+        """Each one's final reply, which may be `Failed`. The daemon works during `meanwhile`."""
         deadline = deadline or time.monotonic() + self.timeout
-        data = local.pack(request)
+        data = b"".join(map(local.pack, requests))
         if not self._vacancies.acquire(timeout=max(0, deadline - time.monotonic())):
             raise Unavailable(f"all {MAX_CONNECTIONS} connections to {self.path} stayed busy")
         connection = None
@@ -100,12 +114,13 @@ class Session:
                 self._posting.release()
             connection = connection or self._join(deadline)
             connection.send(data, deadline)
-            return connection.receive(kind, deadline, self.timeout)
-        except BaseException as error:
-            # After anything but the daemon's own refusal, a ticket may exist that nobody knows.
-            is_refusal = isinstance(error, KvcachedError) and not isinstance(error, Broken)
-            if connection is None or not is_refusal:
-                self.close()
+            if meanwhile:
+                meanwhile()
+                deadline = time.monotonic() + self.timeout
+            return [connection.final_reply(deadline, self.timeout) for _ in requests]
+        except BaseException:
+            # A ticket may exist that nobody knows.
+            self.close()
             raise
         finally:
             self._vacancies.release()

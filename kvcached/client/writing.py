@@ -1,18 +1,23 @@
 """Puts: reserve, copy and checksum in the caller's thread, commit."""
 
 import operator
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from itertools import accumulate, zip_longest
 
 from kvcached.address import Scope
 from kvcached.block import check_shape
 from kvcached.client.arguments import checked_digest, checked_layer
+from kvcached.client.connection import expected
 from kvcached.client.copying import copy_in
 from kvcached.client.session import Session
 from kvcached.client.table import Stop
 from kvcached.errors import InvalidRequest
 from kvcached.wire import local
 
-_MAX_BATCH_BYTES = 32 << 20
+# Nothing overlaps the first piece's reservation and the last one's commit, so pieces are short.
+_MAX_PIECE_BLOCKS = 64
+_MAX_PIECE_BYTES = 16 << 20
 
 
 def checked_request(
@@ -37,44 +42,99 @@ def checked_request(
 
 
 def put(session: Session, whole: local.Reserve, blocks: Sequence[memoryview]) -> int:
-    # Reserved room cannot be spilled, so a batch leaves most of the arena to the evictor.
-    max_bytes = min(_MAX_BATCH_BYTES, session.welcome.arena_bytes // 8)
-    held = batch_count = 0
-    for start, end in _spans(whole.sizes, max_bytes):
-        parent = whole.digests[start - 1] if start else whole.parent
-        digests, sizes = whole.digests[start:end], whole.sizes[start:end]
-        request = local.Reserve(whole.scope, digests, sizes, whole.layer, whole.layers, parent)
-        held += _put_batch(session, request, blocks[start:end])
-        batch_count += 1
-        if held < end:
-            break
-    if batch_count > 1 and (table := session.mapping.table):
-        # The first batches may have been evicted while the last were copied.
+    # Reserved room cannot be spilled, so two pieces leave most of the arena to the evictor.
+    spans = list(_spans(whole.sizes, min(_MAX_PIECE_BYTES, session.welcome.arena_bytes // 16)))
+    if not spans:
+        return 0
+    lock = session.hold()
+    pipeline = _Pipeline(session, whole, blocks)
+    try:
+        held = pipeline.run(spans)
+    finally:
+        pipeline.close()
+        del lock
+    if len(spans) > 1 and (table := session.mapping.table):
+        # The first pieces may have been evicted while the last were copied.
         run: list[int] = []
         if table.match(whole.digests[:held], whole.layer, run) is Stop.MISS:
             return len(run)
     return held
 
 
-def _put_batch(session: Session, request: local.Reserve, blocks: Sequence[memoryview]) -> int:
-    lock = session.hold()
-    reserved = session.call(request, local.Reserved)
-    try:
-        checksums = copy_in(session.mapping.arena, reserved.offsets, blocks)
-    except BaseException:
-        session.outbox.add(local.Release(reserved.ticket))
-        raise
-    finally:
-        del lock
-    return session.call(local.Commit(reserved.ticket, checksums), local.Done).count
+class _Pipeline:
+    """While one piece is copied, the daemon commits the one before and reserves the one after."""
+
+    def __init__(
+        self, session: Session, whole: local.Reserve, blocks: Sequence[memoryview]
+    ) -> None:
+        self._session = session
+        self._whole = whole
+        self._blocks = blocks
+        self._open_tickets: list[int] = []
+        self._copied: local.Commit | None = None
+
+    def run(self, spans: list[slice]) -> int:
+        """Returns how many leading blocks are held."""
+        reserved = self._session.call(self._request(spans[0], 0), local.Reserved)
+        self._open_tickets.append(reserved.ticket)
+        held = 0
+        for span, following in zip_longest(spans, spans[1:]):
+            requests: list[local.Message] = []
+            if commit := self._copied:
+                requests.append(commit)
+            goes_on = following and len(reserved.offsets) == span.stop - span.start
+            if goes_on:
+                requests.append(self._request(following, reserved.ticket))
+            replies = self._copy_during(requests, reserved, span)
+            if commit:
+                held += expected(replies[0], local.Done).count
+                if held < span.start:
+                    return held
+            if not goes_on:
+                break
+            if isinstance(replies[-1], local.Failed):
+                self._commit_last()  # The pieces before a refused one are stored.
+            reserved = expected(replies[-1], local.Reserved)
+        return held + self._commit_last()
+
+    def close(self) -> None:
+        for ticket in self._open_tickets:
+            self._session.outbox.add(local.Release(ticket))
+
+    def _request(self, span: slice, follows: int) -> local.Reserve:
+        whole = self._whole
+        parent = whole.digests[span.start - 1] if span.start else whole.parent
+        digests, sizes = whole.digests[span], whole.sizes[span]
+        return local.Reserve(
+            whole.scope, digests, sizes, whole.layer, whole.layers, parent, follows
+        )
+
+    def _copy_during(
+        self, requests: list[local.Message], reserved: local.Reserved, span: slice
+    ) -> list[local.Message]:
+        def copy() -> None:
+            checksums = copy_in(self._session.mapping.arena, reserved.offsets, self._blocks[span])
+            self._copied = local.Commit(reserved.ticket, checksums)
+
+        if not requests:
+            copy()
+            return []
+        replies = self._session.exchange(requests, copy)
+        self._open_tickets = [reserved.ticket]
+        if isinstance(replies[-1], local.Reserved):
+            self._open_tickets.append(replies[-1].ticket)
+        return replies
+
+    def _commit_last(self) -> int:
+        assert self._copied
+        self._open_tickets.clear()
+        return self._session.call(self._copied, local.Done).count
 
 
-def _spans(sizes: Sequence[int], max_bytes: int) -> Iterator[tuple[int, int]]:
-    start = total = 0
-    for position, size in enumerate(sizes):
-        if total and (total + size > max_bytes or position - start == local.MAX_BATCH):
-            yield start, position
-            start, total = position, 0
-        total += size
-    if sizes:
-        yield start, len(sizes)
+def _spans(sizes: Sequence[int], max_bytes: int) -> Iterator[slice]:
+    start = 0
+    while start < len(sizes):
+        totals = list(accumulate(sizes[start : start + _MAX_PIECE_BLOCKS]))
+        count = max(1, bisect_right(totals, max_bytes))
+        yield slice(start, start + count)
+        start += count

@@ -1,20 +1,21 @@
 """Letting blocks into RAM: reserve room at once, then commit. Nothing here waits."""
 
 from collections.abc import Callable, Container, Sequence
-from contextlib import closing
+from itertools import groupby
 from typing import Self
 
 import attrs
 
 from kvcached.abc import Use
 from kvcached.address import Address, Scope
-from kvcached.block import BlockMeta, check_shape, padded
+from kvcached.block import BlockMeta, check_shape
+from kvcached.core.catalog import NewChain
+from kvcached.core.room import Room
 from kvcached.core.store import Store
 from kvcached.errors import InvalidRequest
+from kvcached.wire.local import HELD as HELD
 from kvcached.wire.table import STORED
 
-HELD = -1
-"""In place of a slot, for a block that is stored already."""
 MAX_RANGES_PER_DIGEST = 1024
 
 
@@ -44,30 +45,26 @@ class Admission:
         self.on_growth: Callable[[], None] = lambda: None
         """Called when RAM has filled further, so that the evictor can start at once."""
 
-    def reserve(self, put: Put, now: float, *, from_peer: bool = False) -> list[int]:
+    def reserve(self, put: Put, now: float, *, earlier: Put | None = None) -> list[int]:
         """A pinned slot or `HELD` for each leading block that has room.
 
         Pass them to `commit` or `abort`. Raises `InvalidRequest` before it changes anything.
-        A peer's blocks arrive out of order, so their chain does not count as broken.
+        `earlier` is the piece before this one, if that is reserved and not yet committed.
         """
         store = self._store
         self._check(put)
-        held = self._find_held(put)
+        held = self._find_held(put, store.catalog.known_positions(put.digests))
         if store.marks.refuses(put.scope.model, put.first_put_ns):
             return []
         store.recency.touch(filter(None, held), now)
-        protected: set[int] | None = None
-        broken = False
+        wanted = [size for block, size in zip(held, put.sizes, strict=True) if not block]
+        taken = iter(self._take_slots(wanted, now, lambda: self._lineage(put, held, earlier)))
         slots = []
-        for block, size in zip(held, put.sizes, strict=True):
-            slot = HELD if block else self.take_spare_room(size, now)
-            if slot is None:
-                if protected is None:
-                    protected, broken = self._lineage(put, held)
-                slot = self.take_room(size, now, protected, broken_only=broken and not from_peer)
-                if slot is None:
-                    break
+        for block in held:
+            if (slot := HELD if block else next(taken, None)) is None:
+                break
             slots.append(slot)
+        self.on_growth()
         return slots
 
     def publish(
@@ -86,30 +83,30 @@ class Admission:
         store = self._store
         if store.marks.refuses(put.scope.model, put.first_put_ns):
             return 0
-        self._find_held(put)  # Another put may have taken an address since the reservation.
+        digests = put.digests[: len(slots)]
+        known = store.catalog.known_positions(digests)
+        self._find_held(put, known)  # Another put may have taken an address since the reservation.
         self.on_growth()
-        run: list[int] = []
-        new = []
-        for digest, size, slot, checksum in zip(
-            put.digests, put.sizes, slots, checksums, strict=False
-        ):
-            block = store.catalog.find(digest, put.layer)
-            if not block:
-                if slot == HELD:
-                    break  # It was evicted meanwhile, and its descendants would be useless.
-                parent = run[-1] if run else store.parent_entry(put.parent, put.layer)
-                address = Address(digest, put.layer)
-                block = store.describe(
-                    address, put.layers, size, checksum, parent, put.scope, put.first_put_ns, now
-                )
-                store.add_to_ram(block, slot)
-                new.append(block)
-            run.append(block)
+        # Blocks after the last one that the catalog knows go in together, which is far quicker.
+        start = known[-1] + 1 if known else 0
+        if HELD in slots[start:] or len({put.parent, *digests}) <= len(digests):
+            start = len(digests)
+        run, new = self._publish_singly(put, slots[:start], checksums, now)
+        chain: list[int] = []
+        if len(run) == start < len(digests):
+            parent = run[-1] if run else store.parent_entry(put.parent, put.layer)
+            part = slice(start, len(digests))
+            columns = digests[part], put.sizes[part], slots[part], checksums[part]
+            shared = put.layer, put.layers, put.scope, put.first_put_ns
+            chain = store.add_chain(NewChain(*columns, *shared), parent, now)
+            run += chain
         if from_peer:
             store.recency.touch(run, now)
         else:
             store.record_use(Use.PUT, run, len(put.digests) - len(run), now)
-            store.counters.puts += len(new)
+            store.counters.puts += len(new) + len(chain)
+        if chain:
+            store.ram_victims.add_chain(chain, now)
         for block in reversed(new):
             store.ram_victims.add(block, now)
         return len(run)
@@ -130,43 +127,63 @@ class Admission:
             self.abort(slots)
 
     def abort(self, slots: Sequence[int]) -> None:
-        for slot in slots:
-            if slot != HELD:
-                self._store.arena.unpin(slot)
+        self._store.arena.unpin_all(slot for slot in slots if slot != HELD)
         self.on_growth()
 
     def take_spare_room(self, size: int, now: float, keep: Container[int] = ()) -> int | None:
         """A pinned slot made of free room and of blocks that the SSD also holds, except `keep`."""
-        store = self._store
-        seeker = _Seeker(store, size)
-        slot = seeker.try_now()
-        if slot is None and seeker.is_possible:
-            for block in store.saved_in_ram:
-                if block not in keep and not store.is_pinned(block):
-                    store.evict_from_ram(block, now)
-                    if (slot := seeker.try_now()) is not None:
-                        break
+        room = Room(self._store, size, 1)
+        room.take_spare(now, keep)
         self.on_growth()
-        return slot
+        return room.slots[0] if room.slots else None
 
-    def take_room(
-        self, size: int, now: float, keep: Container[int], *, broken_only: bool = False
-    ) -> int | None:
+    def take_room(self, size: int, now: float, keep: Container[int]) -> int | None:
         """A pinned slot made by dropping victims, except `keep`."""
+        room = Room(self._store, size, 1)
+        room.take_from_victims(now, keep)
+        return room.slots[0] if room.slots else None
+
+    def _take_slots(
+        self, sizes: list[int], now: float, lineage: Callable[[], tuple[set[int], bool]]
+    ) -> list[int]:
+        slots: list[int] = []
+        protected: set[int] | None = None
+        broken = False
+        for size, alike in groupby(sizes):
+            room = Room(self._store, size, len(list(alike)))
+            room.take_spare(now)
+            if room.missing:
+                if protected is None:
+                    protected, broken = lineage()
+                room.take_from_victims(now, protected, broken_only=broken)
+            slots += room.slots
+            if room.missing:
+                break
+        return slots
+
+    def _publish_singly(
+        self, put: Put, slots: Sequence[int], checksums: Sequence[int], now: float
+    ) -> tuple[list[int], list[int]]:
+        """The leading blocks that are now held, and those of them that are new."""
         store = self._store
-        seeker = _Seeker(store, size)
-        if not seeker.is_possible:
-            return None
-        store.recency.settle()
-        victims = store.ram_victims.in_order(
-            now, lambda block: block in keep or store.is_pinned(block), broken_only=broken_only
-        )
-        with closing(victims):
-            for block in victims:
-                store.evict_from_ram(block, now)
-                if (slot := seeker.try_now()) is not None:
-                    return slot
-        return None
+        run: list[int] = []
+        new = []
+        for digest, size, slot, checksum in zip(
+            put.digests, put.sizes, slots, checksums, strict=False
+        ):
+            block = store.catalog.find(digest, put.layer)
+            if not block:
+                if slot == HELD:
+                    break  # It was evicted meanwhile, and its descendants would be useless.
+                parent = run[-1] if run else store.parent_entry(put.parent, put.layer)
+                address = Address(digest, put.layer)
+                block = store.describe(
+                    address, put.layers, size, checksum, parent, put.scope, put.first_put_ns, now
+                )
+                store.add_to_ram(block, slot)
+                new.append(block)
+            run.append(block)
+        return run, new
 
     def _check(self, put: Put) -> None:
         if len(put.digests) != len(put.sizes):
@@ -178,14 +195,17 @@ class Admission:
                     f"a block of {size} bytes is larger than the whole RAM tier "
                     f"({self._store.arena.capacity_bytes} bytes): raise kv.ram_gib"
                 )
-        if len(set(zip(put.digests, put.sizes, strict=True))) != len(set(put.digests)):
+        distinct = len(set(put.digests))
+        if distinct < len(put.digests) and distinct < len(
+            {*zip(put.digests, put.sizes, strict=True)}
+        ):
             raise InvalidRequest("one digest appears twice in a put, with different sizes")
 
-    def _find_held(self, put: Put) -> list[int]:
-        return [
-            self.find_same(digest, put.layer, put.layers, size)
-            for digest, size in zip(put.digests, put.sizes, strict=True)
-        ]
+    def _find_held(self, put: Put, known: list[int]) -> list[int]:
+        held = [0] * len(put.digests)
+        for at in known:
+            held[at] = self.find_same(put.digests[at], put.layer, put.layers, put.sizes[at])
+        return held
 
     def find_same(self, digest: bytes, layer: int, layers: int, size: int) -> int:
         """The stored block of exactly this shape, or 0. Raises if another one is in its way."""
@@ -209,9 +229,13 @@ class Admission:
             )
         return 0
 
-    def _lineage(self, put: Put, held: list[int]) -> tuple[set[int], bool]:
+    def _lineage(self, put: Put, held: list[int], earlier: Put | None) -> tuple[set[int], bool]:
         """The put's own blocks with their ancestors, and whether its chain is broken."""
         store, catalog = self._store, self._store.catalog
+        if earlier:
+            known = catalog.known_positions(earlier.digests)
+            held = held + [catalog.find(earlier.digests[at], earlier.layer) for at in known]
+            put = earlier
         if put.parent is None:
             ancestors, broken = [], False
         else:
@@ -222,28 +246,3 @@ class Admission:
                 on_gpu = any(catalog.tiers[entry] for entry in catalog.entries_of(put.parent))
                 broken = not on_gpu and not store.peer_holds(Address(put.parent, put.layer))
         return {*ancestors, *held}, broken
-
-
-class _Seeker:
-    """Looks for one slot while room is being freed."""
-
-    def __init__(self, store: Store, size: int) -> None:
-        self._store = store
-        self._size = self._compact_at = padded(size)
-
-    @property
-    def is_possible(self) -> bool:
-        arena = self._store.arena
-        return self._size <= arena.capacity_bytes - arena.pinned_bytes
-
-    def try_now(self) -> int | None:
-        store, arena = self._store, self._store.arena
-        if arena.slots >= store.limits.ram_blocks:
-            return None
-        slot = arena.allocate(self._size)
-        if slot is None and arena.free_bytes >= self._compact_at:
-            if arena.compact(self._size):
-                return arena.allocate(self._size)
-            # Planning costs time, so try again only when the odds have changed.
-            self._compact_at = arena.free_bytes + max(self._size, arena.free_bytes) // 4
-        return slot

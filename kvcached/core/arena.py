@@ -4,7 +4,7 @@ A slot is named by its first page. It lives while a block owns it or anyone has 
 block can be cleared under a reader, and a reservation is just a pinned slot with no owner yet.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import islice
 
 from kvcached.block import PAGE_BYTES
@@ -29,6 +29,8 @@ class Arena:
         self._pins: dict[int, int] = {}
         self.capacity_bytes = self._pages * PAGE_BYTES
         self.slots = self.pinned_bytes = 0
+        self.carry: Callable[[int, int, int], None] = self.copy_pages
+        """Moves a block's bytes for a compaction. A warm arena does that in steps it can resume."""
         self.on_move: Callable[[int], None] = lambda block: None
 
     @property
@@ -50,11 +52,17 @@ class Arena:
 
     def allocate(self, size: int) -> int | None:
         """A new slot, pinned once, if a gap is large enough."""
+        slots = self.allocate_many(size, 1)
+        return slots[0] if slots else None
+
+    def allocate_many(self, size: int, count: int) -> list[int]:
+        """Up to `count` new slots, each pinned once."""
         length = -(-size // PAGE_BYTES)
-        slot = self._holes.take(length)
-        if slot is not None:
-            self._open(slot, length)
-        return slot
+        slots: list[int] = []
+        while len(slots) < count and (run := self._holes.take(length, count - len(slots))):
+            slots += run
+        self._open(slots, length)
+        return slots
 
     def claim(self, extents: set[tuple[int, int]]) -> set[tuple[int, int]]:
         """In an empty arena, make slots at given pages with given sizes, each pinned once.
@@ -65,7 +73,7 @@ class Arena:
         for slot, size in sorted(extents):
             length = size // PAGE_BYTES
             if length and self._holes.take_from_last(slot, length):
-                self._open(slot, length)
+                self._open([slot], length)
                 claimed.add((slot, size))
         return claimed
 
@@ -76,21 +84,37 @@ class Arena:
             self.pinned_bytes += self._lengths[slot] * PAGE_BYTES
 
     def unpin(self, slot: int) -> None:
-        pins = self._pins.pop(slot) - 1
-        if pins:
-            self._pins[slot] = pins
-            return
-        self.pinned_bytes -= self._lengths[slot] * PAGE_BYTES
-        if not self._owners[slot]:
-            self._free(slot)
+        self.unpin_all((slot,))
+
+    def unpin_all(self, slots: Iterable[int]) -> None:
+        pins, lengths, owners = self._pins, self._lengths, self._owners
+        pages, unowned = 0, []
+        for slot in slots:
+            if left := pins.pop(slot) - 1:
+                pins[slot] = left
+            else:
+                pages += lengths[slot]
+                if not owners[slot]:
+                    unowned.append(slot)
+        self.pinned_bytes -= pages * PAGE_BYTES
+        if unowned:
+            self._free(unowned)
 
     def bind(self, slot: int, block: int) -> None:
         self._owners[slot] = block
 
-    def unbind(self, slot: int) -> None:
-        self._owners[slot] = 0
-        if slot not in self._pins:
-            self._free(slot)
+    def bind_all(self, slots: Iterable[int], blocks: Iterable[int]) -> None:
+        owners = self._owners
+        for slot, block in zip(slots, blocks, strict=True):
+            owners[slot] = block
+
+    def unbind_all(self, slots: Iterable[int]) -> None:
+        owners, pins, unpinned = self._owners, self._pins, []
+        for slot in slots:
+            owners[slot] = 0
+            if slot not in pins:
+                unpinned.append(slot)
+        self._free(unpinned)
 
     def compact(self, size: int) -> bool:
         """Slide a few blocks together to open a gap of `size` bytes. False if that costs too much.
@@ -108,14 +132,30 @@ class Arena:
             self._slide(*best)
         return best is not None
 
-    def _open(self, slot: int, length: int) -> None:
-        self._lengths[slot] = length
-        self.slots += 1
-        self.pin(slot)
+    def copy_pages(self, source: int, target: int, length: int) -> None:
+        moving = self.memory[source * PAGE_BYTES : (source + length) * PAGE_BYTES]
+        self.memory[target * PAGE_BYTES : (target + length) * PAGE_BYTES] = moving
 
-    def _free(self, slot: int) -> None:
-        self._holes.give(slot, self._lengths[slot])
-        self.slots -= 1
+    def _open(self, slots: list[int], length: int) -> None:
+        lengths, pins = self._lengths, self._pins
+        for slot in slots:
+            lengths[slot], pins[slot] = length, 1
+        self.slots += len(slots)
+        self.pinned_bytes += len(slots) * length * PAGE_BYTES
+
+    def _free(self, slots: list[int]) -> None:
+        """A chain's slots mostly lie side by side, and then go back as one hole."""
+        lengths = self._lengths
+        start = end = 0
+        for slot in sorted(slots):
+            if slot != end:
+                if end:
+                    self._holes.give(start, end - start)
+                start = slot
+            end = slot + lengths[slot]
+        if end:
+            self._holes.give(start, end - start)
+        self.slots -= len(slots)
 
     def _plan(self, start: int, wanted: int, budget: int) -> tuple[int, int] | None:
         """Where the stretch from `start` with `wanted` free pages ends, and the pages to move."""
@@ -141,11 +181,10 @@ class Arena:
                 source += self._holes.take_whole(source)
                 continue
             block, length = self._owners[source], self._lengths[source]
-            moving = self.view(source)
             self._owners[source] = 0
             self._owners[target], self._lengths[target] = block, length
             catalog.generations[block] += 1
-            self.view(target)[:] = moving
+            self.carry(source, target, length)
             catalog.pages[block] = target
             catalog.generations[block] += 1
             self.on_move(block)

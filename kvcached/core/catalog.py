@@ -5,7 +5,9 @@ An entry is a stored block, an address that a GPU holds, or a placeholder for an
 """
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -15,12 +17,25 @@ from kvcached.block import BlockMeta
 from kvcached.core.flat import integers
 from kvcached.core.scopes import ScopeTable
 from kvcached.wire import table
-from kvcached.wire.table import DIGEST_OFFSET, ENTRY, STORED, Layout
+from kvcached.wire.table import DIGEST_OFFSET, ENTRY, ENTRY_FROM_DIGEST, IN_RAM, STORED, Layout
 
 _ENTRY_BYTES = ENTRY.size
 _DIGEST_WORDS = slice(DIGEST_OFFSET // 8, (DIGEST_OFFSET + DIGEST_BYTES) // 8)
 _LAYER_WORDS = slice(table.LAYER, None, _ENTRY_BYTES // 4)
 _ODD_FACTORS = np.array([xxh3_64_intdigest(bytes(n)) | 1 for n in range(4)], np.uint64).view("q")
+
+
+class NewChain(NamedTuple):
+    """Blocks in RAM, each the child of the one before, whose digests have no entry yet."""
+
+    digests: Sequence[bytes]
+    sizes: Sequence[int]
+    slots: Sequence[int]
+    checksums: Sequence[int]
+    layer: int
+    layers: int
+    scope: Scope
+    first_put_ns: int
 
 
 class Catalog:
@@ -73,6 +88,15 @@ class Catalog:
             entry = self._next[entry]
         return found
 
+    def known_positions(self, digests: Iterable[bytes]) -> list[int]:
+        """Which of these digests have an entry."""
+        heads, mask, entries_of = self._heads, self._mask, self.entries_of
+        return [
+            position
+            for position, digest in enumerate(digests)
+            if heads[xxh3_64_intdigest(digest) & mask] and entries_of(digest)
+        ]
+
     def find(self, digest: bytes, layer: int) -> int:
         """The block in RAM or on SSD that covers this address, or 0."""
         for entry in self.entries_of(digest):
@@ -88,10 +112,7 @@ class Catalog:
         for entry in self.entries_of(digest):
             if self.first_layers[entry] == layer:
                 return entry
-        if self._unused:
-            entry = self._unused.pop()
-        else:
-            entry, self.end = self.end, self.end + 1
+        (entry,) = self._take_numbers(1)
         bucket = xxh3_64_intdigest(digest) & self._mask
         start = entry * _ENTRY_BYTES + DIGEST_OFFSET
         self.generations[entry] += 1
@@ -102,19 +123,73 @@ class Catalog:
         self._heads[bucket] = entry
         return entry
 
+    def enter_chain(self, chain: NewChain, parent: int, now: float) -> list[int]:
+        """Number a chain's blocks and show them to clients, writing each entry once."""
+        blocks = self._take_numbers(len(chain.digests))
+        layer, layers, first_put_ns = chain.layer, chain.layers, chain.first_put_ns
+        scope = self.scopes.acquire(chain.scope, len(blocks))
+        heads, mask, entries, generations = self._heads, self._mask, self._entries, self.generations
+        checksums, first_puts, touches = self.checksums, self.first_puts, self.touches
+        scopes, pack = self.scope_numbers, ENTRY_FROM_DIGEST.pack_into
+        for block, digest, size, slot, checksum in zip(blocks, *chain[:4], strict=True):
+            checksums[block], first_puts[block] = checksum, first_put_ns
+            scopes[block], touches[block] = scope, now
+            bucket = xxh3_64_intdigest(digest) & mask
+            generations[block] = odd = generations[block] + 1
+            start = block * _ENTRY_BYTES + DIGEST_OFFSET
+            pack(entries, start, digest, layer, layers, size, IN_RAM, slot, heads[bucket])
+            generations[block] = odd + 1
+            heads[bucket] = block
+        if parent:
+            self.adopt(parent, blocks[0])
+        parents, first_children = self.parents, self._first_children
+        for above, block in pairwise(blocks):
+            parents[block], first_children[above] = above, block
+        return blocks
+
+    def is_bare_tail(self, tail: Sequence[int]) -> bool:
+        """Whether a block and these ancestors of it have no other children, and only RAM."""
+        tiers, first_children, siblings = self.tiers, self._first_children, self._next_siblings
+        below = 0
+        for block in tail:
+            if tiers[block] != IN_RAM or first_children[block] != below or siblings[below]:
+                return False
+            below = block
+        return True
+
+    def discard_tail(self, tail: Sequence[int]) -> None:
+        """For a tail that was bare, once no tier holds it."""
+        parents, first_children = self.parents, self._first_children
+        for block, above in pairwise(tail):
+            parents[block] = first_children[above] = 0
+        self.disown(tail[-1])
+        self._unlink(tail)
+
     def discard_if_unused(self, entry: int) -> None:
-        if self.tiers[entry] or self._first_children[entry]:
-            return
-        bucket = xxh3_64_intdigest(self.digest(entry)) & self._mask
-        before = self._heads[bucket]
-        if before == entry:
-            self._heads[bucket] = self._next[entry]
-        else:
-            while self._next[before] != entry:
-                before = self._next[before]
-            self._next[before] = self._next[entry]
+        if not (self.tiers[entry] or self._first_children[entry]):
+            self._unlink((entry,))
+
+    def _take_numbers(self, count: int) -> list[int]:
+        numbers = self._unused[-count:].tolist()[::-1]
+        del self._unused[-count:]
+        first, self.end = self.end, self.end + count - len(numbers)
+        numbers += range(first, self.end)
+        return numbers
+
+    def _unlink(self, unused: Sequence[int]) -> None:
+        heads, mask, entries, following = self._heads, self._mask, self._entries, self._next
+        for entry in unused:
+            start = entry * _ENTRY_BYTES + DIGEST_OFFSET
+            bucket = xxh3_64_intdigest(entries[start : start + DIGEST_BYTES]) & mask
+            before = heads[bucket]
+            if before == entry:
+                heads[bucket] = following[entry]
+            else:
+                while following[before] != entry:
+                    before = following[before]
+                following[before] = following[entry]
         self._header[table.UNLINKS] += 1
-        self._unused.append(entry)
+        self._unused.extend(unused)
 
     def adopt(self, parent: int, child: int) -> None:
         """Link `child` under `parent`, unless that closes a cycle: then it starts a chain."""
@@ -137,7 +212,7 @@ class Catalog:
             self._first_children[parent] = after
         if after:
             self._previous_siblings[after] = before
-        self.parents[child] = 0
+        self.parents[child] = self._previous_siblings[child] = self._next_siblings[child] = 0
         self.discard_if_unused(parent)
 
     def children(self, entry: int) -> Iterator[int]:

@@ -23,16 +23,17 @@ class Holes:
         for length in reversed(self._lengths):
             yield from self._starts_of[length]
 
-    def take(self, length: int) -> int | None:
-        """The first page of `length` free ones in a row, if there are such."""
+    def take(self, length: int, count: int) -> range:
+        """The first pages of up to `count` runs of `length`, all out of the hole that fits best."""
         position = bisect_left(self._lengths, length)
         if position == len(self._lengths):
-            return None
+            return range(0)
         start = next(reversed(self._starts_of[self._lengths[position]]))
-        spare = self.take_whole(start) - length
-        if spare:
-            self._add(start + length, spare)
-        return start
+        whole = self.take_whole(start)
+        taken = min(count, whole // length) * length
+        if taken < whole:
+            self._add(start + taken, whole - taken)
+        return range(start, start + taken, length)
 
     def take_from_last(self, start: int, length: int) -> bool:
         """Take these very pages, if they lie in the hole that ends the arena."""

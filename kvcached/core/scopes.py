@@ -20,22 +20,22 @@ class ScopeTable:
         """Each scope and how many of its blocks RAM and SSD hold."""
         return ((scope, self._blocks[number]) for number, scope in self._scopes.items())
 
-    def acquire(self, scope: Scope) -> int:
+    def acquire(self, scope: Scope, blocks: int = 1) -> int:
         number = self._numbers.get(scope.root)
         if number is None:
             number = self._unused.pop() if self._unused else len(self._scopes)
             self._numbers[scope.root] = number
             self._scopes[number], self._blocks[number] = scope, 0
-        self._blocks[number] += 1
-        self.blocks_by_model[scope.model] = self.blocks_by_model.get(scope.model, 0) + 1
+        self._blocks[number] += blocks
+        self.blocks_by_model[scope.model] = self.blocks_by_model.get(scope.model, 0) + blocks
         return number
 
-    def release(self, number: int) -> None:
+    def release(self, number: int, blocks: int = 1) -> None:
         model = self._scopes[number].model
-        self.blocks_by_model[model] -= 1
+        self.blocks_by_model[model] -= blocks
         if not self.blocks_by_model[model]:
             del self.blocks_by_model[model]
-        self._blocks[number] -= 1
+        self._blocks[number] -= blocks
         if not self._blocks[number]:
             del self._numbers[self._scopes.pop(number).root], self._blocks[number]
             self._unused.append(number)

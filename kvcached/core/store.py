@@ -2,15 +2,17 @@
 
     from          call               to
     nowhere       describe, then add_to_ram (a put) or add_to_ssd (start-up)
+    nowhere       add_chain          RAM, many blocks at once
     RAM           add_to_ssd         RAM and SSD
     SSD           add_to_ram         RAM and SSD
     RAM and SSD   remove_from_*      the other one
     RAM, or SSD   remove_from_*      nowhere
+    RAM           evict_tail         SSD or nowhere, many blocks at once
 
 A GPU may hold the address in any of these states.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -20,12 +22,13 @@ from kvcached.abc import Lease, Policy, PolicySettings, Use
 from kvcached.address import Address, Scope
 from kvcached.block import PAGE_BYTES, BlockMeta, Tier, padded
 from kvcached.core.arena import Arena
-from kvcached.core.catalog import Catalog
+from kvcached.core.catalog import Catalog, NewChain
 from kvcached.core.flat import BlockQueue, blank, integers
 from kvcached.core.marks import ClearMarks
 from kvcached.core.recency import Recency
 from kvcached.core.victims import Victims
 from kvcached.stats import Counters
+from kvcached.wire.local import MAX_GPU_ENTRIES
 from kvcached.wire.table import IN_GPU, IN_RAM, IN_SSD, STORED, Layout, nearest_tier
 
 MAX_TIER_BLOCKS = 1 << 24
@@ -39,7 +42,7 @@ class Limits:
     ram_bytes: int
     ssd_bytes: int = 0
     ssd_ttl_seconds: float = 0
-    gpu_blocks: int = 1 << 20
+    gpu_blocks: int = MAX_GPU_ENTRIES
 
     @property
     def ram_blocks(self) -> int:
@@ -190,6 +193,17 @@ class Store:
             self.saved_in_ram.append(block)
         self._announce(block, before)
 
+    def add_chain(self, chain: NewChain, parent: int, now: float) -> list[int]:
+        """`describe` and `add_to_ram` for a whole chain."""
+        blocks = self.catalog.enter_chain(chain, parent, now)
+        self.arena.bind_all(chain.slots, blocks)
+        self.marks.observe(chain.first_put_ns)
+        self.ram_blocks += len(blocks)
+        for listener in self.listeners:
+            for block in blocks:
+                listener(block, 0, IN_RAM)
+        return blocks
+
     def remove_from_ram(self, block: int, now: float) -> None:
         self.ram_victims.discard(block, now)
         self.saved_in_ram.discard(block)
@@ -197,12 +211,39 @@ class Store:
         slot = self.catalog.pages[block]
         self._remove(block, IN_RAM)
         # Only now that the generation has moved may the slot be reused.
-        self.arena.unbind(slot)
+        self.arena.unbind_all((slot,))
 
     def evict_from_ram(self, block: int, now: float) -> None:
         self.counters.ram_evictions += 1
         self.counters.dropped += not self.catalog.tiers[block] & IN_SSD
         self.remove_from_ram(block, now)
+
+    def evict_tail(self, tail: Sequence[int], now: float) -> None:
+        """`evict_from_ram` for all that `ram_victims.tail` returned."""
+        catalog = self.catalog
+        self.ram_victims.discard_tail(tail, now)
+        if len(tail) == 1 or not catalog.is_bare_tail(tail):
+            for block in tail:
+                self.evict_from_ram(block, now)
+            return
+        self.counters.ram_evictions += len(tail)
+        self.counters.dropped += len(tail)
+        self.ram_blocks -= len(tail)
+        generations, tiers = catalog.generations, catalog.tiers
+        for block in tail:
+            generations[block] = odd = generations[block] + 1
+            tiers[block] = 0
+            generations[block] = odd + 1
+        for listener in self.listeners:
+            for block in tail:
+                listener(block, IN_RAM, 0)
+        forget = self.policy.forget
+        for block in tail:
+            forget(block)
+        for scope, blocks in Counter(map(catalog.scope_numbers.__getitem__, tail)).items():
+            catalog.scopes.release(scope, blocks)
+        catalog.discard_tail(tail)
+        self.arena.unbind_all(map(catalog.pages.__getitem__, tail))
 
     def add_to_ssd(self, block: int, location: int, now: float) -> None:
         catalog = self.catalog
@@ -218,12 +259,16 @@ class Store:
 
     def remove_from_ssd(self, block: int, now: float) -> None:
         catalog = self.catalog
+        self.discard_copy(catalog.address(block), catalog.locations[block], catalog.sizes[block])
+        self.overlook_ssd_copy(block, now)
+
+    def overlook_ssd_copy(self, block: int, now: float) -> None:
+        """`remove_from_ssd`, but the copy stays on the disk, and the caller answers for it."""
         self.ssd_victims.discard(block, now)
         self.saved_in_ram.discard(block)
         self.recency.unwatch(block)
         self.ssd_blocks -= 1
-        self.ssd_bytes -= self.footprint(catalog.sizes[block])
-        self.discard_copy(catalog.address(block), catalog.locations[block], catalog.sizes[block])
+        self.ssd_bytes -= self.footprint(self.catalog.sizes[block])
         self._remove(block, IN_SSD)
 
     def discard_copy(self, address: Address, location: int, size: int) -> None:

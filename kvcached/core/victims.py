@@ -4,14 +4,19 @@ A block is useless without its ancestors. So blocks of broken chains go first, t
 policy's order, and blocks with descendants only when every leaf must be spared.
 """
 
-from collections.abc import Callable, Generator
-from itertools import takewhile
+import math
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from itertools import pairwise, takewhile
 
 from kvcached.abc import Policy, Tier
+from kvcached.block import padded
 from kvcached.core.catalog import Catalog
 from kvcached.core.flat import BlockQueue, integers
 
 _ABSENT, _INNER, _OFFERED = range(3)
+_MAX_TAIL_BLOCKS = 256
+_FIRST_TAIL_BLOCKS = 4
 
 
 class Victims:
@@ -27,6 +32,8 @@ class Victims:
         self._states = integers("B", catalog.capacity)
         self._children = integers("I", catalog.capacity)
         self._orphans = BlockQueue(catalog.capacity)
+        self._due_next = 0
+        """It goes right after its child, so the policy need not be offered it."""
 
     def __contains__(self, block: int) -> bool:
         return self._states[block] != _ABSENT
@@ -41,6 +48,15 @@ class Victims:
                 self._orphans.append(block)
         self._offer_if_leaf(block, now)
 
+    def add_chain(self, blocks: Sequence[int], now: float) -> None:
+        """`add`, for new blocks of which each is the only child of the one before."""
+        states, children = self._states, self._children
+        for block in blocks[:-1]:
+            states[block], children[block] = _INNER, 1
+        self.add(blocks[0], now)
+        states[blocks[-1]] = states[blocks[-1]] or _INNER
+        self._offer_if_leaf(blocks[-1], now)
+
     def discard(self, block: int, now: float) -> None:
         if self._states[block] == _ABSENT:
             return
@@ -49,7 +65,18 @@ class Victims:
         self._orphans.discard(block)
         if parent := self._catalog.parents[block]:
             self._children[parent] -= 1
-            self._offer_if_leaf(parent, now)
+            if parent != self._due_next:
+                self._offer_if_leaf(parent, now)
+
+    def discard_tail(self, tail: Sequence[int], now: float) -> None:
+        states, children, orphans = self._states, self._children, self._orphans
+        self._withdraw(tail[0])
+        for block, parent in pairwise(tail):
+            states[block], children[parent] = _ABSENT, 0
+        if orphans.first:
+            for block in tail:
+                orphans.discard(block)
+        self.discard(tail[-1], now)
 
     def note_orphan(self, block: int) -> None:
         if block in self:
@@ -59,6 +86,45 @@ class Victims:
         self, now: float, spared: Callable[[int], bool], *, broken_only: bool = False
     ) -> Generator[int, None, None]:
         """Yield victims, each of which the caller discards. Close this before any other change."""
+        limit = _FIRST_TAIL_BLOCKS
+        with closing(self.choices(now, spared, broken_only=broken_only)) as choices:
+            try:
+                for choice in choices:
+                    *tail, last = self._tail(choice, limit, spared)
+                    for block in tail:
+                        self._due_next = self._catalog.parents[block]
+                        yield block
+                    self._due_next = 0
+                    yield last
+                    limit = min(2 * len(tail) + _FIRST_TAIL_BLOCKS, _MAX_TAIL_BLOCKS)
+            finally:
+                unoffered, self._due_next = self._due_next, 0
+                self._offer_if_leaf(unoffered, now)
+
+    def tail(self, choice: int, wanted_bytes: float, spared: Callable[[int], bool]) -> list[int]:
+        """One of `choices`, then the ancestors that would follow it, until they free enough."""
+        sizes = self._catalog.sizes
+        size = sizes[choice]
+        tail = self._tail(choice, math.ceil(wanted_bytes / padded(size)), spared)
+        return list(takewhile(lambda block: sizes[block] == size, tail))
+
+    def _tail(self, choice: int, limit: int, spared: Callable[[int], bool]) -> list[int]:
+        states, children, parents = self._states, self._children, self._catalog.parents
+        tail, block = [choice], parents[choice]
+        if limit > 1 and states[choice] == _OFFERED and states[block] and children[block] == 1:
+            for _ in range(
+                self._policy.streak(self._tier, choice, min(limit, _MAX_TAIL_BLOCKS)) - 1
+            ):
+                if not states[block] or children[block] != 1 or spared(block):
+                    break
+                tail.append(block)
+                block = parents[block]
+        return tail
+
+    def choices(
+        self, now: float, spared: Callable[[int], bool], *, broken_only: bool = False
+    ) -> Generator[int, None, None]:
+        """As `in_order`, for a caller that discards each one's whole `tail` at once."""
         orphans: list[int] = []
         leaves: list[int] = []
         try:

@@ -22,12 +22,13 @@ MAX_BATCH = 1024
 MAX_PREFIX_BLOCKS = 24576
 MAX_REPORTED_BLOCKS = 8192
 MAX_REPORTED_RUNS = 128
+MAX_GPU_ENTRIES = 1 << 20
 MAX_NAME = 64
 MAX_SAMPLE_TOKENS = 65536
 BENCH_MODEL = "kvcached-bench"
 """The model of `kvcached bench`'s own blocks. Reading them counts as no hit."""
 HELD = -1
-"""In place of an offset, for a block that needs no bytes."""
+"""In place of an offset or a slot, for a block that is stored already."""
 
 _LENGTH = struct.Struct("<I")
 
@@ -65,6 +66,8 @@ class Reserve(Message, tag=3):
     layer: Layer
     layers: Layer
     parent: Digest | None
+    follows: Count = 0
+    """The open ticket of the same put's previous piece, which ends in `parent`."""
 
 
 class Commit(Message, tag=4):

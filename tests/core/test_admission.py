@@ -10,6 +10,7 @@ from kvcached.block import PAGE_BYTES
 from kvcached.core.admission import HELD, Admission, Put
 from kvcached.core.lru import LruPolicy
 from kvcached.core.store import Limits, Store
+from kvcached.wire.table import IN_RAM
 
 SCOPE = Scope(model="m", dtype="d", block_size=1)
 
@@ -48,7 +49,7 @@ class Node:
     def held(self):
         catalog, names = self.store.catalog, []
         for block in range(1, catalog.end):
-            if catalog.tiers[block]:
+            if catalog.tiers[block] & IN_RAM:
                 name = catalog.digest(block)
                 data = self.store.arena.view(catalog.pages[block])
                 assert data == name * (len(data) // 32)

@@ -44,10 +44,10 @@ def test_holes_never_overlap_and_merge_back_into_one(steps):
     for step in steps:
         if step < 0 and taken:
             holes.give(*taken.pop(step % len(taken)))
-        elif step > 0 and (start := holes.take(step)) is not None:
-            taken.append((start, step))
+        elif step > 0 and (starts := holes.take(step, 1 + step % 3)):
+            taken += [(start, step) for start in starts]
         pages = [page for start, length in taken for page in range(start, start + length)]
         assert len(set(pages)) == len(pages) == 64 - holes.free_pages
     for extent in taken:
         holes.give(*extent)
-    assert holes.take(64) == 0
+    assert list(holes.take(64, 2)) == [0]

@@ -11,10 +11,10 @@ from hypothesis.stateful import run_state_machine_as_test
 from kvcached.abc import RamStorage
 from kvcached.backends.ssd import BlockFiles
 from kvcached.backends.ssd.engine import address_of
-from kvcached.core.admission import Admission
 from kvcached.core.lru import LruPolicy
 from kvcached.core.marks import ClearMarks
 from kvcached.core.recency import Recency
+from kvcached.core.room import Room
 from kvcached.core.store import Store
 from kvcached.plugins import POLICY, load_plugin
 from kvcached.services.evictor import Evictor
@@ -162,7 +162,7 @@ async def claim_anything(saver, size, blocks):
         (Store, "is_pinned", lambda *_: False, "pinned, but"),
         (Store, "release", lambda *_: None, "a pin leaked"),
         (Store, "evict_from_ram", Store.remove_from_ram, "were dropped, but"),
-        (Admission, "take_room", lambda *_, **__: None, "could take room"),
+        (Room, "take_from_victims", lambda *_, **__: None, "could take room"),
         (Evictor, "_hold_watermark", do_nothing, "above the watermark"),
         (Saver, "_claim", claim_anything, "over its cap"),
         (Recency, "take_expired", lambda *_: None, "outlived"),

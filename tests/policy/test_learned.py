@@ -140,7 +140,7 @@ def test_blocks_from_a_peer_do_not_go_first():
     def put(name, now, **source):
         digests = [SCOPE.key_digest(f"{name}.{position}") for position in range(4)]
         request = Put(SCOPE, digests, [PAGE_BYTES] * 4, 0)
-        slots = admission.reserve(request, now, **source)
+        slots = admission.reserve(request, now)
         assert admission.commit(request, slots, [0] * 4, now, **source) == 4
         return digests
 

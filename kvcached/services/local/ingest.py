@@ -9,7 +9,7 @@ import trio
 from kvcached.abc import Use
 from kvcached.address import Address, Scope
 from kvcached.block import PAGE_BYTES
-from kvcached.core.admission import HELD, Put
+from kvcached.core.admission import Put
 from kvcached.core.delivery import savings
 from kvcached.errors import InvalidRequest, RetentionFull
 from kvcached.services.local.session import Purpose, Session, Ticket
@@ -18,6 +18,7 @@ from kvcached.services.reader import Pin
 from kvcached.services.status import Status
 from kvcached.services.tiers import TierManager
 from kvcached.wire import local
+from kvcached.wire.local import HELD
 from kvcached.wire.table import STORED
 
 Handler = Callable[[Session, Any], Awaitable[local.Message | None]]
@@ -75,19 +76,21 @@ class Ingest:
 
     async def _reserve(self, session: Session, request: local.Reserve) -> local.Reserved:
         session.check_ticket_limit()
+        earlier = session.open_put(request.follows) if request.follows else None
         put = Put(
             Scope.unpack(request.scope),
             request.digests,
             request.sizes,
-            self._tiers.stamp(),
+            # A clear between two pieces covers the rest of the put too.
+            earlier.first_put_ns if earlier else self._tiers.stamp(),
             request.layer,
             request.layers,
             request.parent,
         )
-        slots = self._tiers.admission.reserve(put, trio.current_time())
+        slots = self._tiers.admission.reserve(put, trio.current_time(), earlier=earlier)
         size = sum(size for size, slot in zip(put.sizes, slots, strict=False) if slot != HELD)
         ticket = session.issue(Ticket(Purpose.PUT, slots, size, put))
-        offsets = [local.HELD if slot == HELD else slot * PAGE_BYTES for slot in slots]
+        offsets = [HELD if slot == HELD else slot * PAGE_BYTES for slot in slots]
         return local.Reserved(ticket, offsets)
 
     async def _commit(self, session: Session, request: local.Commit) -> local.Done:

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from itertools import count
 from typing import NamedTuple
 
-from kvcached.core.admission import HELD, Put
+from kvcached.core.admission import Put
 from kvcached.core.store import Store
 from kvcached.errors import InvalidRequest, Unavailable
 from kvcached.services.local.window import Window
 from kvcached.services.warm.ledger import Ledger
+from kvcached.wire.local import HELD
 
 MAX_TICKETS = 65536
 
@@ -73,8 +74,7 @@ class Session:
         number = next(self._ticket_numbers)
         slots = [slot for slot in ticket.slots if slot != HELD]
         self.held_bytes[ticket.purpose] += ticket.size
-        for slot in slots:
-            self._window.enter(slot)
+        self._window.enter(slots)
         if self._ledger:
             try:
                 ticket = ticket._replace(cells=self._ledger.add_lease(self.number, slots))
@@ -83,6 +83,12 @@ class Session:
                 raise
         self._tickets[number] = ticket
         return number
+
+    def open_put(self, number: int) -> Put:
+        ticket = self._tickets.get(number)
+        if not (ticket and ticket.put):
+            raise InvalidRequest(f"ticket {number} is no open reservation")
+        return ticket.put
 
     def redeem(self, number: int) -> Ticket:
         """Take a ticket out of the client's hands. The caller must `end` it."""
@@ -94,10 +100,9 @@ class Session:
         self.held_bytes[ticket.purpose] -= ticket.size
         if self._ledger:
             self._ledger.cells.remove(ticket.cells)
-        for slot in ticket.slots:
-            if slot != HELD:
-                self._window.leave(slot)
-                self._store.arena.unpin(slot)
+        slots = [slot for slot in ticket.slots if slot != HELD]
+        self._window.leave(slots)
+        self._store.arena.unpin_all(slots)
 
     def release(self, number: int) -> None:
         if number in self._tickets:

@@ -3,6 +3,7 @@
 import mmap
 import os
 from collections import Counter
+from collections.abc import Sequence
 
 import trio
 
@@ -22,8 +23,8 @@ class Window:
     def __init__(self, fd: int) -> None:
         self.fd = fd
 
-    def enter(self, slot: int) -> None:
-        """A client is about to use a pinned slot, until `leave`."""
+    def enter(self, slots: Sequence[int]) -> None:
+        """A client is about to use these pinned slots, until `leave`."""
 
     async def show(self, slot: int) -> None:
         """Let clients read an entered slot's bytes."""
@@ -31,7 +32,7 @@ class Window:
     async def collect(self, slot: int) -> None:
         """Take what a client wrote into an entered slot."""
 
-    def leave(self, slot: int) -> None:
+    def leave(self, slots: Sequence[int]) -> None:
         pass
 
     def close(self) -> None:
@@ -49,8 +50,8 @@ class CopyingWindow(Window):
         self._map = mmap.mmap(self.fd, arena.capacity_bytes)
         self._users: Counter[int] = Counter()
 
-    def enter(self, slot: int) -> None:
-        self._users[slot] += 1
+    def enter(self, slots: Sequence[int]) -> None:
+        self._users.update(slots)
 
     async def show(self, slot: int) -> None:
         await _copy(self._arena.view(slot), self._twin(slot))
@@ -58,9 +59,11 @@ class CopyingWindow(Window):
     async def collect(self, slot: int) -> None:
         await _copy(self._twin(slot), self._arena.view(slot))
 
-    def leave(self, slot: int) -> None:
-        self._users[slot] -= 1
-        if not self._users[slot]:
+    def leave(self, slots: Sequence[int]) -> None:
+        for slot in slots:
+            self._users[slot] -= 1
+            if self._users[slot]:
+                continue
             del self._users[slot]
             start, length = slot * PAGE_BYTES, len(self._arena.view(slot))
             if start % mmap.PAGESIZE == 0 and length % mmap.PAGESIZE == 0:
