@@ -5,6 +5,7 @@ import struct
 from kvcached.block import PAGE_BYTES, BlockMeta, checksum, padded
 from kvcached.errors import FormatError, NewerFormat
 from kvcached.wire.meta import pack_meta, unpack_meta
+from kvcached.wire.stamps import check_stored_stamp
 
 MAGIC = b"\x89KVB\r\n\x1a\n"
 VERSION = 1
@@ -32,7 +33,9 @@ def pack_header(meta: BlockMeta) -> bytes:
 
 def unpack_header(page: bytes | memoryview) -> BlockMeta:
     """Read a file's first page. Raises `NewerFormat`, or `FormatError` if it is no header."""
-    return unpack_meta(_packed_meta(page))
+    meta = unpack_meta(_packed_meta(page))
+    check_stored_stamp(meta.first_put_ns)
+    return meta
 
 
 def describes(page: bytes | memoryview, meta: BlockMeta) -> bool:

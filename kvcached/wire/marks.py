@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import msgspec
 
 from kvcached.errors import FormatError, NewerFormat
+from kvcached.wire.stamps import check_stored_stamp
 
 VERSION = 1
 
@@ -26,6 +27,9 @@ def unpack_marks(raw: bytes) -> list[tuple[str | None, int]]:
         version = msgspec.json.decode(raw, type=_Version).version
         if version > VERSION:
             raise NewerFormat(f"it has version {version}; this release reads {VERSION}")
-        return msgspec.json.decode(raw, type=_Marks).marks
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        marks = msgspec.json.decode(raw, type=_Marks).marks
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise FormatError(str(error)) from None
+    for _, mark_ns in marks:
+        check_stored_stamp(mark_ns)
+    return marks

@@ -5,6 +5,7 @@ import struct
 from kvcached.abc import StoredBlock
 from kvcached.errors import FormatError, NewerFormat
 from kvcached.wire.meta import pack_meta, unpack_meta
+from kvcached.wire.stamps import check_stored_stamp
 
 VERSION = 1
 _HEAD = struct.Struct("<BBqq")  # version, tiers as in the shared table, location, last use
@@ -20,4 +21,6 @@ def unpack_record(raw: bytes) -> tuple[StoredBlock, int]:
     if len(raw) < _HEAD.size or raw[0] != VERSION:
         raise FormatError("malformed index record")
     _, tiers, location, last_used_ns = _HEAD.unpack_from(raw)
-    return StoredBlock(unpack_meta(raw[_HEAD.size :]), location, last_used_ns), tiers
+    meta = unpack_meta(raw[_HEAD.size :])
+    check_stored_stamp(meta.first_put_ns)
+    return StoredBlock(meta, location, last_used_ns), tiers

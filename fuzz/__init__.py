@@ -1,0 +1,7 @@
+"""Fuzzers for every parser. See docs/fuzzing.md."""
+
+from pathlib import Path
+
+TARGETS = ("frames", "messages", "requests", "records", "arena", "directory", "traces")
+FINDINGS = Path(__file__).parent / "findings"
+"""Inputs that once broke a target, in a folder named after it."""
