@@ -12,6 +12,7 @@ from typing import NamedTuple
 from kvcached.address import DIGEST_BYTES, Address, Scope
 from kvcached.block import BlockMeta, check_shape, checksum
 from kvcached.errors import FormatError, InvalidRequest, NewerFormat
+from kvcached.wire.stamps import check_stored_stamp
 
 VERSION = 1
 CELL_BYTES = 128
@@ -121,6 +122,7 @@ def unpack_cell(cell: bytes) -> BlockCell | ScopeCell | LeaseCell | None:
             check_shape(layer, layers, size)
         except InvalidRequest as error:
             raise FormatError(str(error)) from None
+        check_stored_stamp(first_put_ns)
         address, parent = Address(digest, layer), parent if has_parent else None
         return BlockCell(slot, key, address, layers, size, check, first_put_ns, parent)
     if cell[0] == _SCOPE_KIND:
