@@ -11,9 +11,9 @@ import trio
 
 from kvcached.abc import Index, StoredBlock
 from kvcached.address import Address
+from kvcached.backoff import BackOff
 from kvcached.core.flat import BlockQueue
 from kvcached.core.store import Store
-from kvcached.services.backoff import BackOff
 from kvcached.services.pulse import Pulse
 from kvcached.stats import Stats
 from kvcached.wire.record import pack_record
@@ -63,7 +63,9 @@ class Indexer:
             while not (self._outdated.first or self._removed or self._requests or self._trouble):
                 await self._changed.wait()
             if not self._requests:
-                pause = back_off.next_pause() if self._trouble else _GATHER_SECONDS
+                pause = (
+                    back_off.next_pause(trio.current_time()) if self._trouble else _GATHER_SECONDS
+                )
                 await self._requested.within(pause)
             requests, self._requests = self._requests, []
             was_sound = not self._trouble
