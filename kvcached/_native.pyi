@@ -37,6 +37,21 @@ class SharedTable:
         run: list[int],
     ) -> int: ...
 
+@final
+class Hits:
+    def __new__(
+        cls,
+        table: SharedTable,
+        touches: WriteableBuffer,
+        epoch: int,
+        clock_offset: float,
+        silence_seconds: float,
+    ) -> Self: ...
+    def fill(
+        self, digests: object, buffers: object, layer: object, first_layer: object
+    ) -> tuple[int, list[int], int, int, float] | None:
+        """`Client.get_into`, and the use to report. None unless it was a plain hit throughout."""
+
 _Credentials = tuple[bytes, bytes, list[tuple[bytes, int, int]] | None]
 
 @final

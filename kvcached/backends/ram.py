@@ -2,16 +2,17 @@
 
 import contextlib
 import errno
-import mmap
 import os
 from pathlib import Path
 
 from kvcached.abc import RamStorage, StorageSettings
 from kvcached.block import PAGE_BYTES
 from kvcached.errors import StartupError
-from kvcached.libc import memory_file, populate
+from kvcached.libc import fill_with_huge_pages, map_for_huge_pages, memory_file, populate
 
 _MIB = 1 << 20
+# Slower than this, the kernel is defragmenting memory, and the start would wait too long.
+_HUGE_PAGE_BYTES_A_SECOND = 512 * _MIB
 
 
 class SharedMemory(RamStorage):
@@ -27,21 +28,23 @@ class SharedMemory(RamStorage):
             _open_lasting(path, size, missing) if path else memory_file("kvcached-arena", size)
         )
         try:
+            os.ftruncate(self._fd, size)
+            self._buffer = map_for_huge_pages(self._fd, size)
+            if missing == size:
+                fill_with_huge_pages(self._buffer, 1 + size / _HUGE_PAGE_BYTES_A_SECOND)
             # Claiming every page now turns a later SIGBUS into an error here.
             if missing > 0:
                 os.posix_fallocate(self._fd, 0, size)
-            self._map = mmap.mmap(self._fd, size)
         except OSError as error:
+            if path and missing == size:
+                os.ftruncate(self._fd, 0)
             os.close(self._fd)
             raise StartupError(
                 f"cannot allocate {size // _MIB} MiB for the RAM tier ({error.strerror}): "
                 "lower kv.ram_gib"
             ) from None
-        with contextlib.suppress(OSError):
-            self._map.madvise(mmap.MADV_HUGEPAGE)
-        if populate(self._map, 0, size, write=True) == errno.EINVAL:
-            self._map[::PAGE_BYTES]
-        self._buffer = memoryview(self._map)
+        if populate(self._buffer, 0, size, write=True) == errno.EINVAL:
+            bytes(self._buffer[::PAGE_BYTES])
 
     @property
     def buffer(self) -> memoryview:
@@ -58,7 +61,6 @@ class SharedMemory(RamStorage):
             # A view that is still alive unmaps the memory when it goes.
             with contextlib.suppress(BufferError):
                 self._buffer.release()
-                self._map.close()
 
 
 def _open_lasting(path: Path, size: int, missing: int) -> int:

@@ -138,6 +138,11 @@ class Client:
         first_layer: int = 0,
     ) -> int:
         """Fill buffers with the leading blocks and return how many. The rest are undefined."""
+        session = self._link.latest
+        if session and session.is_open and (hits := session.mapping.hits):  # noqa: SIM102
+            if run := hits.fill(digests, buffers, layer, first_layer):
+                session.report(run)
+                return len(run[1])
         digests = checked_digests(digests)
         targets = byte_views(buffers, len(digests), writable=True)
         at = checked_layer(first_layer if layer is None else layer)

@@ -23,7 +23,8 @@ class Link:
     def __init__(self, uds: Path | None, timeout: float) -> None:
         self.timeout = timeout
         self._uds = uds
-        self._session: Session | None = None
+        self.latest: Session | None = None
+        """It may have ended. `session` checks."""
         self._is_closed = False
         self._changing = threading.Lock()
         # Sizes by layer and digest, to tell a new daemon what the GPU holds.
@@ -32,7 +33,7 @@ class Link:
 
     def session(self) -> Session:
         """A session with a daemon that shows signs of life, or `Unavailable`."""
-        session = self._session
+        session = self.latest
         if session and session.is_open:
             mapping = session.mapping
             if mapping.is_current() and mapping.is_beating():
@@ -55,7 +56,7 @@ class Link:
 
     def close(self) -> None:
         self._is_closed = True
-        session, self._session = self._session, None
+        session, self.latest = self.latest, None
         if session:
             session.part()
 
@@ -73,7 +74,7 @@ class Link:
         return deadline
 
     def _live_session(self, deadline: float) -> Session:
-        if session := self._session:
+        if session := self.latest:
             if session.is_open and session.mapping.is_current():
                 try:
                     if not session.mapping.is_beating():
@@ -83,7 +84,7 @@ class Link:
                     if time.monotonic() >= deadline:
                         raise
             session.close()
-            self._session = None
+            self.latest = None
         if self._is_closed:
             raise InvalidRequest("this client is closed")
         session = self._connect(deadline)
@@ -97,7 +98,7 @@ class Link:
         except BaseException:
             session.close()
             raise
-        self._session = session
+        self.latest = session
         if self._is_closed:
             self.close()
         return session
@@ -112,7 +113,7 @@ class Link:
         raise Unavailable("; ".join(failures))
 
     def _start_afresh(self) -> None:
-        session, self._session = self._session, None
+        session, self.latest = self.latest, None
         self._changing = threading.Lock()
         self._gpu.clear()
         if session:

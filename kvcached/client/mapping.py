@@ -7,8 +7,9 @@ import threading
 import time
 from collections.abc import Iterable
 
+from kvcached import accel
 from kvcached.client.table import TableReader
-from kvcached.libc import populate
+from kvcached.libc import map_for_huge_pages, populate
 from kvcached.wire import local, table
 from kvcached.wire.table import EPOCH, HEARTBEAT, OWNER_DIED, Layout
 
@@ -29,7 +30,7 @@ class Mapping:
         # Read-only, so that a stray write in the engine cannot mislead the daemon.
         memory = memoryview(mmap.mmap(table_fd, layout.touches_offset, prot=mmap.PROT_READ))
         touches = mmap.mmap(table_fd, 8 * layout.capacity, offset=layout.touches_offset)
-        self._map = mmap.mmap(arena_fd, welcome.arena_bytes)
+        self._map = map_for_huge_pages(arena_fd, welcome.arena_bytes)
         self._exporter = ctypes.c_ubyte * welcome.arena_bytes
         self._touches = memoryview(touches).cast("d")
         self._words = layout.header(memory).cast("Q")
@@ -45,6 +46,11 @@ class Mapping:
         # A successor may reuse a warm arena, so a read with no pin must see a death at once.
         self.direct_table = self.table if welcome.direct and life_word else None
         self._is_direct = welcome.direct
+        self.hits = None
+        if self.direct_table and (native := self.direct_table.native):
+            self.hits = accel.native.Hits(
+                native, touches, self._epoch, self._clock_offset, _SILENCE_SECONDS
+            )
 
     def is_current(self) -> bool:
         """False once the daemon has stopped or died."""

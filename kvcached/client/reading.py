@@ -148,5 +148,4 @@ def _report(
     session: Session, use: int, run: list[int], missing: int, layer: int, seconds: float
 ) -> None:
     session.mapping.touch(run)
-    if session.outbox.add_run((use, run, missing, layer, seconds)):
-        session.call(local.Ping(), local.Done)
+    session.report((use, run, missing, layer, seconds))

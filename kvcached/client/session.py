@@ -127,6 +127,10 @@ class Session:
             if connection:
                 self._give_back(connection)
 
+    def report(self, run: local.Run) -> None:
+        if self.outbox.add_run(run):
+            self.call(local.Ping(), local.Done)
+
     def post(self, seconds: float) -> None:
         """Send the outbox now if a connection is free; if none is, a reply is due anyway."""
         deadline = time.monotonic() + seconds

@@ -43,16 +43,16 @@ class TableReader:
         self._entries = layout.entries(memory)
         self._generations = layout.generations(memory)
         self._arena = arena
-        self._native = None
+        self.native = None
         if accel.ENABLED:
-            self._native = accel.native.SharedTable(
+            self.native = accel.native.SharedTable(
                 table.VERSION, memory, arena, layout.buckets, layout.entries_offset, layout.capacity
             )
 
     def match(self, digests: Sequence[bytes], layer: int, run: list[int]) -> Stop:
         """Append to `run` the leading blocks that RAM or the SSD holds."""
-        if self._native:
-            return _STOPS[self._native.match(digests, layer, run)]
+        if self.native:
+            return _STOPS[self.native.match(digests, layer, run)]
         for digest in digests:
             found = self._find(digest, layer)
             if isinstance(found, Stop):
@@ -73,8 +73,8 @@ class TableReader:
 
         `out` has, for each digest, a buffer to fill or a None to replace with the bytes.
         """
-        if self._native:
-            return _STOPS[self._native.read(digests, start, layer, whole, out, run)]
+        if self.native:
+            return _STOPS[self.native.read(digests, start, layer, whole, out, run)]
         arena, generations = self._arena, self._generations
         for position in range(start, len(digests)):
             found = self._find(digests[position], layer)

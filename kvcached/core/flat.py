@@ -8,12 +8,12 @@ import mmap
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
-_MAP_NORESERVE = 0x4000
+from kvcached.libc import MAP_NORESERVE
 
 
 def blank(size: int) -> memoryview:
     """Zeroed private memory that is paid for only as it is written."""
-    return memoryview(mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE | _MAP_NORESERVE))[:size]
+    return memoryview(mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE | MAP_NORESERVE))[:size]
 
 
 def integers(kind: Literal["B", "I", "q", "Q"], length: int) -> memoryview:

@@ -4,6 +4,7 @@ mod buffer;
 mod copy;
 mod digest;
 mod gil;
+mod hits;
 #[cfg(target_os = "linux")]
 mod quic;
 #[cfg_attr(not(target_arch = "x86_64"), path = "no_streaming.rs")]
@@ -16,6 +17,8 @@ mod _native {
     use crate::copy::{copy_in, copy_out};
     #[pymodule_export]
     use crate::digest::digest_chain;
+    #[pymodule_export]
+    use crate::hits::Hits;
     #[cfg(target_os = "linux")]
     #[pymodule_export]
     use crate::quic::QuicEndpoint;

@@ -17,7 +17,12 @@ use crate::copy::{Copier, Destination, Span};
 const VERSION: u32 = 1;
 const HEADER_BYTES: usize = 4096;
 const PAGE_BYTES: usize = 4096;
-const UNLINKS_OFFSET: usize = 16 * 8;
+// The header's live fields, as indexes of 64-bit words.
+const EPOCH: usize = 8;
+const HEARTBEAT: usize = 9;
+const LIFE_WORD: usize = 11;
+const UNLINKS: usize = 16;
+const OWNER_DIED: u32 = 0x4000_0000;
 const IN_RAM: u32 = 1 << 2;
 const STORED: u32 = IN_RAM | 1 << 3;
 const MAX_PROBES: usize = 2048;
@@ -49,21 +54,27 @@ impl Entry {
 
 /// The members of Python's `Stop`, in order.
 #[derive(Clone, Copy)]
-enum Stop {
+pub enum Stop {
     End,
     Miss,
     Unsure,
 }
 
 /// A consistent copy of an entry.
-struct Block {
-    number: u32,
+pub struct Block {
+    pub number: u32,
     generation: u64,
     first_layer: u32,
     layers: u32,
     size: u32,
     tiers: u32,
     page: u32,
+}
+
+/// The daemon's signs of life.
+pub struct Pulse {
+    pub epoch: u64,
+    pub heartbeat: f64,
 }
 
 #[pyclass(frozen, module = "kvcached._native")]
@@ -156,17 +167,10 @@ impl SharedTable {
             };
             plan.push((block, Span { source, target, length }));
         }
-        let bytes = plan.iter().map(|(_, span)| span.length).sum();
         let destination =
             if fresh.is_empty() { Destination::Caller } else { Destination::FreshMemory };
-        let intact = Copier::batch(py, bytes, destination, |copier| {
-            let copy = |(block, span): &&(Block, Span)| {
-                // SAFETY: `self.arena`, `exports` and `fresh` hold every span.
-                unsafe { copier.copy(span) };
-                self.entries()[block.number as usize].is_still(block.generation)
-            };
-            plan.iter().take_while(copy).count()
-        });
+        // SAFETY: `self.arena`, `exports` and `fresh` hold every span.
+        let intact = unsafe { self.copy_intact(py, &plan, destination) };
         for (position, bytes) in fresh.into_iter().filter(|(at, _)| *at < start + intact) {
             out.set_item(position, bytes)?;
         }
@@ -178,6 +182,42 @@ impl SharedTable {
 }
 
 impl SharedTable {
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// None if the daemon has stopped or died, or if its death would not show.
+    pub fn pulse(&self) -> Option<Pulse> {
+        let (epoch, life_word) = (self.header(EPOCH), self.header(LIFE_WORD) as usize);
+        if epoch == 0 || !(1..HEADER_BYTES / 4).contains(&life_word) {
+            return None;
+        }
+        // SAFETY: the word lies in the header, which lies before the heads.
+        let life = unsafe { &*self.memory.start().cast::<AtomicU32>().add(life_word) };
+        let heartbeat = f64::from_bits(self.header(HEARTBEAT));
+        (life.load(Relaxed) & OWNER_DIED == 0).then_some(Pulse { epoch, heartbeat })
+    }
+
+    /// Copies blocks up to the first that changed meanwhile, and returns how many did not.
+    ///
+    /// # Safety
+    /// Every span must stay mapped, and its target writable.
+    pub unsafe fn copy_intact(
+        &self,
+        py: Python<'_>,
+        plan: &[(Block, Span)],
+        destination: Destination,
+    ) -> usize {
+        let bytes = plan.iter().map(|(_, span)| span.length).sum();
+        Copier::batch(py, bytes, destination, |copier| {
+            let copy = |(block, span): &&(Block, Span)| {
+                unsafe { copier.copy(span) };
+                self.entries()[block.number as usize].is_still(block.generation)
+            };
+            plan.iter().take_while(copy).count()
+        })
+    }
+
     fn entries(&self) -> &[Entry] {
         // SAFETY: `new` checked the range and its alignment.
         unsafe {
@@ -193,23 +233,27 @@ impl SharedTable {
         unsafe { slice::from_raw_parts(self.memory.start().add(HEADER_BYTES).cast(), self.buckets) }
     }
 
-    fn unlinks(&self) -> u64 {
+    fn header(&self, word: usize) -> u64 {
         // SAFETY: the header lies before the heads.
-        acquire(unsafe { &*self.memory.start().add(UNLINKS_OFFSET).cast() })
+        acquire(unsafe { &*self.memory.start().cast::<AtomicU64>().add(word) })
     }
 
     fn find(&self, digest: &Bound<'_, PyAny>, layer: u32) -> PyResult<Result<Block, Stop>> {
         Ok(self.probe(digest.cast::<PyBytes>()?.as_bytes().try_into()?, layer))
     }
 
-    fn probe(&self, digest: &[u8; 32], layer: u32) -> Result<Block, Stop> {
-        let unlinks = self.unlinks();
+    pub fn probe(&self, digest: &[u8; 32], layer: u32) -> Result<Block, Stop> {
+        let unlinks = self.header(UNLINKS);
         let bucket = XxHash3_64::oneshot(digest) as usize & (self.buckets - 1);
         let mut number = self.heads()[bucket].load(Relaxed);
         for _ in 0..MAX_PROBES {
             fence(Acquire);
             if number == 0 {
-                return Err(if self.unlinks() == unlinks { Stop::Miss } else { Stop::Unsure });
+                return Err(if self.header(UNLINKS) == unlinks {
+                    Stop::Miss
+                } else {
+                    Stop::Unsure
+                });
             }
             let entry = self.entries().get(number as usize).ok_or(Stop::Unsure)?;
             let generation = acquire(&entry.generation);
@@ -238,7 +282,7 @@ impl SharedTable {
     }
 
     /// Where in the arena the wanted bytes lie, and how many they are.
-    fn place(
+    pub fn place(
         &self,
         block: Block,
         layer: u32,
