@@ -9,7 +9,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from kvcached.address import DIGEST_BYTES, Address, Scope
+from kvcached.address import Address, Scope
 from kvcached.block import BlockMeta, check_shape, checksum
 from kvcached.errors import FormatError, InvalidRequest, NewerFormat
 from kvcached.wire.stamps import check_stored_stamp
@@ -26,7 +26,8 @@ _BLOCK = struct.Struct("<BI8s32sIIIQq?32s")
 _SCOPE = struct.Struct("<B8sBB")  # kind, scope key, part number, length; then the part
 _LEASE = struct.Struct("<BQB")  # kind, session, count; then that many extents
 _EXTENT = struct.Struct("<II")  # first page, bytes
-_BLOCK_KIND, _SCOPE_KIND, _LEASE_KIND = 1, 2, 3
+_SLIDE = struct.Struct("<BIIII")  # kind, then the fields of `SlideCell`
+_BLOCK_KIND, _SCOPE_KIND, _LEASE_KIND, _SLIDE_KIND = 1, 2, 3, 4
 _PART_BYTES = 120 - _SCOPE.size
 _EXTENTS_A_CELL = (120 - _LEASE.size) // _EXTENT.size
 
@@ -41,16 +42,10 @@ class BlockCell(NamedTuple):
     first_put_ns: int
     parent: bytes | None
 
-    def meta(self, scope: Scope) -> BlockMeta:
-        return BlockMeta(
-            self.address,
-            self.layers,
-            self.size,
-            self.checksum,
-            self.parent,
-            scope,
-            self.first_put_ns,
-        )
+    def pack(self) -> bytes:
+        slot, key, address, *shape, parent = self
+        has_parent, parent = parent is not None, parent or b""
+        return _seal(_BLOCK.pack(_BLOCK_KIND, slot, key, *address, *shape, has_parent, parent))
 
 
 class ScopeCell(NamedTuple):
@@ -66,6 +61,22 @@ class LeaseCell(NamedTuple):
 
     session: int
     extents: list[tuple[int, int]]
+
+
+class SlideCell(NamedTuple):
+    """A block on its way to a lower place that overlaps its own. All four count pages."""
+
+    source: int
+    target: int
+    length: int
+    done: int
+    """So many have arrived. The rest are still whole at the source."""
+
+    def pack(self) -> bytes:
+        return _seal(_SLIDE.pack(_SLIDE_KIND, *self))
+
+
+Cell = BlockCell | ScopeCell | LeaseCell | SlideCell
 
 
 def scope_key(scope: Scope) -> bytes:
@@ -90,9 +101,7 @@ def unpack_header(cell: bytes) -> int:
 
 def pack_block(slot: int, meta: BlockMeta) -> bytes:
     shape = meta.layers, meta.size, meta.checksum, meta.first_put_ns
-    parent = meta.parent is not None, meta.parent or bytes(DIGEST_BYTES)
-    key = scope_key(meta.scope)
-    return _seal(_BLOCK.pack(_BLOCK_KIND, slot, key, *meta.address, *shape, *parent))
+    return BlockCell(slot, scope_key(meta.scope), meta.address, *shape, meta.parent).pack()
 
 
 def pack_scope(scope: Scope) -> Iterator[bytes]:
@@ -108,11 +117,11 @@ def pack_lease(session: int, extents: Sequence[tuple[int, int]]) -> Iterator[byt
         yield _seal(_LEASE.pack(_LEASE_KIND, session, len(some)) + b"".join(some))
 
 
-def unpack_cell(cell: bytes) -> BlockCell | ScopeCell | LeaseCell | None:
+def unpack_cell(cell: bytes) -> Cell | None:
     """What a cell says, or None if it is unused. Raises `FormatError`."""
     if cell == UNUSED:
         return None
-    if len(cell) != CELL_BYTES or cell != _seal(cell[:120]):
+    if len(cell) != CELL_BYTES or checksum(cell[:120]) != int.from_bytes(cell[120:], "little"):
         raise FormatError("a cell is damaged")
     if cell[0] == _BLOCK_KIND:
         _, slot, key, digest, layer, layers, size, check, first_put_ns, has_parent, parent = (
@@ -133,6 +142,10 @@ def unpack_cell(cell: bytes) -> BlockCell | ScopeCell | LeaseCell | None:
         if count <= _EXTENTS_A_CELL and session < 2**63 - 1:
             extents = cell[_LEASE.size :][: count * _EXTENT.size]
             return LeaseCell(session, list(_EXTENT.iter_unpack(extents)))
+    if cell[0] == _SLIDE_KIND:
+        _, source, target, length, done = _SLIDE.unpack_from(cell)
+        if target < source < target + length and done < length:
+            return SlideCell(source, target, length, done)
     raise FormatError("a cell is of no known kind")
 
 

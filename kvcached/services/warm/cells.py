@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import gc
 import logging
 import os
 import stat
@@ -11,14 +12,14 @@ from pathlib import Path
 
 from kvcached.errors import FormatError, NewerFormat, StartupError
 from kvcached.wire import ledger
-from kvcached.wire.ledger import CELL_BYTES, BlockCell, LeaseCell, ScopeCell
+from kvcached.wire.ledger import CELL_BYTES, Cell, SlideCell
 
 logger = logging.getLogger(__name__)
 
 SUFFIX = ".ledger"
 _READ_BYTES = 1 << 20
 
-Found = list[tuple[int, BlockCell | ScopeCell | LeaseCell]]
+Found = list[tuple[int, Cell]]
 
 
 class CellFile:
@@ -28,16 +29,21 @@ class CellFile:
     """
 
     def __init__(self, arena_path: Path, arena_bytes: int) -> None:
-        self._path = Path(f"{arena_path}{SUFFIX}")
+        self._arena_path, self._path = arena_path, Path(f"{arena_path}{SUFFIX}")
         self._unused = array("I")
         self._end = 1
         self.found: Found = []
         """Each cell in use, with its number, as the last daemon left it."""
+        self.slide: SlideCell | None = None
+        """The move that it died in."""
+        self._slide_cell = 0
         try:
             arena_path.parent.mkdir(parents=True, exist_ok=True)
             self.fd = self._open_locked()
             try:
                 self._adopt(arena_path, arena_bytes)
+                # Set aside now, so that a full file system cannot cost a moving block its safety.
+                self._slide_cell = self._slide_cell or self.add([ledger.UNUSED])[0]
             except BaseException:
                 self.close()
                 raise
@@ -58,13 +64,21 @@ class CellFile:
         if fd >= 0:
             os.close(fd)
 
+    def is_in_place(self) -> bool:
+        """Whether the next daemon would find this file, and an arena beside it."""
+        try:
+            is_same = os.path.samestat(self._path.lstat(), os.fstat(self.fd))
+        except OSError:
+            return False
+        return is_same and os.path.exists(self._arena_path)
+
     def add(self, cells: Iterable[bytes]) -> list[int]:
         """Write cells and return their numbers; or write none and raise `OSError`."""
         numbers: list[int] = []
         for cell in cells:
             number = self._unused[-1] if self._unused else self._end
             try:
-                self.replace(number, cell)
+                os.pwrite(self.fd, cell, number * CELL_BYTES)
             except OSError:
                 self.remove(numbers)
                 raise
@@ -76,13 +90,16 @@ class CellFile:
         return numbers
 
     def replace(self, number: int, cell: bytes) -> None:
-        os.pwrite(self.fd, cell, number * CELL_BYTES)
+        # Overwriting needs no space; and a stale cell costs only a failed check at start-up.
+        with contextlib.suppress(OSError):
+            os.pwrite(self.fd, cell, number * CELL_BYTES)
+
+    def record_slide(self, slide: SlideCell | None) -> None:
+        self.replace(self._slide_cell, slide.pack() if slide else ledger.UNUSED)
 
     def remove(self, numbers: Iterable[int]) -> None:
         for number in numbers:
-            # Overwriting needs no space; and a stale cell costs only a failed check at start-up.
-            with contextlib.suppress(OSError):
-                self.replace(number, ledger.UNUSED)
+            self.replace(number, ledger.UNUSED)
             self._unused.append(number)
 
     def _open_locked(self) -> int:
@@ -110,7 +127,8 @@ class CellFile:
                 raise FormatError(f"kv.ram_gib has changed from {recorded_bytes / 2**30:g}")
             if arena is None or arena.st_size != arena_bytes:
                 raise FormatError("the arena is missing or cut short")
-            self.found = list(self._read())
+            with collector_paused():
+                self.found = list(self._read())
         except NewerFormat:
             raise
         except FormatError as error:
@@ -118,17 +136,34 @@ class CellFile:
                 logger.warning("starting with empty RAM, as %s does not fit: %s", self._path, error)
             arena_path.unlink(missing_ok=True)
             os.ftruncate(self.fd, 0)
-            self.replace(0, ledger.pack_header(arena_bytes))
-            self._unused, self._end = array("I"), 1
+            os.pwrite(self.fd, ledger.pack_header(arena_bytes), 0)
+            self._unused, self._end, self.slide, self._slide_cell = array("I"), 1, None, 0
 
-    def _read(self) -> Iterator[tuple[int, BlockCell | ScopeCell | LeaseCell]]:
+    def _read(self) -> Iterator[tuple[int, Cell]]:
         while chunk := os.pread(self.fd, _READ_BYTES, self._end * CELL_BYTES):
             for start in range(0, len(chunk), CELL_BYTES):
-                if cell := ledger.unpack_cell(chunk[start : start + CELL_BYTES]):
+                cell = ledger.unpack_cell(chunk[start : start + CELL_BYTES])
+                if isinstance(cell, SlideCell):
+                    if self.slide:
+                        raise FormatError("two blocks cannot have been moving at once")
+                    self.slide, self._slide_cell = cell, self._end
+                elif cell:
                     yield self._end, cell
                 else:
                     self._unused.append(self._end)
                 self._end += 1
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """A cell is an object with no cycles, and the collector would walk them all many times."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _check_is_ours(path: Path, status: os.stat_result) -> None:

@@ -1,40 +1,49 @@
 """Recording what the arena holds and who may still touch it, before anyone is told."""
 
 import logging
-from collections import Counter
 from collections.abc import Sequence
 
-from kvcached.address import Scope
+import attrs
+
 from kvcached.core.flat import integers
 from kvcached.core.store import Store
 from kvcached.errors import Unavailable
 from kvcached.services.warm.cells import CellFile
+from kvcached.services.warm.slides import slide
 from kvcached.wire import ledger
 from kvcached.wire.table import IN_RAM
 
 logger = logging.getLogger(__name__)
 
 
+@attrs.define
+class _RecordedScope:
+    key: bytes
+    cells: list[int]
+    blocks: int = 0
+
+
 class Ledger:
     def __init__(self, store: Store, cells: CellFile) -> None:
         self.cells = cells
         self._store = store
+        self._catalog = store.catalog
         self._block_cells = integers("I", store.catalog.capacity)
-        self._scope_cells: dict[Scope, list[int]] = {}
-        self._scope_blocks: Counter[Scope] = Counter()
+        self._scopes: dict[int, _RecordedScope] = {}
         self._is_full = False
 
-    def adopt(self, block: int, cell: int, scope_cells: list[int]) -> None:
+    def adopt(self, block: int, cell: int, scope_key: bytes, scope_cells: list[int]) -> None:
         """Take over the cells of a block that was recovered."""
-        scope = self._store.catalog.scope(block)
+        number = self._catalog.scope_numbers[block]
+        if number not in self._scopes:
+            self._scopes[number] = _RecordedScope(scope_key, scope_cells)
+        self._scopes[number].blocks += 1
         self._block_cells[block] = cell
-        self._scope_cells[scope] = scope_cells
-        self._scope_blocks[scope] += 1
 
     def follow(self) -> None:
         """Record every change from now on."""
         self._store.listeners.append(self._notice_change)
-        self._store.arena.on_move = self._notice_move
+        self._store.arena.carry = self._carry
 
     def add_lease(self, session: int, slots: Sequence[int]) -> list[int]:
         """Returns the cells to remove when the lease ends."""
@@ -42,6 +51,7 @@ class Ledger:
         try:
             return self.cells.add(ledger.pack_lease(session, extents))
         except OSError as error:
+            self._complain(error)
             raise Unavailable(f"cannot write beside kv.ram_path: {error.strerror}") from None
 
     def _notice_change(self, block: int, before: int, after: int) -> None:
@@ -50,41 +60,55 @@ class Ledger:
         elif before & ~after & IN_RAM and (cell := self._block_cells[block]):
             self._block_cells[block] = 0
             self.cells.remove([cell])
-            self._release(self._store.catalog.scope(block))
+            self._release(self._catalog.scope_numbers[block])
 
-    def _notice_move(self, block: int) -> None:
+    def _carry(self, source: int, target: int, length: int) -> None:
+        arena = self._store.arena
+        block = arena.owner(target)
         if cell := self._block_cells[block]:
-            try:
-                self.cells.replace(cell, self._pack(block))
-            except OSError as error:
-                self._complain(error)
+            slide(arena, self.cells, cell, self._describe(block, source), target)
+        else:
+            arena.copy_pages(source, target, length)
 
     def _add_block(self, block: int) -> None:
-        scope = self._store.catalog.scope(block)
-        self._scope_blocks[scope] += 1
+        number = self._catalog.scope_numbers[block]
         try:
-            if scope not in self._scope_cells:
-                self._scope_cells[scope] = self.cells.add(ledger.pack_scope(scope))
-            (self._block_cells[block],) = self.cells.add([self._pack(block)])
+            if number not in self._scopes:
+                scope = self._catalog.scope(block)
+                cells = self.cells.add(ledger.pack_scope(scope))
+                self._scopes[number] = _RecordedScope(ledger.scope_key(scope), cells)
+            self._scopes[number].blocks += 1
+            cell = self._describe(block, self._catalog.pages[block])
+            (self._block_cells[block],) = self.cells.add([cell.pack()])
         except OSError as error:
-            self._release(scope)
+            if number in self._scopes:
+                self._release(number)
             self._complain(error)
 
-    def _release(self, scope: Scope) -> None:
-        self._scope_blocks[scope] -= 1
-        if not self._scope_blocks[scope]:
-            del self._scope_blocks[scope]
-            self.cells.remove(self._scope_cells.pop(scope, ()))
+    def _release(self, number: int) -> None:
+        self._scopes[number].blocks -= 1
+        if not self._scopes[number].blocks:
+            self.cells.remove(self._scopes.pop(number).cells)
 
-    def _pack(self, block: int) -> bytes:
-        catalog = self._store.catalog
-        return ledger.pack_block(catalog.pages[block], catalog.meta(block))
+    def _describe(self, block: int, slot: int) -> ledger.BlockCell:
+        catalog = self._catalog
+        parent = catalog.parents[block]
+        return ledger.BlockCell(
+            slot,
+            self._scopes[catalog.scope_numbers[block]].key,
+            catalog.address(block),
+            catalog.layer_counts[block],
+            catalog.sizes[block],
+            catalog.checksums[block],
+            catalog.first_puts[block],
+            catalog.digest(parent) if parent else None,
+        )
 
     def _complain(self, error: OSError) -> None:
         if not self._is_full:
             self._is_full = True
             logger.warning(
-                "cannot write beside kv.ram_path (%s), so some blocks will not survive a restart: "
-                "enlarge its file system",
+                "cannot write beside kv.ram_path (%s), so some calls will fail and some blocks "
+                "will not survive a restart: enlarge its file system",
                 error.strerror,
             )

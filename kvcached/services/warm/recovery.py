@@ -1,34 +1,43 @@
 """Taking over the arena that the last daemon left."""
 
 import logging
+import os
 import time
 from collections import defaultdict
 from typing import NamedTuple
 
 import trio
 
-from kvcached.abc import Lease
 from kvcached.address import Scope
-from kvcached.block import PAGE_BYTES, BlockMeta, padded
+from kvcached.block import PAGE_BYTES, checksum, padded
 from kvcached.core.admission import Admission
 from kvcached.core.store import Store
 from kvcached.errors import FormatError, InvalidRequest
-from kvcached.services.checksums import verify
 from kvcached.services.local.locks import SessionLocks
-from kvcached.services.warm.cells import Found
+from kvcached.services.warm.cells import Found, collector_paused
 from kvcached.services.warm.ledger import Ledger
+from kvcached.services.warm.slides import resume_slide
 from kvcached.wire.ledger import BlockCell, LeaseCell, ScopeCell, scope_key
 from kvcached.wire.table import IN_RAM
 
 logger = logging.getLogger(__name__)
 
-_GROUP_BYTES = 64 << 20
-_GROUP_BLOCKS = 1024
+_MAX_THREADS = 8
+_GROUP_BYTES = 256 << 20
+_GROUP_BLOCKS = 4096
+_WATCH_SECONDS = 5.0
+
+_Blocks = list[tuple[int, BlockCell]]
 
 
-class _Candidate(NamedTuple):
+class _FoundScope(NamedTuple):
+    scope: Scope
+    cells: list[int]
+
+
+class _HeldLease(NamedTuple):
     cell: int
-    lease: Lease
+    slots: list[int]
 
 
 class Recovery:
@@ -45,17 +54,25 @@ class Recovery:
         self._admission = admission
         self._ledger = ledger
         self._locks = locks
-        self._kept_cells: set[int] = set()
 
     async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        leases = await self._recover()
+        """It has started once every block is verified and in the store."""
+        with collector_paused():
+            leases = await self._recover()
         async with trio.open_nursery() as nursery:
             for session, held in leases.items():
                 nursery.start_soon(self._hold, session, held)
             task_status.started()
+            while self._ledger.cells.is_in_place():
+                await trio.sleep(_WATCH_SECONDS)
+            logger.warning(
+                "kv.ram_path or its ledger was removed: serving goes on, but the next start will "
+                "have empty RAM. If systemd did it, set RemoveIPC=no"
+            )
 
-    async def _recover(self) -> dict[int, list[tuple[int, list[int]]]]:
+    async def _recover(self) -> dict[int, list[_HeldLease]]:
         cells, arena = self._ledger.cells, self._store.arena
+        resume_slide(arena, cells)
         found, cells.found = cells.found, []
         blocks = [(number, cell) for number, cell in found if isinstance(cell, BlockCell)]
         live = [
@@ -63,28 +80,23 @@ class Recovery:
             for number, cell in found
             if isinstance(cell, LeaseCell) and self._locks.is_held(cell.session)
         ]
-        leased = {extent for _, cell in live for extent in cell.extents}
-        slots = arena.claim(leased | {(cell.slot, padded(cell.size)) for _, cell in blocks})
+        extents = [(cell.slot, padded(cell.size)) for _, cell in blocks]
+        slots = arena.claim({*extents, *(extent for _, cell in live for extent in cell.extents)})
 
         leases = defaultdict(list)
         for number, lease in live:
             pinned = [slot for slot, size in lease.extents if (slot, size) in slots]
             for slot in pinned:
                 arena.pin(slot)
-            leases[lease.session].append((number, pinned))
-            self._kept_cells.add(number)
+            leases[lease.session].append(_HeldLease(number, pinned))
 
-        scopes = _read_scopes(found)
-        candidates = [
-            _Candidate(number, self._lease(cell, scopes[cell.scope_key][0]))
-            for number, cell in blocks
-            if (cell.slot, padded(cell.size)) in slots and cell.scope_key in scopes
-        ]
-        recovered = await self._restore(candidates, scopes)
-        for slot, _ in slots:
-            arena.unpin(slot)
-        cells.remove([number for number, _ in found if number not in self._kept_cells])
-        self._kept_cells.clear()
+        placed = [block for block, extent in zip(blocks, extents, strict=True) if extent in slots]
+        intact = await _keep_intact(arena.memory, placed)
+        self._store.counters.checksum_failures += len(placed) - len(intact)
+        kept_cells, recovered = await self._restore(intact, _read_scopes(found))
+        kept_cells.update(number for number, _ in live)
+        arena.unpin_all(slot for slot, _ in slots)
+        cells.remove([number for number, _ in found if number not in kept_cells])
         self._ledger.follow()
         if blocks:
             level = logging.INFO if recovered == len(blocks) else logging.WARNING
@@ -94,64 +106,81 @@ class Recovery:
             )
         return leases
 
-    def _lease(self, cell: BlockCell, scope: Scope) -> Lease:
-        return Lease(cell.meta(scope), self._store.arena.view(cell.slot), cell.slot * PAGE_BYTES)
-
     async def _restore(
-        self, candidates: list[_Candidate], scopes: dict[bytes, tuple[Scope, list[int]]]
-    ) -> int:
-        store, now, restored = self._store, trio.current_time(), []
-
-        async def restore(group: list[_Candidate]) -> None:
-            intact = await verify([candidate.lease for candidate in group])
-            for (cell, lease), is_intact in zip(group, intact, strict=True):
-                store.counters.checksum_failures += not is_intact
-                slot = lease.offset // PAGE_BYTES
-                is_usable = is_intact and not store.arena.owner(slot)
-                if is_usable and (block := self._entry_for(lease.meta, now)):
-                    store.add_to_ram(block, slot)
-                    scope_cells = scopes[scope_key(lease.meta.scope)][1]
-                    self._ledger.adopt(block, cell, scope_cells)
-                    self._kept_cells.update([cell, *scope_cells])
+        self, blocks: _Blocks, scopes: dict[bytes, _FoundScope]
+    ) -> tuple[set[int], int]:
+        """Returns the cells that stay in use, and how many blocks are back."""
+        store, now, wall_ns = self._store, trio.current_time(), time.time_ns()
+        restored, kept_cells = [], set()
+        for count, (number, cell) in enumerate(blocks, 1):
+            if (found := scopes.get(cell.scope_key)) and not store.arena.owner(cell.slot):
+                # Uses are not recorded. So all count as used just now, the later put the later.
+                age = max(0, wall_ns - cell.first_put_ns) / 1e9
+                if block := self._entry_for(cell, found.scope, now - age / (1 + age)):
+                    store.add_to_ram(block, cell.slot)
+                    self._ledger.adopt(block, number, cell.scope_key, found.cells)
+                    kept_cells.update(found.cells)
+                    kept_cells.add(number)
                     restored.append(block)
-
-        async with trio.open_nursery() as nursery:
-            start = size = 0
-            for end, candidate in enumerate(candidates, 1):
-                size += candidate.lease.meta.size
-                if size >= _GROUP_BYTES or end - start == _GROUP_BLOCKS or end == len(candidates):
-                    nursery.start_soon(restore, candidates[start:end])
-                    start, size = end, 0
+            if count % _GROUP_BLOCKS == 0:
+                await trio.lowlevel.checkpoint()
         for block in reversed(restored):
             store.ram_victims.add(block, now)
-        return len(restored)
+        return kept_cells, len(restored)
 
-    def _entry_for(self, meta: BlockMeta, now: float) -> int:
+    def _entry_for(self, cell: BlockCell, scope: Scope, last_used: float) -> int:
         """The block that these bytes belong to, or 0 if they are no longer wanted."""
         store, catalog = self._store, self._store.catalog
-        if store.marks.refuses(meta.scope.model, meta.first_put_ns):
+        _, _, address, layers, size, check, first_put_ns, parent_digest = cell
+        if store.marks.refuses(scope.model, first_put_ns):
             return 0
         try:
-            block = self._admission.find_same(*meta.address, meta.layers, meta.size)
+            block = self._admission.find_same(*address, layers, size)
         except InvalidRequest:
             return 0
         if block:
-            is_same = catalog.meta(block) == meta
+            # The SSD's copy may be from an earlier put, if its deletion was still to come.
+            is_same = (catalog.checksums[block], catalog.scope(block)) == (check, scope)
             return block if is_same and not catalog.tiers[block] & IN_RAM else 0
-        # Uses are not recorded. So all count as used just now, the later put the later.
-        age = max(0, time.time_ns() - meta.first_put_ns) / 1e9
-        return store.describe_found(meta, now - age / (1 + age))
+        parent = store.parent_entry(parent_digest, address.layer)
+        return store.describe(address, layers, size, check, parent, scope, first_put_ns, last_used)
 
-    async def _hold(self, session: int, leases: list[tuple[int, list[int]]]) -> None:
+    async def _hold(self, session: int, leases: list[_HeldLease]) -> None:
         await self._locks.wait_released(session)
         for cell, slots in leases:
             self._ledger.cells.remove([cell])
-            for slot in slots:
-                self._store.arena.unpin(slot)
+            self._store.arena.unpin_all(slots)
 
 
-def _read_scopes(found: Found) -> dict[bytes, tuple[Scope, list[int]]]:
-    """Each whole scope by its key, with its cells. A kill can leave one half written."""
+async def _keep_intact(memory: memoryview, blocks: _Blocks) -> _Blocks:
+    """The blocks that match their checksums, in the same order."""
+    damaged: set[int] = set()
+    threads = trio.CapacityLimiter(min(_MAX_THREADS, len(os.sched_getaffinity(0))))
+
+    def check(group: _Blocks) -> None:
+        for number, cell in group:
+            start = cell.slot * PAGE_BYTES
+            if checksum(memory[start : start + cell.size]) != cell.checksum:
+                damaged.add(number)
+
+    async def check_group(group: _Blocks) -> None:
+        if len(group) == len(blocks):  # Threads would gain nothing.
+            check(group)
+        else:
+            await trio.to_thread.run_sync(check, group, limiter=threads)
+
+    async with trio.open_nursery() as nursery:
+        start = size = 0
+        for end, (_, cell) in enumerate(blocks, 1):
+            size += cell.size
+            if size >= _GROUP_BYTES or end - start == _GROUP_BLOCKS or end == len(blocks):
+                nursery.start_soon(check_group, blocks[start:end])
+                start, size = end, 0
+    return [block for block in blocks if block[0] not in damaged]
+
+
+def _read_scopes(found: Found) -> dict[bytes, _FoundScope]:
+    """Each whole scope by its key. A kill can leave one half written."""
     parts = defaultdict(list)
     for number, cell in found:
         if isinstance(cell, ScopeCell):
@@ -163,5 +192,5 @@ def _read_scopes(found: Found) -> dict[bytes, tuple[Scope, list[int]]]:
         except FormatError:
             continue
         if scope_key(scope) == key:
-            scopes[key] = scope, [number for _, _, number in pieces]
+            scopes[key] = _FoundScope(scope, [number for _, _, number in pieces])
     return scopes
