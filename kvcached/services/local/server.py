@@ -60,9 +60,11 @@ class LocalServer:
         """Serve beside `uds` until cancelled; requests in flight then get a moment to end."""
         path = Path(f"{uds}{local.SOCKET_SUFFIX}")
         with contextlib.closing(self._window), listen_unix(path, "kv.uds") as listener:
-            clients_scope = trio.CancelScope(shield=True)
+            clients_scope = trio.CancelScope()
             async with trio.open_nursery() as outer:
                 clients = await outer.start(self._host_clients, clients_scope)
+                # Not sooner: a `start` that is cancelled waits for its task to end.
+                clients_scope.shield = True
                 task_status.started()
                 try:
                     while True:
