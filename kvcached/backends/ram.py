@@ -43,7 +43,8 @@ class SharedMemory(RamStorage):
                 f"cannot allocate {size // _MIB} MiB for the RAM tier ({error.strerror}): "
                 "lower kv.ram_gib"
             ) from None
-        if populate(self._buffer, 0, size, write=True) == errno.EINVAL:
+        # Pages that exist are mapped far faster by reading, and come out writable all the same.
+        if populate(self._buffer, 0, size, write=missing > 0) == errno.EINVAL:
             bytes(self._buffer[::PAGE_BYTES])
 
     @property
