@@ -23,7 +23,3 @@ native-lint: ## Check the Rust code with rustfmt and clippy
 	cargo fmt $(NATIVE_MANIFEST) --check
 	$(NATIVE_CARGO) clippy $(NATIVE_MANIFEST) --locked --release -- -D warnings
 endif
-
-.PHONY: bench-native
-bench-native: $(VENV_READY) native ## Measure the client with the Rust extension and without it
-	$(PY) -m bench.native
