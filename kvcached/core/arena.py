@@ -4,6 +4,7 @@ A slot is named by its first page. It lives while a block owns it or anyone has 
 block can be cleared under a reader, and a reservation is just a pinned slot with no owner yet.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from itertools import islice
 
@@ -30,8 +31,7 @@ class Arena:
         self.capacity_bytes = self._pages * PAGE_BYTES
         self.slots = self.pinned_bytes = 0
         self.carry: Callable[[int, int, int], None] = self.copy_pages
-        """Moves a block's bytes for a compaction. A warm arena does that in steps it can resume."""
-        self.on_move: Callable[[int], None] = lambda block: None
+        """Moves a block's bytes to the slot that it now owns. A warm arena also records that."""
 
     @property
     def free_bytes(self) -> int:
@@ -70,11 +70,21 @@ class Arena:
         Returns those that lie inside the arena and overlap no earlier one.
         """
         claimed = set()
-        for slot, size in sorted(extents):
-            length = size // PAGE_BYTES
-            if length and self._holes.take_from_last(slot, length):
-                self._open([slot], length)
-                claimed.add((slot, size))
+        by_length = defaultdict(list)
+        end = 0
+        self._holes.take_whole(0)
+        for extent in sorted(extents):
+            slot, length = extent[0], extent[1] // PAGE_BYTES
+            if end <= slot < slot + length <= self._pages:
+                if end < slot:
+                    self._holes.give(end, slot - end)
+                end = slot + length
+                by_length[length].append(slot)
+                claimed.add(extent)
+        if end < self._pages:
+            self._holes.give(end, self._pages - end)
+        for length, slots in by_length.items():
+            self._open(slots, length)
         return claimed
 
     def pin(self, slot: int) -> None:
@@ -187,6 +197,5 @@ class Arena:
             self.carry(source, target, length)
             catalog.pages[block] = target
             catalog.generations[block] += 1
-            self.on_move(block)
             source, target = source + length, target + length
         self._holes.give(target, end - target)

@@ -35,17 +35,6 @@ class Holes:
             self._add(start + taken, whole - taken)
         return range(start, start + taken, length)
 
-    def take_from_last(self, start: int, length: int) -> bool:
-        """Take these very pages, if they lie in the hole that ends the arena."""
-        first = self._start_before.get(self._pages)
-        if first is None or start < first or start + length > self._pages:
-            return False
-        self.take_whole(first)
-        for begin, end in ((first, start), (start + length, self._pages)):
-            if begin < end:
-                self._add(begin, end - begin)
-        return True
-
     def take_whole(self, start: int) -> int:
         """Take the hole at `start` and return its length."""
         length = self._length_from.pop(start)
