@@ -41,6 +41,7 @@ def _fuzz(name: str, options: argparse.Namespace) -> bool:
     command = [
         *(sys.executable, "-m", "fuzz.engine", name, str(options.seconds)),
         *(f"-max_len={_MAX_INPUT_BYTES}", f"-artifact_prefix={findings}/", "-print_final_stats=1"),
+        "-report_slow_units=1200",  # It counts wall time; the engine limits CPU time.
         *(f"-dict={_TOKENS}", str(corpus), str(findings)),
     ]
     with log.open("wb") as output:

@@ -9,6 +9,8 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
+import attrs
+
 from fuzz.parts import (
     FIRST_PUT_NS,
     LONG_SCOPE,
@@ -53,7 +55,11 @@ def seeds() -> Iterator[bytes]:
         *ledger.pack_lease(_LIVE_SESSION, [(2, PAGE_BYTES), (6, 2 * PAGE_BYTES)]),
         *ledger.pack_lease(_LIVE_SESSION + 1, [(3, PAGE_BYTES)]),
     ]
-    yield bytes([_LEDGER]) + b"".join(b"\0" + cell[:_BODY_BYTES] for cell in cells)
+    two_pages = checksum(_ARENA[6 * PAGE_BYTES :])
+    sliding = attrs.evolve(sample_meta(6), size=2 * PAGE_BYTES, checksum=two_pages)
+    slide = ledger.pack_block(6, sliding), ledger.SlideCell(6, 5, 2, 0).pack()
+    for each in (cells, [*cells[:2], *slide]):
+        yield bytes([_LEDGER]) + b"".join(b"\0" + cell[:_BODY_BYTES] for cell in each)
     yield bytes([_TABLE]) + table.Layout.for_entries(100).pack()
 
 
