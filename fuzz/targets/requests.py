@@ -21,6 +21,7 @@ from kvcached.errors import KvcachedError
 from kvcached.services.commands.service import Commands
 from kvcached.services.local.ingest import Ingest
 from kvcached.services.local.session import Session
+from kvcached.services.local.share import Share
 from kvcached.services.local.window import Window
 from kvcached.services.marks_file import MarksFile
 from kvcached.services.peers.service import PeerService
@@ -74,7 +75,7 @@ class _Client:
     """Fills what it reserves with the digest's first byte, and checks all that it is given."""
 
     def __init__(self, number: int, store: Store, ingest: Ingest) -> None:
-        self.session = Session(number, store, Window(-1), None)
+        self.session = Session(number, store, Window(-1), None, Share(_RAM_BYTES))
         self._ingest = ingest
         self._memory = store.arena.memory
         self._places: dict[int, list[tuple[int, bytes]]] = {}
@@ -156,6 +157,7 @@ async def _serve(choices: Choices) -> None:
         for client in clients:
             client.session.shed_gpu_entries(limits.gpu_blocks)
             client.session.release_all()
+            assert not (client.session.share.tickets or client.session.share.ticket_blocks)
         await trio.sleep(0.5)
         assert (store.arena.pinned_bytes, store.gpu_blocks) == (0, 0), "a client left something"
         assert store.arena.slots == store.ram_blocks, "a slot leaked"

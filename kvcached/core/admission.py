@@ -1,14 +1,16 @@
 """Letting blocks into RAM: reserve room at once, then commit. Nothing here waits."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Callable, Container, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Self
 
 import attrs
 
 from kvcached.abc import Use
 from kvcached.address import Address, Scope
-from kvcached.block import BlockMeta, check_shape
+from kvcached.block import PAGE_BYTES, BlockMeta, check_shape, padded
 from kvcached.core.catalog import NewChain
 from kvcached.core.room import Room
 from kvcached.core.store import Store
@@ -45,11 +47,14 @@ class Admission:
         self.on_growth: Callable[[], None] = lambda: None
         """Called when RAM has filled further, so that the evictor can start at once."""
 
-    def reserve(self, put: Put, now: float, *, earlier: Put | None = None) -> list[int]:
+    def reserve(
+        self, put: Put, now: float, *, earlier: Put | None = None, max_bytes: float = math.inf
+    ) -> list[int]:
         """A pinned slot or `HELD` for each leading block that has room.
 
         Pass them to `commit` or `abort`. Raises `InvalidRequest` before it changes anything.
         `earlier` is the piece before this one, if that is reserved and not yet committed.
+        The last slot is the one that reaches `max_bytes`.
         """
         store = self._store
         self._check(put)
@@ -58,6 +63,8 @@ class Admission:
             return []
         store.recency.touch(filter(None, held), now)
         wanted = [size for block, size in zip(held, put.sizes, strict=True) if not block]
+        if sum(wanted) + len(wanted) * PAGE_BYTES > max_bytes:
+            del wanted[bisect_left(list(accumulate(map(padded, wanted), initial=0)), max_bytes) :]
         taken = iter(self._take_slots(wanted, now, lambda: self._lineage(put, held, earlier)))
         slots = []
         for block in held:

@@ -18,6 +18,9 @@ log = logging.getLogger(__name__)
 
 SOCKET_MODE = 0o660
 _BACKLOG = 1024
+_MAX_LINGERING = 16
+_LINGER_SECONDS = 1.0
+_REQUEST_BYTES = 65536
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
@@ -82,6 +85,33 @@ async def accept(listener: socket.socket) -> socket.socket:
             if error.errno in _SHORTAGES:
                 log.warning("cannot accept a connection: %s", error.strerror)
             await trio.sleep(1 if error.errno in _SHORTAGES else 0.001)
+
+
+class Refusals:
+    """Tells callers why they are turned away, holding few descriptors and none for long."""
+
+    def __init__(self, nursery: trio.Nursery) -> None:
+        self._nursery = nursery
+        self._lingering = 0
+
+    def refuse(self, accepted: socket.socket, reply: bytes) -> None:
+        with contextlib.suppress(OSError):
+            accepted.send(reply, socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
+        if self._lingering < _MAX_LINGERING:
+            self._lingering += 1
+            self._nursery.start_soon(self._linger, accepted)
+        else:
+            accepted.close()
+
+    async def _linger(self, accepted: socket.socket) -> None:
+        """A caller that cannot send its request never reads the reply."""
+        try:
+            with trio.move_on_after(_LINGER_SECONDS), contextlib.suppress(OSError):
+                await trio.lowlevel.wait_readable(accepted)
+                accepted.recv(_REQUEST_BYTES, socket.MSG_DONTWAIT)
+        finally:
+            accepted.close()
+            self._lingering -= 1
 
 
 def _remove_if_stale(path: Path, key: str, kind: socket.SocketKind) -> None:

@@ -22,6 +22,7 @@ MAX_BATCH = 1024
 MAX_PREFIX_BLOCKS = 24576
 MAX_REPORTED_BLOCKS = 8192
 MAX_REPORTED_RUNS = 128
+MAX_USES_BLOCKS = 2 * MAX_REPORTED_BLOCKS
 MAX_GPU_ENTRIES = 1 << 20
 MAX_NAME = 64
 MAX_SAMPLE_TOKENS = 65536
@@ -132,6 +133,10 @@ class Uses(Message, tag=10):
     """One-way."""
 
     runs: Annotated[list[Run], Meta(max_length=MAX_REPORTED_RUNS)]
+
+    def __post_init__(self) -> None:
+        if sum([len(run[1]) for run in self.runs]) > MAX_USES_BLOCKS:
+            raise ValueError(f"a report of over {MAX_USES_BLOCKS} blocks: split it")
 
 
 class GpuReport(Message, tag=11):
@@ -331,6 +336,10 @@ class Parser:
     def __init__(self, decoder: "msgspec.msgpack.Decoder[Message]") -> None:
         self._decoder = decoder
         self._buffer = bytearray()
+
+    @property
+    def unread_bytes(self) -> int:
+        return len(self._buffer)
 
     def feed(self, data: bytes) -> None:
         self._buffer += data

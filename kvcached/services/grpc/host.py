@@ -9,7 +9,7 @@ import functools
 import logging
 import socket
 import ssl
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any, cast
 
 import trio
@@ -25,6 +25,7 @@ from h2.exceptions import H2Error
 from kvcached.config import Config
 from kvcached.endpoint import Endpoint
 from kvcached.errors import InvalidRequest, Unavailable
+from kvcached.services.callers import Account, Callers
 from kvcached.services.grpc.rpc import Caller, GRPCError, Method, Status
 from kvcached.services.grpc.tls import MutualTls
 from kvcached.services.listeners import accept, listen_tcp, listen_unix
@@ -34,10 +35,16 @@ log = logging.getLogger(__name__)
 MAX_REQUEST_BYTES = 4 << 20
 MAX_BYTES_IN_FLIGHT = 64 << 20
 MAX_CALLS = 4096
+MAX_BYTES_A_CALLER = 32 << 20
+MAX_CALLS_A_CALLER = 1024
+SMALL_REQUEST_BYTES = 16 << 10
+"""Such requests, health checks among them, are bounded only by the number of calls."""
 MAX_CONNECTIONS = 256
 """For each listener, so that remote callers cannot crowd out local ones."""
 RECEIVE_SECONDS = 10.0
 """For a handshake, for a connection's first bytes, and for a request."""
+SEND_SECONDS = 30.0
+"""For the reply of a unary call."""
 DRAIN_SECONDS = 2.0
 
 _HTTP2 = Configuration(http2_connection_window_size=1 << 20, http2_stream_window_size=1 << 18)
@@ -80,6 +87,10 @@ async def serve(
                 host.accepting.cancel()
 
 
+class _Account(Account):
+    calls = bytes_in_flight = 0
+
+
 class _Host:
     def __init__(self, methods: Iterable[Method]) -> None:
         self.accepting = trio.CancelScope()
@@ -108,73 +119,107 @@ class _Host:
     async def _accept(
         self, listener: socket.socket, tls: MutualTls | None, connections: trio.Nursery
     ) -> None:
-        # With TLS the handshake fails unless the certificate is good.
-        caller = Caller(is_local=listener.family == socket.AF_UNIX, has_certificate=bool(tls))
-        handlers = {method.path: self._handler(method, caller) for method in self._methods}
-        room = trio.Semaphore(MAX_CONNECTIONS)
+        callers, is_local = (
+            Callers("gRPC", MAX_CONNECTIONS, _Account),
+            listener.family == socket.AF_UNIX,
+        )
         with listener:
             while True:
                 accepted = await accept(listener)
-                if room.value:
-                    room.acquire_nowait()
-                    connections.start_soon(_converse, accepted, tls, handlers, room)
-                else:
-                    log.debug("gRPC: refused a connection beyond %d", MAX_CONNECTIONS)
+                try:
+                    account = callers.enter(accepted)
+                except Unavailable as error:
+                    log.warning("refusing a connection: %s", error)
                     accepted.close()
+                    continue
+                # With TLS the handshake fails unless the certificate is good.
+                caller = Caller(is_local, bool(tls), account.take_turn)
+                handlers = {
+                    each.path: self._handler(each, caller, account) for each in self._methods
+                }
+                leave = functools.partial(callers.leave, account)
+                connections.start_soon(_converse, accepted, tls, handlers, leave)
 
-    def _handler(self, method: Method, caller: Caller) -> const.Handler:
+    def _handler(self, method: Method, caller: Caller, account: _Account) -> const.Handler:
         return const.Handler(
-            functools.partial(self._call, method, caller),
+            functools.partial(self._call, method, caller, account),
             const.Cardinality.UNARY_STREAM if method.streams else const.Cardinality.UNARY_UNARY,
             method.request_type,
             method.reply_type,
         )
 
-    async def _call(self, method: Method, caller: Caller, stream: _Stream) -> None:
+    async def _call(
+        self, method: Method, caller: Caller, account: _Account, stream: _Stream
+    ) -> None:
         """In asyncio: read the request, cross over to trio, send the reply."""
-        if self.accepting.cancel_called:
-            raise _stopping()
-        if len(self._calls) >= MAX_CALLS:
-            raise GRPCError(Status.RESOURCE_EXHAUSTED, f"{MAX_CALLS} calls are in progress")
-        scope = trio.CancelScope()
-        self._calls[scope] = method
-        try:
-            request = await self._receive(stream, method.request_type)
+        with self._counted(method, account) as scope, contextlib.ExitStack() as until_the_end:
+            # grpclib's own `recv_message` would buffer a message of any length for any time.
+            async with _within(RECEIVE_SECONDS, "the request did not arrive"):
+                length = _length(await _read(stream, 5))
+                until_the_end.enter_context(self._weighed(length, account))
+                request = _decode(method.request_type, await _read(stream, length))
             reply = await trio_asyncio.trio_as_aio(_handle)(method, request, caller, stream, scope)
             if not method.streams:
                 with contextlib.suppress(H2Error):
-                    await stream.send_message(reply)
+                    async with _within(SEND_SECONDS, "the reply was not read"):
+                        await stream.send_message(reply)
+
+    @contextlib.contextmanager
+    def _counted(self, method: Method, account: _Account) -> Iterator[trio.CancelScope]:
+        if self.accepting.cancel_called:
+            raise _stopping()
+        if account.calls >= MAX_CALLS_A_CALLER:
+            raise _exhausted(f"this caller has {MAX_CALLS_A_CALLER} calls in progress: end some")
+        if len(self._calls) >= MAX_CALLS:
+            raise _exhausted(f"{MAX_CALLS} calls are in progress: retry")
+        scope = trio.CancelScope()
+        self._calls[scope] = method
+        account.calls += 1
+        try:
+            yield scope
         finally:
             del self._calls[scope]
+            account.calls -= 1
 
-    async def _receive(self, stream: _Stream, kind: type[Message]) -> Message:
-        """grpclib's own `recv_message` would buffer a message of any length for any time."""
+    @contextlib.contextmanager
+    def _weighed(self, length: int, account: _Account) -> Iterator[None]:
+        if length > SMALL_REQUEST_BYTES and (
+            account.bytes_in_flight + length > MAX_BYTES_A_CALLER
+            or self._bytes_in_flight + length > MAX_BYTES_IN_FLIGHT
+        ):
+            raise _exhausted("too many large requests at once: retry")
+        self._bytes_in_flight += length
+        account.bytes_in_flight += length
         try:
-            async with asyncio.timeout(RECEIVE_SECONDS):
-                prefix = await _read(stream, 5)
-                length = int.from_bytes(prefix[1:], "big")
-                self._admit(compressed=bool(prefix[0]), length=length)
-                self._bytes_in_flight += length
-                try:
-                    return kind.FromString(await _read(stream, length))
-                finally:
-                    self._bytes_in_flight -= length
-        except TimeoutError:
-            problem = f"the request did not arrive within {RECEIVE_SECONDS:g} s"
-            raise GRPCError(Status.DEADLINE_EXCEEDED, problem) from None
-        except (DecodeError, UnicodeDecodeError):
-            problem = f"the request is not a {kind.DESCRIPTOR.full_name}"
-            raise GRPCError(Status.INVALID_ARGUMENT, problem) from None
+            yield
+        finally:
+            self._bytes_in_flight -= length
+            account.bytes_in_flight -= length
 
-    def _admit(self, *, compressed: bool, length: int) -> None:
-        if compressed:
-            raise GRPCError(Status.UNIMPLEMENTED, "compression is not supported: turn it off")
-        if length > MAX_REQUEST_BYTES:
-            problem = f"a request of {length} bytes exceeds {MAX_REQUEST_BYTES}: split it"
-            raise GRPCError(Status.RESOURCE_EXHAUSTED, problem)
-        # Small requests, health checks among them, are bounded by MAX_CALLS alone.
-        if length > 16384 and self._bytes_in_flight + length > MAX_BYTES_IN_FLIGHT:
-            raise GRPCError(Status.RESOURCE_EXHAUSTED, "too many large requests at once: retry")
+
+@contextlib.asynccontextmanager
+async def _within(seconds: float, problem: str) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except TimeoutError:
+        raise GRPCError(Status.DEADLINE_EXCEEDED, f"{problem} within {seconds:g} s") from None
+
+
+def _length(prefix: bytes) -> int:
+    if prefix[0]:
+        raise GRPCError(Status.UNIMPLEMENTED, "compression is not supported: turn it off")
+    if (length := int.from_bytes(prefix[1:], "big")) > MAX_REQUEST_BYTES:
+        raise _exhausted(f"a request of {length} bytes exceeds {MAX_REQUEST_BYTES}: split it")
+    return length
+
+
+def _decode(kind: type[Message], raw: bytes) -> Message:
+    try:
+        return kind.FromString(raw)
+    except (DecodeError, UnicodeDecodeError):
+        problem = f"the request is not a {kind.DESCRIPTOR.full_name}"
+        raise GRPCError(Status.INVALID_ARGUMENT, problem) from None
 
 
 async def _read(stream: _Stream, length: int) -> bytes:
@@ -197,6 +242,7 @@ async def _handle(
 
     try:
         with scope:
+            await caller.take_turn()
             return await method.handler(request, caller, *([send] if method.streams else []))
     except Exception as error:
         raise _as_status(error, method) from None
@@ -216,6 +262,10 @@ def _as_status(error: Exception, method: Method) -> GRPCError:
     return GRPCError(Status.INTERNAL, "internal error: see the daemon's log")
 
 
+def _exhausted(problem: str) -> GRPCError:
+    return GRPCError(Status.RESOURCE_EXHAUSTED, problem)
+
+
 def _stopping() -> GRPCError:
     return GRPCError(Status.UNAVAILABLE, "the daemon is stopping")
 
@@ -224,7 +274,7 @@ async def _converse(
     accepted: socket.socket,
     tls: MutualTls | None,
     handlers: dict[str, const.Handler],
-    room: trio.Semaphore,
+    leave: Callable[[], None],
 ) -> None:
     """In trio: hand one connection to asyncio, and own it until it is closed."""
     connection = None
@@ -238,7 +288,7 @@ async def _converse(
     except OSError as error:
         log.debug("gRPC: a handshake failed: %s", error)
     finally:
-        room.release()
+        leave()
         if connection is not None:
             trio_asyncio.current_loop.get().call_soon(connection.abort)
 

@@ -46,7 +46,7 @@ class _Kv:
             if len(value) in (DIGEST_BYTES, ADDRESS_BYTES) and (info := self._look_up(value)).tier:
                 reply.entries.append(info)
             if not count % _LOOKUPS_A_STEP:
-                await trio.lowlevel.checkpoint()
+                await caller.take_turn()
         return reply
 
     async def promote(self, request: pb.Hash, caller: Caller) -> pb.Status:

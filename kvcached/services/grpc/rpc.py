@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import attrs
+import trio
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 from grpclib.const import Status
@@ -29,6 +30,8 @@ class Caller:
     """It came through the Unix socket. Loopback TCP does not count: any user can reach that."""
     has_certificate: bool
     """It showed a certificate from the CA."""
+    take_turn: Callable[[], Awaitable[None]] = trio.lowlevel.checkpoint
+    """The checkpoint for long work, with which many calls of one caller crowd out nobody."""
 
     @property
     def is_trusted(self) -> bool:

@@ -1,5 +1,6 @@
 """What each request on the block socket does."""
 
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -8,11 +9,12 @@ import trio
 
 from kvcached.abc import Use
 from kvcached.address import Address, Scope
-from kvcached.block import PAGE_BYTES
+from kvcached.block import PAGE_BYTES, padded
 from kvcached.core.admission import Put
 from kvcached.core.delivery import savings
 from kvcached.errors import InvalidRequest, RetentionFull
 from kvcached.services.local.session import Purpose, Session, Ticket
+from kvcached.services.local.share import MAX_PREFETCHES, Share
 from kvcached.services.local.window import Window
 from kvcached.services.reader import Pin
 from kvcached.services.status import Status
@@ -27,7 +29,7 @@ _MAX_PIN_BYTES = 64 << 20
 _MAX_READ_SECONDS = 60.0
 _MIN_STALL_SECONDS = 2.0
 # Prefetching is a hint: past these bounds, requests for it are ignored or cut short.
-_PREFETCH_QUEUE = 256
+_PREFETCH_QUEUE = 2 * MAX_PREFETCHES
 _PREFETCH_TASKS = 4
 _PREFETCH_SECONDS = 10.0
 
@@ -38,7 +40,7 @@ class Ingest:
         self._tiers = tiers
         self._store = tiers.store
         self._window = window
-        self._to_prefetch, self._prefetches = trio.open_memory_channel[list[Address]](
+        self._to_prefetch, self._prefetches = trio.open_memory_channel[tuple[Share, list[Address]]](
             _PREFETCH_QUEUE
         )
         self.handlers: dict[type[local.Message], Handler] = {
@@ -63,7 +65,8 @@ class Ingest:
 
     async def run(self) -> None:
         async def prefetch() -> None:
-            async for addresses in self._prefetches:
+            async for share, addresses in self._prefetches:
+                share.prefetches -= 1
                 deadline = trio.current_time() + _PREFETCH_SECONDS
                 await self._tiers.reader.prefetch(addresses, deadline)
 
@@ -75,7 +78,7 @@ class Ingest:
         return local.Done()
 
     async def _reserve(self, session: Session, request: local.Reserve) -> local.Reserved:
-        session.check_ticket_limit()
+        session.share.check_tickets()
         earlier = session.open_put(request.follows) if request.follows else None
         put = Put(
             Scope.unpack(request.scope),
@@ -87,8 +90,11 @@ class Ingest:
             request.layers,
             request.parent,
         )
-        slots = self._tiers.admission.reserve(put, trio.current_time(), earlier=earlier)
-        size = sum(size for size, slot in zip(put.sizes, slots, strict=False) if slot != HELD)
+        now, room = trio.current_time(), session.share.ram_room
+        slots = self._tiers.admission.reserve(put, now, earlier=earlier, max_bytes=room)
+        size = _footprint(
+            [size for size, slot in zip(put.sizes, slots, strict=False) if slot != HELD]
+        )
         ticket = session.issue(Ticket(Purpose.PUT, slots, size, put))
         offsets = [HELD if slot == HELD else slot * PAGE_BYTES for slot in slots]
         return local.Reserved(ticket, offsets)
@@ -112,11 +118,13 @@ class Ingest:
         session.release(request.ticket)
 
     async def _pin(self, session: Session, request: local.Pin) -> local.Pinned:
-        session.check_ticket_limit()
+        share = session.share
+        share.check_tickets()
         reader = self._tiers.reader
         max_bytes = min(_MAX_PIN_BYTES, self._store.arena.capacity_bytes // 4)
-        if request.lasting:
-            max_bytes = min(max_bytes, session.view_room)
+        max_bytes = min(max_bytes, session.view_room if request.lasting else share.ram_room)
+        if not request.lasting:
+            share.check_reads()
         deadline = trio.current_time() + min(request.seconds, _MAX_READ_SECONDS)
         pins = await reader.pin(
             _addresses(request.digests, request.layer),
@@ -124,9 +132,8 @@ class Ingest:
             max_bytes=max_bytes,
             past_misses=request.past_misses,
         )
-        size = sum(pin.size for pin in pins if pin)
-        # A client's first view always fits, so that no block is too large to view.
-        if request.lasting and size > session.view_room and session.held_bytes[Purpose.VIEW]:
+        size = _footprint([pin.size for pin in pins if pin])
+        if request.lasting and not session.may_view(size):
             reader.unpin(pins)
             return local.Pinned(0, [], is_late=False)
         slots = [pin.slot for pin in pins if pin]
@@ -146,8 +153,10 @@ class Ingest:
         return local.Numbers([place[0] if place else 0 for place in places])
 
     async def _prefetch(self, session: Session, request: local.Prefetch) -> None:
-        if self._to_prefetch.statistics().current_buffer_used < _PREFETCH_QUEUE:
-            self._to_prefetch.send_nowait(_addresses(request.digests, request.layer))
+        share, queued = session.share, self._to_prefetch.statistics().current_buffer_used
+        if queued < _PREFETCH_QUEUE and share.prefetches < MAX_PREFETCHES:
+            share.prefetches += 1
+            self._to_prefetch.send_nowait((share, _addresses(request.digests, request.layer)))
 
     async def _uses(self, session: Session, request: local.Uses) -> None:
         store, now = self._store, trio.current_time()
@@ -208,6 +217,10 @@ class Ingest:
 
 def _addresses(digests: list[bytes], layer: int) -> list[Address]:
     return [Address(digest, layer) for digest in digests]
+
+
+def _footprint(sizes: list[int]) -> int:
+    return sum(padded(size) * count for size, count in Counter(sizes).items())
 
 
 def _place(pin: Pin | None, request: local.Pin) -> tuple[int, int, int]:

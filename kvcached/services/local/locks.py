@@ -10,7 +10,8 @@ import struct
 import trio
 
 _FLOCK = struct.Struct("hhqqi4x")
-_POLL_SECONDS = 0.05
+_FIRST_POLL_SECONDS = 0.02
+_LONGEST_POLL_SECONDS = 1.0
 
 
 class SessionLocks:
@@ -34,5 +35,8 @@ class SessionLocks:
         return kind != fcntl.F_UNLCK
 
     async def wait_released(self, session: int) -> None:
-        while self.is_held(session):  # The kernel offers no event for this.
-            await trio.sleep(_POLL_SECONDS)
+        # The kernel offers no event for this, and a process may leave thousands to wait for.
+        seconds = _FIRST_POLL_SECONDS
+        while self.is_held(session):
+            await trio.sleep(seconds)
+            seconds = min(1.5 * seconds, _LONGEST_POLL_SECONDS)

@@ -5,8 +5,8 @@ import logging
 import os
 import secrets
 import socket
-from array import array
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 
 import trio
@@ -19,10 +19,13 @@ from kvcached.errors import (
     RetentionFull,
     Unavailable,
 )
-from kvcached.services.listeners import accept, listen_unix
+from kvcached.services.callers import STEPS_A_TURN, Callers, process_id
+from kvcached.services.listeners import Refusals, accept, listen_unix
+from kvcached.services.local.channel import Channel
 from kvcached.services.local.ingest import Ingest
 from kvcached.services.local.landing import Landing
 from kvcached.services.local.session import Purpose, Session
+from kvcached.services.local.share import Share
 from kvcached.services.local.window import CopyingWindow, Window
 from kvcached.services.node import Node
 from kvcached.services.status import Status
@@ -32,10 +35,6 @@ from kvcached.wire import local
 logger = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 4096
-MAX_CONNECTIONS_PER_SESSION = 64
-_RECEIVE_BYTES = 65536
-_GREETING_SECONDS = 10.0
-_SEND_SECONDS = 30.0
 _DRAIN_SECONDS = 1.0
 _GPU_SHED_BATCH = 256
 
@@ -50,7 +49,9 @@ class LocalServer:
         self.ingest = Ingest(tiers, self._window, status)
         self.landing: Landing | None = None
         self._sessions: dict[int, Session] = {}
-        self._connections = self._busy = 0
+        new_share = partial(Share, tiers.store.arena.capacity_bytes)
+        self._callers = Callers("the block socket", MAX_CONNECTIONS, new_share)
+        self._busy = 0
         tiers.reporters.append(self._report)
         status.tables["clients"] = lambda: map(Session.row, self._sessions.values())
 
@@ -67,8 +68,7 @@ class LocalServer:
                 clients_scope.shield = True
                 task_status.started()
                 try:
-                    while True:
-                        clients.start_soon(self._converse, _Peer(await accept(listener)))
+                    await self._accept(listener, clients)
                 finally:
                     listener.close()
                     with trio.move_on_after(_DRAIN_SECONDS, shield=True):
@@ -84,33 +84,48 @@ class LocalServer:
                 nursery.start_soon(self.ingest.run)
                 task_status.started(nursery)
 
-    async def _converse(self, peer: "_Peer") -> None:
-        session = None
-        self._connections += 1
+    async def _accept(self, listener: socket.socket, clients: trio.Nursery) -> None:
+        refusals = Refusals(clients)
+        while True:
+            accepted = await accept(listener)
+            try:
+                share = self._callers.enter(accepted)
+            except Unavailable as error:
+                logger.warning("refusing process %d: %s", process_id(accepted), error)
+                refusals.refuse(accepted, local.pack(_failure(error)))
+            else:
+                clients.start_soon(self._converse, Channel(accepted, share))
+
+    async def _converse(self, channel: Channel) -> None:
+        session, share = None, channel.share
         try:
-            with trio.fail_after(_GREETING_SECONDS):
-                first = await peer.receive()
+            first = await channel.receive()
             if isinstance(first, local.Land) and self.landing:
-                return await self.landing.serve(peer.socket, first)
-            session = self._admit(first, peer.pid)
-            await self._welcome(peer, session)
-            while True:
-                await self._handle(peer, session, await peer.receive())
+                await self.landing.serve(channel.socket, first)
+            else:
+                session = self._admit(first, channel)
+                await self._welcome(channel, session)
+            while session:
+                request = await channel.receive()
+                if share.connections > STEPS_A_TURN:
+                    await share.take_turn()
+                await self._handle(channel, session, request)
         except KvcachedError as error:
             logger.warning("closing a client's connection: %s", error)
             with contextlib.suppress(OSError, trio.TooSlowError):
-                await peer.send(_failure(error))
+                await channel.send(_failure(error))
         except (OSError, trio.TooSlowError):
             pass
         finally:
-            self._connections -= 1
-            peer.close()
+            channel.socket.close()
         if session:
             session.connections -= 1
             if not session.connections:
                 await self._retire(session)
+        # Only now, so that sessions which outlast their sockets are bounded too.
+        self._callers.leave(share)
 
-    def _admit(self, hello: local.Message, pid: int) -> Session:
+    def _admit(self, hello: local.Message, channel: Channel) -> Session:
         if not isinstance(hello, local.Hello):
             raise FormatError("the first message must be a Hello")
         if hello.version != local.VERSION:
@@ -118,21 +133,19 @@ class LocalServer:
                 f"the client speaks version {hello.version} of the local protocol and the daemon "
                 f"{local.VERSION}: upgrade the older one"
             )
-        if self._connections > MAX_CONNECTIONS:
-            raise Unavailable(f"the daemon has {MAX_CONNECTIONS} connections, which is its limit")
         if hello.session:
             session = self._sessions.get(hello.session)
-            if not session or not 0 < session.connections < MAX_CONNECTIONS_PER_SESSION:
-                raise Unavailable("that session has ended or has too many connections")
+            if not session or not session.connections:
+                raise Unavailable("that session has ended")
         else:
             number = secrets.randbits(62) + 1
-            session = Session(number, self._store, self._window, self._node.ledger)
-            session.name, session.pid = hello.name, pid
+            session = Session(number, self._store, self._window, self._node.ledger, channel.share)
+            session.name, session.pid = hello.name, process_id(channel.socket)
             self._sessions[number] = session
         session.connections += 1
         return session
 
-    async def _welcome(self, peer: "_Peer", session: Session) -> None:
+    async def _welcome(self, channel: Channel, session: Session) -> None:
         welcome = local.Welcome(
             session.number,
             trio.current_time(),
@@ -141,15 +154,15 @@ class LocalServer:
             self._window.is_direct,
         )
         if session.is_welcomed:
-            return await peer.send(welcome)
+            return await channel.send(welcome)
         session.is_welcomed = True
         lock = self._node.locks.take(session.number)
         try:
-            peer.send_with(welcome, [self._node.table.fd, self._window.fd, lock])
+            channel.send_with(welcome, [self._node.table.fd, self._window.fd, lock])
         finally:
             os.close(lock)
 
-    async def _handle(self, peer: "_Peer", session: Session, request: local.Message) -> None:
+    async def _handle(self, channel: Channel, session: Session, request: local.Message) -> None:
         handler = self.ingest.handlers.get(type(request))
         if handler is None:
             raise FormatError(f"{type(request).__name__} is out of place here")
@@ -157,13 +170,15 @@ class LocalServer:
         try:
             try:
                 if isinstance(request, local.LongRequest):
-                    reply = await _keep_informed(peer, request, handler(session, request))
+                    reply = await _keep_informed(
+                        channel, request, partial(handler, session, request)
+                    )
                 else:
                     reply = await handler(session, request)
             except KvcachedError as error:
                 reply = _failure(error)
             if reply is not None:
-                await peer.send(reply)
+                await channel.send(reply)
         finally:
             self._busy -= 1
 
@@ -186,50 +201,13 @@ class LocalServer:
             stats.fallbacks.append("ram-by-copy")
 
 
-class _Peer:
-    """One connection's socket. It waits only when it must, which spares the loop a turn."""
-
-    def __init__(self, accepted: socket.socket) -> None:
-        accepted.setblocking(False)
-        self.socket = accepted
-        self._parser = local.Parser(local.REQUESTS)
-        self.pid = accepted.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED)
-        """0 for a process in a namespace that the daemon cannot see into."""
-
-    def close(self) -> None:
-        self.socket.close()
-
-    async def receive(self) -> local.Message:
-        if (message := self._parser.next()) is not None:
-            await trio.lowlevel.checkpoint()
-        while message is None:
-            await trio.lowlevel.wait_readable(self.socket)
-            with contextlib.suppress(BlockingIOError):
-                if not (data := self.socket.recv(_RECEIVE_BYTES)):
-                    raise ConnectionResetError
-                self._parser.feed(data)
-            message = self._parser.next()
-        return message
-
-    async def send(self, message: local.Message) -> None:
-        data = local.pack(message)
-        while True:
-            with contextlib.suppress(BlockingIOError):
-                if not (data := data[self.socket.send(data, socket.MSG_NOSIGNAL) :]):
-                    return
-            with trio.fail_after(_SEND_SECONDS):
-                await trio.lowlevel.wait_writable(self.socket)
-
-    def send_with(self, message: local.Message, fds: list[int]) -> None:
-        """For the first message, which always fits in the socket's buffer."""
-        rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", fds)
-        self.socket.sendmsg([local.pack(message)], [rights], socket.MSG_NOSIGNAL)
-
-
 async def _keep_informed(
-    peer: _Peer, request: local.LongRequest, work: Awaitable[local.Message | None]
+    channel: Channel,
+    request: local.LongRequest,
+    work: Callable[[], Awaitable[local.Message | None]],
 ) -> local.Message | None:
     """Await `work`, telling the client that it goes on. It finishes even if the client has left."""
+    channel.share.check_long_requests()
     is_done = trio.Event()
 
     async def inform() -> None:
@@ -237,15 +215,17 @@ async def _keep_informed(
             while True:
                 with trio.move_on_after(max(request.seconds / 3, 0.01)):
                     return await is_done.wait()
-                await peer.send(local.Working())
+                await channel.send(local.Working())
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(inform)
+        channel.share.long_requests += 1
         try:
-            return await work
+            return await work()
         except KvcachedError as error:
             return _failure(error)
         finally:
+            channel.share.long_requests -= 1
             is_done.set()
 
 

@@ -8,11 +8,15 @@ from typing import NamedTuple
 from kvcached.core.admission import Put
 from kvcached.core.store import Store
 from kvcached.errors import InvalidRequest, Unavailable
+from kvcached.services.local.share import Share
 from kvcached.services.local.window import Window
 from kvcached.services.warm.ledger import Ledger
 from kvcached.wire.local import HELD
 
-MAX_TICKETS = 65536
+VIEW_FRACTION = 0.5
+"""Of RAM, for one client's views. Its process keeps room for puts."""
+GPU_FRACTION = 0.5
+"""Of the node's GPU entries, for one client."""
 
 
 class Purpose(enum.Enum):
@@ -27,14 +31,22 @@ class Ticket(NamedTuple):
     purpose: Purpose
     slots: list[int]
     size: int
+    """In whole pages."""
     put: Put | None = None
     cells: Sequence[int] = ()
     """Where a warm arena's ledger records it."""
 
+    @property
+    def blocks(self) -> int:
+        return len(self.put.digests if self.put else self.slots)
+
 
 class Session:
-    def __init__(self, number: int, store: Store, window: Window, ledger: Ledger | None) -> None:
+    def __init__(
+        self, number: int, store: Store, window: Window, ledger: Ledger | None, share: Share
+    ) -> None:
         self.number = number
+        self.share = share
         self.connections = self.hits = self.misses = self.pid = 0
         self.name = ""
         self.is_welcomed = False
@@ -52,8 +64,13 @@ class Session:
 
     @property
     def view_room(self) -> int:
-        """Views may pin half of RAM, so that one client cannot starve the others."""
-        return self._store.arena.capacity_bytes // 2 - self.held_bytes[Purpose.VIEW]
+        allowed = int(self._store.arena.capacity_bytes * VIEW_FRACTION)
+        return min(allowed - self.held_bytes[Purpose.VIEW], self.share.ram_room)
+
+    def may_view(self, size: int) -> bool:
+        """A client's first view may be of any size, so that no block is too large to view."""
+        is_first = not self.held_bytes[Purpose.VIEW] and self.share.ram_room > 0
+        return is_first or size <= self.view_room
 
     def row(self) -> dict[str, object]:
         return {
@@ -65,15 +82,11 @@ class Session:
             "pinned_bytes": sum(self.held_bytes.values()),
         }
 
-    def check_ticket_limit(self) -> None:
-        if len(self._tickets) >= MAX_TICKETS:
-            raise Unavailable(f"this client has {MAX_TICKETS} open views and puts: close some")
-
     def issue(self, ticket: Ticket) -> int:
         """Take over the pins of the ticket's slots."""
         number = next(self._ticket_numbers)
         slots = [slot for slot in ticket.slots if slot != HELD]
-        self.held_bytes[ticket.purpose] += ticket.size
+        self._count(ticket, 1)
         self._window.enter(slots)
         if self._ledger:
             try:
@@ -97,7 +110,7 @@ class Session:
         return self._tickets.pop(number)
 
     def end(self, ticket: Ticket) -> None:
-        self.held_bytes[ticket.purpose] -= ticket.size
+        self._count(ticket, -1)
         if self._ledger:
             self._ledger.cells.remove(ticket.cells)
         slots = [slot for slot in ticket.slots if slot != HELD]
@@ -113,14 +126,14 @@ class Session:
             self.release(number)
 
     def add_to_gpu(self, digests: list[bytes], layer: int, size: int, now: float) -> int:
-        """Returns how many fit under the node's limit."""
-        store = self._store
+        """Returns how many fit under the limits of the node and of one client."""
+        store, own, limit = self._store, self._gpu_entries, self._store.limits.gpu_blocks
         for added, digest in enumerate(digests):
-            if store.gpu_blocks >= store.limits.gpu_blocks:
+            if store.gpu_blocks >= limit or len(own) >= limit * GPU_FRACTION:
                 return added
             entry = store.catalog.entry_at(digest, layer)
-            if entry not in self._gpu_entries:
-                self._gpu_entries.add(entry)
+            if entry not in own:
+                own.add(entry)
                 store.add_to_gpu(entry, size, now)
         return len(digests)
 
@@ -137,3 +150,11 @@ class Session:
         for _ in range(min(limit, len(self._gpu_entries))):
             self._store.remove_from_gpu(self._gpu_entries.pop())
         return bool(self._gpu_entries)
+
+    def _count(self, ticket: Ticket, sign: int) -> None:
+        share = self.share
+        self.held_bytes[ticket.purpose] += sign * ticket.size
+        share.ram_room -= sign * ticket.size
+        share.tickets += sign
+        share.ticket_blocks += sign * ticket.blocks
+        share.reads += sign * (ticket.purpose is Purpose.COPY)
