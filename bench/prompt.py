@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import median, quantiles
 from time import perf_counter
+from unittest.mock import patch
 
 from blake3 import blake3
 
@@ -43,9 +44,9 @@ def targets(folder: Path) -> Iterator[Row]:
     with Daemon(parent_dir=folder, ssd_gib=0) as daemon:
         assert daemon.client().put(SCOPE, chain, [b"kv"] * len(chain)) == len(chain)
         for is_native in sorted({accel.ENABLED, False}, reverse=True):
-            accel.ENABLED = is_native
-            cache = daemon.client()  # A client takes its path when it connects.
-            pairs = [one_round(cache, tokens) for _ in range(ROUNDS)]
+            with patch.object(accel, "ENABLED", is_native):
+                cache = daemon.client()  # A client takes its path when it connects.
+                pairs = [one_round(cache, tokens) for _ in range(ROUNDS)]
             low, ratio, high = quantiles(ours / plain for ours, plain in pairs)
             ours, plain = (1e3 * median(column) for column in zip(*pairs, strict=True))
             ratios.append(ratio)

@@ -13,6 +13,7 @@ from kvcached.address import Address, Scope
 from kvcached.block import PAGE_BYTES, BlockMeta, check_shape, padded
 from kvcached.core.catalog import NewChain
 from kvcached.core.room import Room
+from kvcached.core.series import Series
 from kvcached.core.store import Store
 from kvcached.errors import InvalidRequest
 from kvcached.wire.local import HELD as HELD
@@ -32,6 +33,7 @@ class Put:
     layer: int = 0
     layers: int = 1
     parent: bytes | None = None
+    series: Series = attrs.field(factory=Series, eq=False)
 
     @classmethod
     def of(cls, meta: BlockMeta) -> Self:
@@ -61,7 +63,8 @@ class Admission:
         held = self._find_held(put, store.catalog.known_positions(put.digests))
         if store.marks.refuses(put.scope.model, put.first_put_ns):
             return []
-        store.recency.touch(filter(None, held), now)
+        put.series.has_pieces = earlier is not None
+        store.recency.touch(filter(None, held), put.series.use_time(now))
         wanted = [size for block, size in zip(held, put.sizes, strict=True) if not block]
         if sum(wanted) + len(wanted) * PAGE_BYTES > max_bytes:
             del wanted[bisect_left(list(accumulate(map(padded, wanted), initial=0)), max_bytes) :]
@@ -94,23 +97,24 @@ class Admission:
         known = store.catalog.known_positions(digests)
         self._find_held(put, known)  # Another put may have taken an address since the reservation.
         self.on_growth()
+        when = put.series.use_time(now)
         # Blocks after the last one that the catalog knows go in together, which is far quicker.
         start = known[-1] + 1 if known else 0
         if HELD in slots[start:] or len({put.parent, *digests}) <= len(digests):
             start = len(digests)
-        run, new = self._publish_singly(put, slots[:start], checksums, now)
+        run, new = self._publish_singly(put, slots[:start], checksums, when)
         chain: list[int] = []
         if len(run) == start < len(digests):
             parent = run[-1] if run else store.parent_entry(put.parent, put.layer)
             part = slice(start, len(digests))
             columns = digests[part], put.sizes[part], slots[part], checksums[part]
             shared = put.layer, put.layers, put.scope, put.first_put_ns
-            chain = store.add_chain(NewChain(*columns, *shared), parent, now)
+            chain = store.add_chain(NewChain(*columns, *shared), parent, when)
             run += chain
         if from_peer:
             store.recency.touch(run, now)
         else:
-            store.record_use(Use.PUT, run, len(put.digests) - len(run), now)
+            store.record_use(Use.PUT, run, len(put.digests) - len(run), now, when)
             store.counters.puts += len(new) + len(chain)
         if chain:
             store.ram_victims.add_chain(chain, now)
@@ -238,18 +242,10 @@ class Admission:
 
     def _lineage(self, put: Put, held: list[int], earlier: Put | None) -> tuple[set[int], bool]:
         """The put's own blocks with their ancestors, and whether its chain is broken."""
-        store, catalog = self._store, self._store.catalog
+        catalog, series = self._store.catalog, put.series
+        series.kin.update(held)
         if earlier:
             known = catalog.known_positions(earlier.digests)
-            held = held + [catalog.find(earlier.digests[at], earlier.layer) for at in known]
-            put = earlier
-        if put.parent is None:
-            ancestors, broken = [], False
-        else:
-            ancestors = list(catalog.lineage(catalog.find(put.parent, put.layer)))
-            if ancestors:
-                broken = store.is_absent(ancestors[-1])
-            else:
-                on_gpu = any(catalog.tiers[entry] for entry in catalog.entries_of(put.parent))
-                broken = not on_gpu and not store.peer_holds(Address(put.parent, put.layer))
-        return {*ancestors, *held}, broken
+            series.kin.update(catalog.find(earlier.digests[at], earlier.layer) for at in known)
+        first = earlier or put
+        return series.kin, series.extend(self._store, first.parent, first.layer)

@@ -13,6 +13,9 @@ from kvcached.core.flat import BlockHeap, floats
 from kvcached.wire.table import IN_SSD
 
 _MAX_PENDING_WALKS = 1024
+# About a millisecond's worth. Past the bound above, each use takes a few steps itself.
+_WALK_STEPS = 4096
+_WALK_STEPS_A_USE = 128
 _MAX_RECORD_LAG_SECONDS = 60.0
 
 
@@ -21,6 +24,7 @@ class Recency:
         self._catalog = catalog
         self.set_ttl(ttl_seconds)
         self._walks: dict[int, float] = {}
+        self._begun: list[tuple[int, float]] = []
         self._expiries = BlockHeap(catalog.capacity)
         self._recorded = floats(catalog.capacity)
         self.on_record_outdated: Callable[[int], None] = lambda block: None
@@ -44,20 +48,25 @@ class Recency:
                 self._walks[parent] = max(when, self._walks.get(parent, when))
             previous = block
         if len(self._walks) > _MAX_PENDING_WALKS:
-            self.settle()
+            self.settle(_WALK_STEPS_A_USE)
 
-    def settle(self) -> None:
-        """Bring the ancestors of used blocks up to date."""
-        if not self._walks:
-            return
+    def settle(self, steps: int = _WALK_STEPS) -> bool:
+        """Bring up to `steps` ancestors of used blocks up to date, and say if that was all."""
         touches, parents, tiers = self._catalog.touches, self._catalog.parents, self._catalog.tiers
-        for block, when in sorted(self._walks.items(), key=itemgetter(1), reverse=True):
-            while block and touches[block] < when:
+        while self._begun or self._walks:
+            if not self._begun:
+                # The latest goes first, which spares the others whatever they share with it.
+                self._begun, self._walks = sorted(self._walks.items(), key=itemgetter(1)), {}
+            block, when = self._begun.pop()
+            while (steps := steps - 1) >= 0 and block and touches[block] < when:
                 touches[block] = when
                 if tiers[block] & IN_SSD:
                     self._check_record(block, when)
                 block = parents[block]
-        self._walks.clear()
+            if steps < 0:
+                self._begun.append((block, when))
+                return False
+        return True
 
     def watch(self, block: int) -> None:
         """Start the time to live of a block that has reached the SSD."""
@@ -72,7 +81,8 @@ class Recency:
 
     def take_expired(self, now: float, limit: int) -> list[int] | None:
         """Look at up to `limit` blocks that are due and return the expired. None if none is due."""
-        self.settle()
+        if not self.settle():
+            return []  # A block that looks expired may have a descendant in use.
         expired: list[int] = []
         for looked_at in range(limit):
             if not self._expiries or self._expiries.peek()[1] + self._ttl_seconds > now:

@@ -201,3 +201,18 @@ def test_a_mark_refuses_a_put_in_flight_even_if_the_clock_goes_back():
     assert node.admission.commit(put, slots, [0], 1) == 0
     assert node.put("new") == 1
     assert node.held() == "new"
+
+
+def test_ancestors_are_warmed_in_bounded_steps_and_none_expires_meanwhile():
+    node = Node(6000, ssd_bytes=6000 * PAGE_BYTES, ssd_ttl_seconds=10)
+    node.put(" ".join(map(str, range(6000))))
+    recency, first = node.store.recency, node.block("0")
+    node.store.add_to_ssd(first, 0, node.now)
+    node.now += 100
+    node.use("5999")
+    assert recency.take_expired(node.now, 10) == []
+    assert node.store.catalog.touches[first] == 1
+    assert recency.settle()
+    assert node.store.catalog.touches[first] == node.now
+    assert recency.take_expired(node.now, 10) == []
+    assert recency.take_expired(node.now + 10, 10) == [first]

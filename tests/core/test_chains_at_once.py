@@ -2,6 +2,7 @@
 
 import random
 
+import attrs
 import pytest
 
 from kvcached.block import PAGE_BYTES
@@ -73,6 +74,7 @@ def test_a_piece_that_follows_a_reserved_one_spares_their_ancestors():
     node.put("a b")
     node.put("x y z")
     first, second = node.request("b c", "a"), node.request("d e f", "c")
+    second = attrs.evolve(second, series=first.series)
     slots = node.admission.reserve(first, node.now)
     more = node.admission.reserve(second, node.now, earlier=first)
     assert node.admission.commit(first, slots, [0] * 2, node.now) == 2

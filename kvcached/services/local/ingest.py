@@ -12,6 +12,7 @@ from kvcached.address import Address, Scope
 from kvcached.block import PAGE_BYTES, padded
 from kvcached.core.admission import Put
 from kvcached.core.delivery import savings
+from kvcached.core.series import Series
 from kvcached.errors import InvalidRequest, RetentionFull
 from kvcached.services.local.session import Purpose, Session, Ticket
 from kvcached.services.local.share import MAX_PREFETCHES, Share
@@ -89,6 +90,7 @@ class Ingest:
             request.layer,
             request.layers,
             request.parent,
+            earlier.series if earlier else Series(),
         )
         now, room = trio.current_time(), session.share.ram_room
         slots = self._tiers.admission.reserve(put, now, earlier=earlier, max_bytes=room)

@@ -1,0 +1,41 @@
+"""What the pieces of one put share, so that none of them has to walk the whole chain."""
+
+import math
+from itertools import takewhile
+
+from kvcached.address import Address
+from kvcached.core.store import Store
+
+_MAX_AGE_SECONDS = 1.0
+
+
+class Series:
+    def __init__(self) -> None:
+        self.kin: set[int] = set()
+        """The put's own blocks and their ancestors, as far as anyone has needed them."""
+        self._tip: bytes | None = None
+        self._root = 0
+        self._used_at = -math.inf
+        self.has_pieces = False
+
+    def use_time(self, now: float) -> float:
+        """One time for several pieces: with a later one, each would warm all before it again."""
+        if not self.has_pieces or now - self._used_at > _MAX_AGE_SECONDS:
+            self._used_at = now
+        return self._used_at
+
+    def extend(self, store: Store, parent: bytes | None, layer: int) -> bool:
+        """Add `parent` and its ancestors to `kin`. Returns whether their chain is broken."""
+        catalog = store.catalog
+        if parent is None:
+            return False
+        if not (entry := catalog.find(parent, layer)):
+            on_gpu = any(catalog.tiers[entry] for entry in catalog.entries_of(parent))
+            return not on_gpu and not store.peer_holds(Address(parent, layer))
+        known = catalog.find(self._tip, layer) if self._tip else 0
+        fresh = list(takewhile(known.__ne__, catalog.lineage(entry)))
+        self.kin.update(fresh)
+        if fresh and not catalog.parents[fresh[-1]]:
+            self._root = fresh[-1]
+        self._tip = parent
+        return store.is_absent(self._root)
