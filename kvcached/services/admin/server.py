@@ -1,21 +1,26 @@
 """Serves the admin routes with Hypercorn."""
 
+import contextlib
 import json
 import logging
+import socket
 from collections.abc import Callable
 from importlib.resources import files
 
 import trio
 from hypercorn import Config
-from hypercorn.trio import serve as serve_asgi
-from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, Scope
+from hypercorn.trio.tcp_server import TCPServer
+from hypercorn.trio.worker_context import WorkerContext
+from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, ConnectionState, Scope
+from hypercorn.utils import wrap_app
 from prometheus_client import generate_latest
 
 from kvcached.config import DEFAULT_ADMIN_LISTEN
 from kvcached.endpoint import Endpoint
-from kvcached.errors import StartupError
+from kvcached.errors import StartupError, Unavailable
 from kvcached.services.admin.metrics import registry_for
-from kvcached.services.listeners import listen_tcp
+from kvcached.services.callers import Account, Callers
+from kvcached.services.listeners import Refusals, accept, listen_tcp
 from kvcached.services.status import Status
 from kvcached.services.tiers import TierManager
 
@@ -23,8 +28,12 @@ logger = logging.getLogger(__name__)
 
 Answer = tuple[int, str, bytes]
 
+MAX_CONNECTIONS = 128
+REQUEST_SECONDS = 10.0
+"""For a reply to be read and the next request to arrive."""
+
 _TEXT = "text/plain; charset=utf-8"
-_IDLE_SECONDS = 10
+_REFUSAL = b"HTTP/1.1 503 \r\ncontent-type: text/plain\r\nconnection: close\r\n\r\n"
 _ASSETS = {
     "/": ("index.html", "text/html; charset=utf-8"),
     "/status.css": ("status.css", "text/css; charset=utf-8"),
@@ -52,16 +61,52 @@ async def serve(
             raise
         logger.warning("no metrics and no status page: %s", error)
         return task_status.started(None)
-    bound = listen._replace(port=listener.getsockname()[1])
+    app, callers = _App(_routes(tiers, status)), Callers("the admin port", MAX_CONNECTIONS, Account)
     config = Config()
-    config.bind = [f"fd://{listener.detach()}"]
     config.errorlog = logging.getLogger("hypercorn.error")
     config.include_server_header = False
-    config.read_timeout = config.keep_alive_timeout = _IDLE_SECONDS
-    config.graceful_timeout = 0
+    config.keep_alive_timeout = REQUEST_SECONDS
+
+    async def converse(accepted: socket.socket, account: Account) -> None:
+        try:
+            await _converse(accepted, account, app, config)
+        except Exception:
+            logger.exception("a request to the admin port failed")
+        finally:
+            callers.leave(account)
+
+    # Hypercorn's own loop would accept connections until the daemon had no descriptor left.
+    with listener:
+        async with trio.open_nursery() as nursery:
+            refusals = Refusals(nursery)
+            task_status.started(listen._replace(port=listener.getsockname()[1]))
+            while True:
+                accepted = await accept(listener)
+                try:
+                    nursery.start_soon(converse, accepted, callers.enter(accepted))
+                except Unavailable as error:
+                    refusals.refuse(accepted, _REFUSAL + f"{error}\n".encode())
+
+
+async def _converse(accepted: socket.socket, account: Account, app: "_App", config: Config) -> None:
+    stream = trio.SocketStream(trio.socket.from_stdlib_socket(accepted))
+    patience = trio.CancelScope(deadline=trio.current_time() + REQUEST_SECONDS)
+
+    async def respond(scope: Scope, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
+        patience.deadline = trio.current_time() + REQUEST_SECONDS
+        await account.take_turn()
+        await app(scope, receive, send)
+
+    async def close_in_time() -> None:
+        # Hypercorn shields its sends, so only this ends one to a caller that does not read.
+        with contextlib.closing(stream.socket), patience:
+            await trio.sleep_forever()
+
+    parts = wrap_app(respond, 0, "asgi"), config, WorkerContext(None), ConnectionState({})
     async with trio.open_nursery() as nursery:
-        await nursery.start(serve_asgi, _App(_routes(tiers, status)), config)
-        task_status.started(bound)
+        nursery.start_soon(close_in_time)
+        await TCPServer(*parts, stream).run()  # type: ignore[arg-type]
+        patience.cancel()
 
 
 def _routes(tiers: TierManager, status: Status) -> dict[str, Callable[[], Answer]]:
@@ -89,12 +134,7 @@ class _App:
     async def __call__(
         self, scope: Scope, receive: ASGIReceiveCallable, send: ASGISendCallable
     ) -> None:
-        if scope["type"] == "lifespan":
-            await receive()
-            await send({"type": "lifespan.startup.complete"})
-            await receive()
-            await send({"type": "lifespan.shutdown.complete"})
-        elif scope["type"] == "http":
+        if scope["type"] == "http":
             code, media_type, body = self._answer(scope["method"], scope["path"])
             headers = [
                 (b"content-type", media_type.encode()),

@@ -129,7 +129,8 @@ class Session:
         """Returns how many fit under the limits of the node and of one client."""
         store, own, limit = self._store, self._gpu_entries, self._store.limits.gpu_blocks
         for added, digest in enumerate(digests):
-            if store.gpu_blocks >= limit or len(own) >= limit * GPU_FRACTION:
+            is_full = store.gpu_blocks >= limit or len(own) >= limit * GPU_FRACTION
+            if is_full and not self._gpu_entry(digest, layer):
                 return added
             entry = store.catalog.entry_at(digest, layer)
             if entry not in own:
@@ -138,18 +139,24 @@ class Session:
         return len(digests)
 
     def remove_from_gpu(self, digests: list[bytes], layer: int) -> None:
-        catalog = self._store.catalog
         for digest in digests:
-            for entry in catalog.entries_of(digest):
-                if catalog.first_layers[entry] == layer and entry in self._gpu_entries:
-                    self._gpu_entries.remove(entry)
-                    self._store.remove_from_gpu(entry)
+            if entry := self._gpu_entry(digest, layer):
+                self._gpu_entries.remove(entry)
+                self._store.remove_from_gpu(entry)
 
     def shed_gpu_entries(self, limit: int) -> bool:
         """Remove up to `limit` of them, and say whether any are left."""
         for _ in range(min(limit, len(self._gpu_entries))):
             self._store.remove_from_gpu(self._gpu_entries.pop())
         return bool(self._gpu_entries)
+
+    def _gpu_entry(self, digest: bytes, layer: int) -> int:
+        """The entry that this client has reported, or 0."""
+        catalog = self._store.catalog
+        for entry in catalog.entries_of(digest):
+            if catalog.first_layers[entry] == layer and entry in self._gpu_entries:
+                return entry
+        return 0
 
     def _count(self, ticket: Ticket, sign: int) -> None:
         share = self.share
