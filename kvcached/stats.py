@@ -1,6 +1,18 @@
 """The daemon's counters."""
 
+import enum
+
 import attrs
+
+
+class SsdState(enum.StrEnum):
+    OFF = "off"
+    OK = "ok"
+    FULL = "full"
+    """Its file system has no room. It is read as usual, and writes are still tried."""
+    OUT_OF_SERVICE = "out_of_service"
+    RETURNING = "returning"
+    """It has recovered, and takes writes again once its blocks are back."""
 
 
 @attrs.define(kw_only=True)
@@ -66,6 +78,13 @@ class Stats(Counters):
     retain_cap_bytes: int = 0
     ssd_read_bytes_per_sec: int = 0
     """How fast the SSD has lately delivered; 0 before its first read."""
+    ssd_state: str = SsdState.OFF.value
+    ssd_trouble: str = ""
+    """Why the SSD is full or out of service."""
+    ssd_outages: int = 0
+    """How often it was taken out of service."""
+    ssd_blocks_set_aside: int = 0
+    """Blocks that wait for it to return. `cold_blocks` and `ssd_used_bytes` leave them out."""
     index_trouble: str = ""
     """Why the index is waiting to be rebuilt, if it is."""
     index_rebuilds: int = 0

@@ -13,6 +13,23 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} caught damaged blocks. None was served; check its disk, memory and network."
+      - alert: KvcachedSsdOutOfService
+        expr: cgn_kvcached_ssd_state{state="out_of_service"} == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} serves from RAM and peers only, and flush fails. Run kvcached doctor there."
+      - alert: KvcachedSsdRelapses
+        expr: increase(cgn_kvcached_ssd_outages_total[1h]) > 3
+        labels: {severity: warning}
+        annotations:
+          summary: "The SSD of {{ $labels.instance }} keeps going out of service. The log gives each cause."
+      - alert: KvcachedIndexFailed
+        expr: cgn_kvcached_index_failed == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot rebuild its index, so flush fails. Run kvcached doctor there."
       - alert: KvcachedSsdFailing
         expr: sum without (operation) (increase(cgn_kvcached_ssd_failures_total[5m])) > 0
         for: 10m

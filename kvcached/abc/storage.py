@@ -75,6 +75,8 @@ class SsdStorage(ABC):
 
     Calls overlap freely, and happen only while `run` does. The daemon sets its own deadlines and
     cancels them only to stop; even then, none may return while the kernel can still touch a lease.
+    `write`, `read` and `delete` raise `OSError` if the disk failed the whole batch. A disk that
+    keeps doing so is taken out of service.
     """
 
     @property
@@ -115,6 +117,14 @@ class SsdStorage(ABC):
     @abstractmethod
     async def sync(self) -> None:
         """Make every finished `write` survive a power cut, or raise `OSError`."""
+
+    async def probe(self) -> bool:
+        """Test the disk, leaving nothing. Return False, once, if every copy so far is gone.
+
+        Raise `OSError` if it cannot be used, which takes it out of service until a probe passes,
+        or with ENOSPC if it is only full. If the disk has stalled, stall with it.
+        """
+        return True
 
     @abstractmethod
     def close(self) -> None:

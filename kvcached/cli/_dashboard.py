@@ -10,6 +10,7 @@ from rich.text import Text
 
 from kvcached.cli import peers
 from kvcached.logs import printable
+from kvcached.stats import SsdState
 from kvcached.tools.rates import hit_ratio
 from kvcached.tools.units import duration, size
 
@@ -17,7 +18,7 @@ Row = dict[str, Any]
 
 _IS_UNICODE = "utf" in (sys.stdout.encoding or "").lower()
 _LEVELS, _FULL, _EMPTY = ("▁▂▃▄▅▆▇█", "█", "░") if _IS_UNICODE else ("_.-=+*#@", "#", ".")
-_TROUBLES = ("write_failures", "read_failures", "checksum_failures", "silent_peers")
+_TROUBLES = ("write_failures", "read_failures", "checksum_failures", "ssd_outages", "silent_peers")
 _TIER_LINES = 6
 
 
@@ -75,10 +76,18 @@ def _headline(status: Row, recent: Row | None, history: Sequence[Row], width: in
 def _notices(stats: Row, trouble: str) -> Iterator[Text]:
     if trouble:
         yield _line(trouble, "bold white on red")
+    if stats["ssd_trouble"]:
+        yield _line(f"The SSD is {_ssd_state(stats)}: {stats['ssd_trouble']}", "bold red")
+    if stats["index_trouble"]:
+        yield _line(f"The index has failed: {stats['index_trouble']}", "bold red")
     notes = [f"{name.replace('_', ' ')} {stats[name]:,}" for name in _TROUBLES if stats[name]]
     notes += [f"fallback {name}" for name in stats["fallbacks"]]
     if notes:
         yield _line(f"Trouble    {', '.join(notes)}", "yellow")
+
+
+def _ssd_state(stats: Row) -> str:
+    return str(stats["ssd_state"]).replace("_", " ")
 
 
 def _tiers(stats: Row, recent: Row | None, width: int) -> Table:
@@ -86,6 +95,8 @@ def _tiers(stats: Row, recent: Row | None, width: int) -> Table:
         used, cap = stats[f"{tier}_used_bytes"], stats[f"{tier}_cap_bytes"]
         if not cap:
             return "off"
+        if tier == "ssd" and stats["ssd_state"] in (SsdState.OUT_OF_SERVICE, SsdState.RETURNING):
+            return f"{_ssd_state(stats)}, {stats['ssd_blocks_set_aside']:,} set aside"
         cells = max(0, min(width - 72, 30))
         full = min(cells, round(cells * used / cap))
         return f"{_FULL * full}{_EMPTY * (cells - full)} {size(used)} / {size(cap)}".lstrip()

@@ -31,4 +31,4 @@ def _shown(name: str, value: object) -> object:
         return ", ".join(f"{key} {count}" for key, count in value.items()) or "none"
     if "bytes" in name and isinstance(value, int) and value >= 1024:
         return f"{value} ({size(value)})"
-    return value
+    return "none" if value == "" else value

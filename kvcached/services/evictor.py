@@ -77,18 +77,20 @@ class Evictor:
             await self._shed(self._low_bytes, until)
 
     async def _shed(self, target_bytes: float, until: float) -> None:
-        arena, saver = self._store.arena, self._saver
+        arena = self._store.arena
         while arena.used_bytes > target_bytes and trio.current_time() < until:
+            # With the disk out of service, victims are dropped as if there were none.
+            saver = self._saver if self._saver and self._saver.is_usable else None
             excess = arena.used_bytes - target_bytes - (saver.leaving_bytes if saver else 0)
             is_busy = saver is not None and not saver.has_capacity
-            if excess > 0 and not is_busy and self._shed_batch(excess):
+            if excess > 0 and not is_busy and self._shed_batch(excess, saver):
                 await trio.lowlevel.checkpoint()
             elif not (saver and saver.is_writing and await saver.progress.within(_STALL_SECONDS)):
                 return
 
-    def _shed_batch(self, excess: float) -> bool:
+    def _shed_batch(self, excess: float, saver: Saver | None) -> bool:
         """Free or start to spill the next few victims. False if there is none."""
-        store, saver, now = self._store, self._saver, trio.current_time()
+        store, now = self._store, trio.current_time()
         store.recency.settle()
         spilling: list[int] = []
         taken = spill_bytes = 0

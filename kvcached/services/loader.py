@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 import trio
 
-from kvcached.abc import Lease, SsdStorage
+from kvcached.abc import Lease
 from kvcached.block import PAGE_BYTES
 from kvcached.core.admission import Admission
 from kvcached.core.delivery import Meter
 from kvcached.core.store import Store
 from kvcached.services.checksums import verify
+from kvcached.services.health import SsdHealth
+from kvcached.services.shelf import Shelf
 from kvcached.wire.table import IN_RAM, IN_SSD
 
 logger = logging.getLogger(__name__)
@@ -36,15 +38,17 @@ class _Read(NamedTuple):
 
 
 class Loader:
-    def __init__(self, store: Store, admission: Admission, ssd: SsdStorage) -> None:
+    def __init__(self, store: Store, admission: Admission, health: SsdHealth, shelf: Shelf) -> None:
         self._store = store
         self._admission = admission
-        self._ssd = ssd
+        self._health = health
+        self._shelf = shelf
         self._bytes_in_flight = self._blocks_in_flight = 0
         self.meter = Meter()
         self._nursery: trio.Nursery
         self.loads: dict[int, Load] = {}
         store.listeners.append(self._cancel_if_gone)
+        health.listeners.append(self._give_up_if_out)
 
     @property
     def has_capacity(self) -> bool:
@@ -66,6 +70,10 @@ class Loader:
         group_bytes, done = 0, trio.Event()
         for block in blocks:
             if catalog.tiers[block] & (IN_RAM | IN_SSD) != IN_SSD or block in self.loads:
+                continue
+            if not self._health.is_readable:
+                # Ahead of its turn, so that this very read can go on to the peers.
+                self._shelf.take(block)
                 continue
             if not self.has_capacity:
                 break
@@ -90,18 +98,26 @@ class Loader:
     async def _load(self, group: list[_Read], done: trio.Event) -> None:
         size = sum(read.lease.meta.size for read in group)
         self.meter.begin(size, trio.current_time())
+        error = None
         try:
-            found = await self._ssd.read([(read.lease, read.location) for read in group])
-        except OSError as error:
-            logger.warning("cannot read from the SSD: %s", error)
-            found = [False] * len(group)
+            found = await self._health.read([(read.lease, read.location) for read in group])
+        except OSError as failure:
+            found, error = [False] * len(group), failure
         intact = await verify([read.lease for read in group])
-        now = trio.current_time()
-        self.meter.end(size, now)
+        self.meter.end(size, trio.current_time())
+        if not (all(found) and all(intact)):
+            # If the whole disk is at fault, its blocks are set aside instead of being removed.
+            await self._health.check()
+        now, counters = trio.current_time(), self._store.counters
+        damaged_before = counters.checksum_failures
         # Tail first, as `Victims.add` prefers.
         for read, is_found, is_intact in reversed(list(zip(group, found, intact, strict=True))):
             self._finish(read, is_found, is_intact, now)
         done.set()
+        if error:
+            self._health.note_error("read", error, len(group))
+        elif damaged := counters.checksum_failures - damaged_before:
+            self._health.note_faults(damaged, "the last did not match its checksum")
 
     def _finish(self, read: _Read, is_found: bool, is_intact: bool, now: float) -> None:
         store, (block, lease, _) = self._store, read
@@ -123,6 +139,12 @@ class Loader:
                 store.counters.checksum_failures += is_found
                 store.remove_from_ssd(block, now)
         self._admission.abort([slot])
+
+    def _give_up_if_out(self) -> None:
+        if not self._health.is_readable:
+            for load in self.loads.values():
+                load.done.set()
+            self.loads.clear()
 
     def _cancel_if_gone(self, block: int, before: int, after: int) -> None:
         # The read goes on, but its result is ignored: a cleared block must not come back.

@@ -103,7 +103,8 @@ class Reader:
         pinned_bytes = asked = 0
         try:
             self._read_ahead(addresses)
-            for position, address in enumerate(addresses):
+            while (position := len(pins)) < len(addresses):
+                address = addresses[position]
                 block = catalog.find(*address)
                 if not block and ask_peers and self.peers and position >= asked:
                     if pinned_bytes >= _PIECE_BYTES:
@@ -124,6 +125,8 @@ class Reader:
                     else:
                         with trio.move_on_at(deadline):
                             pin = await self._promote(addresses[position:])
+                        if not (pin or catalog.find(*address)):
+                            continue  # The SSD failed it, so it is the peers' turn.
                 pins.append(pin)
                 if pin:
                     pinned_bytes += pin.size
@@ -195,6 +198,8 @@ class Reader:
                     await done.wait()
                 finally:
                     arena.unpin(slot)
+            elif not catalog.find(*addresses[0]):
+                break  # It has just been set aside.
             elif catalog.sizes[block] > arena.capacity_bytes or trio.current_time() > give_up_at:
                 return None
             elif has_waited or not loader.has_capacity:

@@ -11,6 +11,7 @@ from kvcached.core.retained import Retained, Term
 from kvcached.core.store import Store
 from kvcached.errors import FlushError, RetentionFull, StartupError
 from kvcached.services.flush import Flusher, Snapshot
+from kvcached.services.health import SsdHealth
 from kvcached.services.pulse import Pulse
 from kvcached.services.retention_log import RetentionLog
 from kvcached.stats import Stats
@@ -28,12 +29,14 @@ class Retention:
     def __init__(
         self,
         store: Store,
+        health: SsdHealth,
         flusher: Flusher,
         log: RetentionLog,
         cap_bytes: int,
         wall_ns: Callable[[], int],
     ) -> None:
         self._store = store
+        self._health = health
         self._flusher = flusher
         self._log = log
         self._cap_bytes = min(cap_bytes, store.limits.ssd_bytes)
@@ -41,6 +44,7 @@ class Retention:
         self._retained = Retained(store)
         self._turn = trio.StrictFIFOLock()
         self._terms_changed = Pulse()
+        self._set_aside: dict[Address, Term] = {}
 
     @contextmanager
     def restoring(self) -> Iterator[None]:
@@ -81,6 +85,7 @@ class Retention:
 
         Raises `RetentionFull`, or `FlushError` if the SSD fails or stalls for `stall` seconds.
         """
+        await self._flusher.await_service(len(addresses), stall)
         await self._expire()
         await self._check_room(addresses)
         async with self._turn:
@@ -101,6 +106,7 @@ class Retention:
         """End the longest retained prefix of `addresses`. Returns how many blocks that frees."""
         catalog, retained = self._store.catalog, self._retained
         async with self._turn:
+            self._require_whole("nothing was released")
             freed = below = 0
             has_ended, changed = False, []
             for position, address in enumerate(reversed(addresses), 1):
@@ -124,11 +130,20 @@ class Retention:
                 await self._record_quietly(changed)
         return freed
 
-    async def after_clear(self) -> None:
-        """Take cleared blocks out of the log, where they would count against a smaller SSD."""
+    async def rewrite_log(self) -> None:
+        """Take lost and cleared blocks out of the log, where they would count against the SSD."""
         async with self._turn:
-            if self._log.path.exists():
+            if self._log.is_in_use and self._health.is_writable:
                 await self._record_quietly(None)
+
+    def set_aside(self, block: int) -> None:
+        if block in self._retained:
+            self._set_aside[self._store.catalog.address(block)] = self._retained.term(block)
+
+    def put_back(self, address: Address, block: int) -> None:
+        if self._set_aside and (term := self._set_aside.pop(address, None)) and block:
+            self._retained.set(block, term, trio.current_time())
+            self._terms_changed.fire()
 
     def report(self, stats: Stats) -> None:
         stats.retained_bytes, stats.retain_cap_bytes = self._retained.bytes, self._cap_bytes
@@ -185,7 +200,9 @@ class Retention:
 
     def _undo(self, terms: dict[Address, Term]) -> None:
         for address, term in terms.items():
-            if (block := self._store.catalog.find(*address)) in self._retained:
+            if address in self._set_aside:
+                self._set_aside[address] = term
+            elif (block := self._store.catalog.find(*address)) in self._retained:
                 self._retained.set(block, term, trio.current_time())
 
     async def _record_quietly(self, addresses: Sequence[Address] | None) -> None:
@@ -196,6 +213,11 @@ class Retention:
 
     async def _record(self, addresses: Sequence[Address] | None) -> None:
         """Make the present terms of `addresses`, or of all blocks, durable."""
+        with self._health.until_out():
+            return await self._write_log(addresses)
+        raise FlushError(f"cannot write the retention log: {self._health.complaint}")
+
+    async def _write_log(self, addresses: Sequence[Address] | None) -> None:
         catalog, retained, log = self._store.catalog, self._retained, self._log
         is_whole = addresses is None or log.needs_rewrite(len(retained))
         blocks: Iterable[int] = range(1, catalog.end)
@@ -207,10 +229,16 @@ class Retention:
                 records.append(pack_promise(self._promise(block)))
             if count % (4 * _BATCH) == 0:
                 await trio.lowlevel.checkpoint()
+        self._require_whole("cannot write the retention log")
         try:
             await (log.rewrite if is_whole else log.append)(records)
         except OSError as error:
             raise FlushError(f"cannot write the retention log: {error}", len(records)) from None
+
+    def _require_whole(self, outcome: str) -> None:
+        """While blocks are set aside, the store does not show all that is retained."""
+        if not self._health.is_writable:
+            raise FlushError(f"{outcome}: {self._health.complaint}")
 
     def _promise(self, block: int) -> Promise:
         catalog, now, wall_ns = self._store.catalog, trio.current_time(), self._wall_ns()

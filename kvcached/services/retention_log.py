@@ -9,7 +9,7 @@ import trio
 
 from kvcached.address import Address
 from kvcached.errors import FormatError, NewerFormat, StartupError
-from kvcached.services.marks_file import replace_durably
+from kvcached.services.small_files import read_file, replace_durably
 from kvcached.wire.retention import HEADER, Promise, unpack_log
 
 logger = logging.getLogger(__name__)
@@ -26,6 +26,8 @@ class RetentionLog:
         self.path = folder / FILE_NAME
         self._records: int | None = None
         """How many the file has; None unless it is known to end in a whole one."""
+        self.is_in_use = False
+        """Whether the file was found or written."""
         # An abandoned write keeps this, so that a later one cannot overtake it.
         self._thread = trio.CapacityLimiter(1)
 
@@ -33,13 +35,14 @@ class RetentionLog:
         """The promises that still hold."""
         promises, damaged = {}, 0
         try:
-            for promise in unpack_log(self.path.read_bytes()):
+            for promise in unpack_log(read_file(self.path)):
                 if promise is None:
                     damaged += 1
                 elif promise.until_ns > now_ns:
                     promises[promise.address] = promise
                 else:
                     promises.pop(promise.address, None)
+            self.is_in_use = True
         except FileNotFoundError:
             pass
         except NewerFormat as error:
@@ -66,7 +69,7 @@ class RetentionLog:
     async def _write(
         self, write: Callable[[Path, bytes], None], content: bytes, records: int
     ) -> None:
-        self._records = None
+        self._records, self.is_in_use = None, True
         with trio.move_on_after(_WRITE_SECONDS):
             await trio.to_thread.run_sync(
                 write, self.path, content, limiter=self._thread, abandon_on_cancel=True
@@ -78,7 +81,7 @@ class RetentionLog:
 
 def _append(path: Path, content: bytes) -> None:
     # Without O_CREAT: a log that someone removed must be rewritten, not continued with no header.
-    with open(os.open(path, os.O_WRONLY | os.O_APPEND), "wb") as file:
+    with open(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK), "wb") as file:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())

@@ -1,19 +1,18 @@
 """Writing blocks to the SSD, deleting those that are no longer wanted, and holding its cap."""
 
-import logging
 from collections.abc import Sequence
 from contextlib import closing
 from typing import NamedTuple
 
 import trio
 
-from kvcached.abc import Lease, SsdStorage
+from kvcached.abc import Lease
 from kvcached.block import PAGE_BYTES
+from kvcached.core.flat import integers
 from kvcached.core.store import Store
+from kvcached.services.health import SsdHealth
 from kvcached.services.pulse import Pulse
 from kvcached.wire.table import IN_SSD
-
-logger = logging.getLogger(__name__)
 
 BATCH_BLOCKS = 8
 """Small, because a put that arrives meanwhile waits for the event loop."""
@@ -32,9 +31,12 @@ class _Save(NamedTuple):
 
 
 class Saver:
-    def __init__(self, store: Store, ssd: SsdStorage) -> None:
+    def __init__(self, store: Store, health: SsdHealth) -> None:
         self._store = store
-        self._ssd = ssd
+        self._health = health
+        self._first_syncs = integers("I", store.catalog.capacity)
+        """For each block that this daemon wrote, the number of the first sync to cover it."""
+        self._written_by_sync: dict[int, int] = {}
         self._slots: set[int] = set()
         self._leaving: set[int] = set()
         self._claimed_bytes = self._claimed_blocks = self._deleting_bytes = 0
@@ -51,7 +53,18 @@ class Saver:
         self.leaving_bytes = 0
         """RAM that will be free once the spills in flight have ended."""
         self.progress = Pulse()
-        """Fires whenever a write or a deletion ends."""
+        """Fires whenever a write or a deletion ends, or the disk's state changes."""
+        health.listeners += [self.progress.fire, self._garbage_arrived.fire]
+
+    @property
+    def is_usable(self) -> bool:
+        return self._health.is_writable
+
+    @property
+    def unsynced_blocks(self) -> int:
+        """How many were written since the last sync that passed."""
+        passed = self._health.syncs_passed
+        return sum(count for sync, count in self._written_by_sync.items() if sync > passed)
 
     @property
     def has_capacity(self) -> bool:
@@ -66,11 +79,18 @@ class Saver:
     def is_saving(self, block: int) -> bool:
         return self._store.catalog.pages[block] in self._slots
 
+    def is_unsynced(self, block: int) -> bool:
+        return self._first_syncs[block] > self._health.syncs_passed
+
+    def is_doubtful(self, block: int) -> bool:
+        """Whether the first sync since it was written failed."""
+        return self._health.syncs_failed > self._health.syncs_passed and self.is_unsynced(block)
+
     async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         async with trio.open_nursery() as self._nursery:
             task_status.started()
             while True:
-                while not self._store.garbage:
+                while not (self._store.garbage and self._health.is_readable):
                     await self._garbage_arrived.wait()
                 await self._delete_some()
 
@@ -116,8 +136,9 @@ class Saver:
     async def await_deletions(self, stall_seconds: float) -> None:
         """Wait until the copies discarded so far are gone, or the disk stops making progress."""
         target = self._deleted_bytes + self._deleting_bytes + self._store.garbage_bytes
-        while self._deleted_bytes < target and await self.progress.within(stall_seconds):
-            pass
+        while self._deleted_bytes < target and self._health.is_readable:
+            if not await self.progress.within(stall_seconds):
+                return
 
     async def _save(self, batch: list[_Save]) -> None:
         store = self._store
@@ -130,7 +151,7 @@ class Saver:
         claim = store.limits.ssd_bytes - room
         locations: dict[int, int | None] = {}
         if fitting and await self._claim(claim, len(fitting)):
-            written = await self._write([save.lease for save in fitting])
+            written = await self._health.write([save.lease for save in fitting])
             locations = {save.lease.offset: at for save, at in zip(fitting, written, strict=True)}
             self._claimed_bytes -= claim
             self._claimed_blocks -= len(fitting)
@@ -146,6 +167,8 @@ class Saver:
         async with self._claiming:
             while True:
                 await self.trim(size, blocks)
+                if not self._health.is_writable:
+                    return False
                 over = store.ssd_bytes + self._claimed_bytes + size - store.limits.ssd_bytes
                 if over + self._deleting_bytes + store.garbage_bytes <= 0:
                     self._claimed_bytes += size
@@ -154,13 +177,6 @@ class Saver:
                 if not (store.garbage or self._deleting_bytes or self._claimed_bytes):
                     return False
                 await self.progress.wait()
-
-    async def _write(self, leases: list[Lease]) -> Sequence[int | None]:
-        try:
-            return await self._ssd.write(leases)
-        except OSError as error:
-            logger.warning("cannot write to the SSD: %s", error)
-            return [None] * len(leases)
 
     def _finish(self, save: _Save, location: int | None, now: float) -> None:
         store, (block, lease, last_used) = self._store, save
@@ -172,12 +188,13 @@ class Saver:
         self._bytes_in_flight -= size
         self.leaving_bytes -= size if is_leaving else 0
         store.release(lease)
-        if location is None:
-            store.counters.write_failures += 1
-        elif is_wanted:
+        is_kept = self._health.is_readable  # If not, the other blocks have been set aside.
+        store.counters.write_failures += location is None or not is_kept
+        if location is not None and is_wanted and is_kept:
             store.counters.spills += 1
+            self._note_written(block)
             store.add_to_ssd(block, location, now)
-        else:
+        elif location is not None:
             store.discard_copy(lease.meta.address, location, lease.meta.size)
             self._garbage_arrived.fire()
         if is_wanted and is_leaving:
@@ -186,17 +203,21 @@ class Saver:
             else:
                 store.evict_from_ram(block, now)
 
+    def _note_written(self, block: int) -> None:
+        sync = self._first_syncs[block] = self._health.syncs_begun + 1
+        if sync not in self._written_by_sync:
+            self._written_by_sync = {sync - 1: self.unsynced_blocks, sync: 0}
+        self._written_by_sync[sync] += 1
+
     def _notice_garbage(self, block: int, before: int, after: int) -> None:
         if before & ~after & IN_SSD:
+            self._first_syncs[block] = 0
             self._garbage_arrived.fire()
 
     async def _delete_some(self) -> None:
         batch = self._store.take_garbage(_DELETE_BATCH)
         self._deleting_bytes = sum(copy.footprint for copy in batch)
-        try:
-            await self._ssd.delete([(copy.address, copy.location) for copy in batch])
-        except OSError as error:
-            logger.warning("cannot delete from the SSD: %s", error)
+        await self._health.delete([(copy.address, copy.location) for copy in batch])
         self._deleted_bytes += self._deleting_bytes
         self._deleting_bytes = 0
         self.progress.fire()

@@ -1,8 +1,9 @@
 """The tier manager: one node's store together with the tasks that move its blocks."""
 
+import logging
 import time
 from collections.abc import Callable, Mapping
-from contextlib import AsyncExitStack, nullcontext, suppress
+from contextlib import AbstractContextManager, AsyncExitStack, nullcontext, suppress
 
 import attrs
 import trio
@@ -14,22 +15,28 @@ from kvcached.core.usage import Usage
 from kvcached.errors import FlushError, KvcachedError
 from kvcached.services.evictor import Evictor
 from kvcached.services.flush import Flusher
+from kvcached.services.health import SsdHealth
 from kvcached.services.indexer import Indexer
-from kvcached.services.layers import running
+from kvcached.services.layers import Service, running
 from kvcached.services.loader import Loader
 from kvcached.services.marks_file import MarksFile
+from kvcached.services.outages import Outages
 from kvcached.services.reader import Reader
 from kvcached.services.restore import restore
 from kvcached.services.retention import Retention
 from kvcached.services.retention_log import RetentionLog
 from kvcached.services.saver import Saver
+from kvcached.services.shelf import Shelf
+from kvcached.services.sweep import sweep
 from kvcached.stats import Stats
 from kvcached.wire.legacy import LEGACY_SCOPE
 from kvcached.wire.table import STORED
 
-_CLEAR_BATCH = 128
+logger = logging.getLogger(__name__)
+
 _DRAIN_SECONDS = 3.0
-_MARK_SECONDS = 30.0
+# With the SSD out of service, this is time enough for the copy on another disk.
+_MARK_SECONDS = 1.0
 
 
 class TierManager:
@@ -53,19 +60,33 @@ class TierManager:
         self._wall_ns = wall_ns
         self.admission = Admission(store)
         self.indexer = Indexer(store, index, wall_ns)
-        self.saver = Saver(store, ssd) if ssd else None
-        self.loader = Loader(store, self.admission, ssd) if ssd else None
-        self.flusher = Flusher(store, ssd, self.saver, self.indexer) if ssd and self.saver else None
-        self.evictor = Evictor(store, self.saver, watermark, evict_interval_seconds)
-        self.reader = Reader(store, self.loader, self.evictor)
-        self.admission.on_growth = self.evictor.notice_growth
         self.usage = Usage(store)
         self.reporters: list[Callable[[Stats], None]] = [self.usage.report, self.indexer.report]
         """Other services add what they know to the stats here."""
+        self._services: list[Service] = [self.indexer.run]
+        self.health: SsdHealth | None = None
+        self.saver: Saver | None = None
+        self.loader: Loader | None = None
+        self.flusher: Flusher | None = None
         self.retention: Retention | None = None
-        if self.flusher and retention_log:
-            self.retention = Retention(store, self.flusher, retention_log, retain_bytes, wall_ns)
-            self.reporters.append(self.retention.report)
+        if ssd:
+            health = self.health = SsdHealth(ssd)
+            shelf = Shelf(store, self.admission, self.indexer)
+            self.saver = Saver(store, health)
+            self.loader = Loader(store, self.admission, health, shelf)
+            self.flusher = Flusher(store, health, self.saver, self.indexer)
+            outages = Outages(store, health, shelf, self.saver, self._after_outage)
+            self._services += [ssd.run, health.run, self.saver.run, self.loader.run, outages.run]
+            self.reporters += [health.report, outages.report]
+            if retention_log:
+                self.retention = shelf.keeper = Retention(
+                    store, health, self.flusher, retention_log, retain_bytes, wall_ns
+                )
+                self._services.append(self.retention.run)
+                self.reporters.append(self.retention.report)
+        self.evictor = Evictor(store, self.saver, watermark, evict_interval_seconds)
+        self.reader = Reader(store, self.loader, self.evictor)
+        self.admission.on_growth = self.evictor.notice_growth
 
     async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Reconcile the index, the files and the limits, then move blocks until cancelled.
@@ -77,13 +98,10 @@ class TierManager:
             sources = self._ssd, self._index
             await restore(self.store, self.admission, *sources, self.indexer, self._wall_ns())
         async with AsyncExitStack() as stack:
-            await stack.enter_async_context(running(self.indexer.run))
-            if self._ssd and self.saver and self.loader:
-                for service in (self._ssd.run, self.saver.run, self.loader.run):
-                    await stack.enter_async_context(running(service))
+            for service in self._services:
+                await stack.enter_async_context(running(service))
+            if self.saver:
                 await self.saver.trim()
-            if self.retention:
-                await stack.enter_async_context(running(self.retention.run))
             task_status.started()
             try:
                 await trio.sleep_forever()
@@ -115,20 +133,22 @@ class TierManager:
                 store.marks.add(name, mark_ns)
         failure = await self._save_marks()
         cleared = 0
-        for block in range(1, catalog.end):
-            if catalog.tiers[block] & STORED and store.marks.refuses(
-                catalog.scope(block).model, catalog.first_puts[block]
-            ):
+
+        def remove_if_refused(block: int) -> None:
+            nonlocal cleared
+            if store.marks.refuses(catalog.scope(block).model, catalog.first_puts[block]):
                 store.remove(block, trio.current_time())
                 store.counters.cleared += 1
                 cleared += 1
-            if block % _CLEAR_BATCH == 0:
-                await trio.lowlevel.checkpoint()
+
+        await sweep(catalog, STORED, remove_if_refused)
         if self.saver:
             await self.saver.await_deletions(stall_seconds)
         if self.retention:
-            await self.retention.after_clear()
-        # A full disk has room now that the files are gone.
+            await self.retention.rewrite_log()
+        if failure:
+            await self._look_at_the_folders(stall_seconds)
+        # A full disk has room now that the files are gone, and a removed folder is back.
         if failure and (failure := await self._save_marks()):
             raise KvcachedError(
                 f"the blocks are gone, but could return after a restart, because the clear mark "
@@ -158,17 +178,38 @@ class TierManager:
 
     async def _drain(self) -> None:
         """Let the writes in flight end, so that the next start has nothing to repair."""
-        while self.saver and self.saver.is_writing:
+        while self.saver and self.saver.is_writing and self.saver.is_usable:
             await self.saver.progress.wait()
         with suppress(OSError):  # The next start repairs it.
             await self.indexer.sync()
         if self.saver:
             await self.saver.await_deletions(_DRAIN_SECONDS)
 
+    async def _after_outage(self) -> None:
+        if self.store.marks.marks and (failure := await self._save_marks()):
+            logger.warning("cannot save the clear marks: %s", failure)
+        if self.retention:
+            await self.retention.rewrite_log()
+
+    async def _look_at_the_folders(self, seconds: float) -> None:
+        if self.health and not self.health.is_readable:
+            return
+        with trio.move_on_after(seconds), suppress(OSError):
+            if self.health:
+                await self.health.check()
+            await self.indexer.sync()
+
     async def _save_marks(self) -> str | None:
+        """Why they were not saved, or None."""
+        health = self.health
+        scope: AbstractContextManager[object] = nullcontext()
+        if health:
+            scope = health.until_out() if health.is_readable else trio.move_on_after(_MARK_SECONDS)
         try:
-            with trio.fail_after(_MARK_SECONDS):
+            with scope:
                 await self.marks_file.save(self.store.marks)
-        except (OSError, trio.TooSlowError) as error:
-            return str(error) or f"it took over {_MARK_SECONDS:g} s"
-        return None
+                return None
+        except OSError as error:
+            return str(error)
+        assert health
+        return health.complaint

@@ -3,6 +3,7 @@
 import errno
 import itertools
 import math
+import os
 from collections.abc import Awaitable, Iterable, Iterator, Sequence
 from typing import Self, TypeVar
 
@@ -69,6 +70,8 @@ class FaultyDisk(SsdStorage):
         """Writes that report success, but whose second half reads back as zeros."""
         self.failing_reads = 0
         self.failing_syncs = 0
+        self.error: OSError | None = None
+        """While it is set, every call raises it."""
         self.space_bytes = math.inf
         """Writes fail where they would take `used_bytes` past this."""
         self.bytes_per_second = math.inf
@@ -105,12 +108,13 @@ class FaultyDisk(SsdStorage):
         """Whether the next calls will be served in full and at once."""
         pending = self.failing_writes, self.short_writes, self.failing_reads, self.failing_syncs
         is_limited = min(self.space_bytes, self.bytes_per_second) < math.inf
-        return not (any(pending) or is_limited or self.stalled)
+        return not (any(pending) or is_limited or self.stalled or self.error)
 
     def mend(self) -> None:
         """End every fault. Copies that were damaged stay so."""
         self.failing_writes = self.short_writes = self.failing_reads = self.failing_syncs = 0
         self.space_bytes = self.bytes_per_second = math.inf
+        self.error = None
         self.resume()
 
     def stall(self) -> None:
@@ -195,6 +199,12 @@ class FaultyDisk(SsdStorage):
             raise OSError(errno.EIO, "injected fault")
         await self._count(self.inner.sync())
 
+    async def probe(self) -> bool:
+        await self._wait(0)
+        if self.used_bytes + self.footprint(1) > self.space_bytes:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return await self._count(self.inner.probe())
+
     def close(self) -> None:
         self.recovered = None
         self.inner.close()
@@ -232,5 +242,7 @@ class FaultyDisk(SsdStorage):
                 start = max(self._busy_until, trio.current_time())
                 self._busy_until = start + size / self.bytes_per_second
                 await trio.sleep_until(self._busy_until)
+            if self.error:
+                raise self.error.with_traceback(None)
         finally:
             self.calls_waiting -= 1

@@ -18,6 +18,7 @@ from kvcached.config import KvConfig
 from kvcached.errors import FormatError, InvalidRequest, KvcachedError, NewerFormat
 from kvcached.services import marks_file, retention_log
 from kvcached.services.commands import clearing
+from kvcached.services.small_files import read_file, replace_durably
 from kvcached.wire.marks import unpack_marks
 from kvcached.wire.record import pack_record, unpack_record
 from kvcached.wire.retention import unpack_log
@@ -131,7 +132,7 @@ class _Checker:
         if self._useless:
             fsync(self._kv.ssd_dir)
         for copy, content in self._rewrites.items():
-            marks_file.replace_durably(copy, content)
+            replace_durably(copy, content)
         if self._changes or self._is_index_lost:
             trio.run(self._write_index)
         self.report.is_repaired = True
@@ -140,7 +141,7 @@ class _Checker:
         sound, damaged = None, {}
         for path in (folder / name for folder in self._folders):
             try:
-                unpack_marks(content := path.read_bytes())
+                unpack_marks(content := read_file(path))
                 sound = content
             except FileNotFoundError:
                 pass
@@ -158,7 +159,7 @@ class _Checker:
     def _check_retention(self) -> None:
         path = self._kv.ssd_dir / retention_log.FILE_NAME
         try:
-            if damaged := sum(record is None for record in unpack_log(path.read_bytes())):
+            if damaged := sum(record is None for record in unpack_log(read_file(path))):
                 self.report.add(path, f"{damaged} records are damaged; retain those again", None)
         except FileNotFoundError:
             pass

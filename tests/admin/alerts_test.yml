@@ -11,8 +11,15 @@ tests:
       - {series: 'cgn_kvcached_capacity_bytes{instance="well", tier="ram"}', values: 100x40}
       - {series: 'cgn_kvcached_pinned_bytes{instance="well"}', values: 30x40}
       - {series: 'cgn_kvcached_peers{instance="well", state="silent"}', values: 0x40}
+      - {series: 'cgn_kvcached_ssd_state{instance="well", state="out_of_service"}', values: 0x40}
+      - {series: 'cgn_kvcached_ssd_state{instance="well", state="ok"}', values: 1x40}
+      - {series: 'cgn_kvcached_ssd_outages_total{instance="well"}', values: 0x20 1x20}
+      - {series: 'cgn_kvcached_index_failed{instance="well"}', values: 0x40}
 
       - {series: 'up{job="kvcached", instance="ill"}', values: 0x40}
+      - {series: 'cgn_kvcached_ssd_state{instance="ill", state="out_of_service"}', values: 1x40}
+      - {series: 'cgn_kvcached_ssd_outages_total{instance="ill"}', values: 0+1x40}
+      - {series: 'cgn_kvcached_index_failed{instance="ill"}', values: 1x40}
       - {series: 'cgn_kvcached_checksum_failures_total{instance="ill"}', values: 0+1x40}
       - {series: 'cgn_kvcached_ssd_failures_total{instance="ill", operation="write"}', values: 0+1x40}
       - {series: 'cgn_kvcached_puts_total{instance="ill"}', values: 0+100x40}
@@ -26,4 +33,4 @@ tests:
       - expr: count by (instance) (count by (instance, alertname) (ALERTS{alertstate="firing"}))
         eval_time: 35m
         exp_samples:
-          - {labels: '{instance="ill"}', value: 7}
+          - {labels: '{instance="ill"}', value: 10}

@@ -8,7 +8,8 @@ import pytest
 import trio
 
 from kvcached.abc import Address, StartupError, StorageSettings, StoredBlock, checksum
-from kvcached.backends.ssd import BlockFiles, engine, folder, ring
+from kvcached.backends.ssd import BlockFiles, engine, held, ring
+from kvcached.services.process import own_folders
 from kvcached.testing import check_ssd_storage
 from kvcached.testing._check_storage import in_service
 from kvcached.testing._samples import blank_lease, sample_lease
@@ -137,7 +138,7 @@ async def test_a_full_disk_fails_writes_until_there_is_room(tmp_path, options, c
             assert await files.write(leases[-1:]) == [0]
 
 
-async def test_a_removed_folder_is_made_again(tmp_path, options):
+async def test_a_removed_folder_is_made_again_and_locked(tmp_path, options):
     old, new = sample_lease(1, 100), sample_lease(2, 100)
     async with opened(tmp_path, options) as files:
         await files.write([old])
@@ -145,6 +146,10 @@ async def test_a_removed_folder_is_made_again(tmp_path, options):
         assert not await reads_back(files, old)
         with pytest.raises(OSError):
             await files.sync()
+        assert await files.write([new]) == [None]
+        assert [await files.probe(), await files.probe()] == [False, True]
+        with pytest.raises(StartupError, match="another daemon"), own_folders({"": tmp_path}):
+            pass
         [location] = await files.write([new])
         await files.sync()
         assert await reads_back(files, new, location)
@@ -197,8 +202,10 @@ async def test_nothing_is_leaked(tmp_path, options):
 async def test_sync_covers_each_new_file_or_the_file_system(tmp_path, monkeypatch, count, synced):
     calls, whole = [], []
     monkeypatch.setattr(os, "fsync", lambda fd: calls.append(os.readlink(f"/proc/self/fd/{fd}")))
-    monkeypatch.setattr(folder, "_sync_file_system", whole.append)
+    monkeypatch.setattr(held, "_sync_file_system", whole.append)
     async with opened(tmp_path) as files:
+        await files.sync()
+        assert whole.pop(), "what the last daemon wrote may never have been synced"
         await files.write([sample_lease(n, 100) for n in range(count)])
         await files.sync()
     assert len(set(calls)) == synced and calls[-1] == str(tmp_path)
@@ -214,7 +221,7 @@ async def test_a_file_system_without_direct_io_is_a_visible_fallback(tmp_path, o
 
 
 async def test_direct_io_refused_after_the_start(tmp_path, options, monkeypatch):
-    monkeypatch.setattr(folder.Folder, "takes_direct_io", lambda _: True)
+    monkeypatch.setattr(held.HeldFolder, "takes_direct_io", lambda _: True)
     lease = sample_lease(1, 4097)
     with mounted(tmp_path, "ramfs") as path:
         async with opened(path, options) as files:

@@ -9,36 +9,10 @@ import shutil
 import pytest
 from rocksdict import Options, Rdict
 
-from kvcached import Scope
 from kvcached.errors import FlushError
 from tests.disk.faults import flip_bit, mounted, stalled
+from tests.disk.helpers import MIB, SCOPE, await_state, bytes_on_disk, chain, file_of, save
 from tests.support import wait_until
-
-MIB = 1 << 20
-SCOPE = Scope(model="disk", dtype="uint8", block_size=1)
-
-
-def chain(seed, count=4, size=100_003):
-    dice = random.Random(seed)
-    return SCOPE.digests([seed] * count), [dice.randbytes(size) for _ in range(count)]
-
-
-def save(daemon, digests, blocks):
-    with daemon.client() as cache:
-        assert cache.put(SCOPE, digests, blocks) == len(blocks)
-        cache.flush()
-
-
-def file_of(daemon, digest):
-    return daemon.ssd_dir / f"{digest.hex()[:16]}-0.kvb"
-
-
-def bytes_on_disk(daemon):
-    total = 0
-    for path in list(daemon.ssd_dir.glob("*.kvb")):
-        with contextlib.suppress(FileNotFoundError):
-            total += path.stat().st_size
-    return total
 
 
 def test_a_shortened_write_is_a_counted_miss_and_a_new_put_works(make_daemon):
@@ -118,9 +92,9 @@ def test_serving_goes_on_with_a_full_file_system_and_spills_resume(make_daemon, 
         for seed in range(30):
             digests, blocks = chain(seed)
             assert cache.put(SCOPE, digests, blocks) == 4 and cache.get(digests) == blocks
-        with pytest.raises(FlushError):
+        with pytest.raises(FlushError, match=r"No space left"):
             cache.flush()
-        assert cache.stats().write_failures and "No space left" in daemon.log
+        assert await_state(cache, "full").write_failures and not cache.stats().ssd_outages
         (path / "filler").unlink()
         for seed in range(30, 60):
             digests, blocks = chain(seed)
@@ -158,16 +132,6 @@ def test_a_lost_index_is_rebuilt_from_the_files(daemon, lose):
         family = database.get_column_family("kv")
         assert list(family.keys()) == sorted(digest + bytes(4) for digest in digests)
         family.close()
-
-
-def test_a_removed_folder_costs_only_its_blocks(daemon):
-    old, new = chain(1), chain(2)
-    save(daemon, *old)
-    cache = daemon.restart().client()
-    shutil.rmtree(daemon.ssd_dir)
-    assert cache.get(old[0]) == [None] * 4
-    save(daemon, *new)
-    assert daemon.restart(kill=True).client().get(new[0]) == new[1]
 
 
 def test_cognitoras_folders_are_emptied_of_its_files_only(make_daemon):

@@ -17,13 +17,14 @@ MAX_WRITES = 16
 MAX_UNLINKS = 2
 
 FILE_MODE = 0o600
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @attrs.define
 class Transfer:
     """One whole file to read or write: open, one vectored call for header and block, close."""
 
-    path: bytes
+    name: bytes
     flags: int
     lease: Lease
     opened: bool = False
@@ -43,7 +44,7 @@ class Transfer:
 
 
 class Engine(Protocol):
-    """Runs file operations off the event loop. No call returns while one of its own is running."""
+    """Works on one folder's files off the event loop. No call returns while its work goes on."""
 
     async def run(self) -> None: ...
 
@@ -51,8 +52,8 @@ class Engine(Protocol):
 
     async def write(self, transfers: Sequence[Transfer]) -> None: ...
 
-    async def unlink(self, paths: Sequence[bytes]) -> list[int]:
-        """For each path, 0 or an errno."""
+    async def unlink(self, names: Sequence[bytes]) -> list[int]:
+        """For each name, 0 or an errno."""
 
     def close(self) -> None: ...
 

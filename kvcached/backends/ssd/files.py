@@ -4,14 +4,14 @@ import errno
 import logging
 import os
 import random
-import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 
 import trio
 
 from kvcached.abc import Address, Lease, SsdStorage, StartupError, StorageSettings, StoredBlock
-from kvcached.backends.ssd.engine import Engine, Transfer, address_of
-from kvcached.backends.ssd.folder import Folder
+from kvcached.backends.ssd.engine import NO_ROOM, Engine, Transfer, address_of
+from kvcached.backends.ssd.folder import Folder, name_of
+from kvcached.backends.ssd.held import HeldFolder
 from kvcached.backends.ssd.threads import ThreadEngine
 from kvcached.backends.ssd.uring import UringEngine
 from kvcached.block import PAGE_BYTES
@@ -21,15 +21,19 @@ from kvcached.wire import kvb
 logger = logging.getLogger(__name__)
 
 _OPTIONS = ("io_uring", "direct_io")
-_READ = os.O_RDONLY | os.O_NOATIME
+_READ = os.O_RDONLY | os.O_NOATIME | os.O_NOFOLLOW
 # A file is written under its final name. Until it has its full length, nothing trusts it.
 _WRITE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _NAME_ATTEMPTS = 4
 # Beyond this many new files, one sync of the file system is quicker than one for each.
 _MAX_UNSYNCED = 256
-_MAX_MISSING = 4096
+_MAX_RESERVED_NAMES = 4096
 _WARN_EVERY_SECONDS = 60
 _REASONS = {errno.ENODATA: "the file is cut short", errno.EBADMSG: "its header is wrong"}
+# These say nothing against the disk.
+_FILE_ERRORS = frozenset(
+    [*_REASONS, *NO_ROOM, errno.ENOENT, errno.EEXIST, errno.EISDIR, errno.ELOOP, errno.EINVAL]
+)
 
 
 class BlockFiles(SsdStorage):
@@ -38,15 +42,27 @@ class BlockFiles(SsdStorage):
         if settings.path is None:
             raise StartupError("the SSD tier needs a folder: set kv.ssd_dir")
         self._folder = Folder(settings.path)
+        self._held = HeldFolder(self._folder)
         self._fallbacks: list[str] = []
-        self._direct = self._folder.takes_direct_io() and direct_io
+        try:
+            self._direct = self._held.takes_direct_io() and direct_io
+        except StartupError:
+            self._held.close()
+            raise
         if not self._direct:
             why = "the file system refuses O_DIRECT" if direct_io else "O_DIRECT is turned off"
             self._fall_back("buffered", why)
         self._engine = self._choose_engine(io_uring)
-        self._unsynced: list[bytes] | None = []
+        # None stands for any file, such as those that a killed daemon never synced.
+        self._unsynced: list[bytes] | None = None
         self._syncing = trio.Lock()
-        self._threads = trio.CapacityLimiter(2)
+        self._sync_thread, self._probe_thread = trio.CapacityLimiter(1), trio.CapacityLimiter(1)
+        self._refused_bytes = 0
+        """The size of the last file that found no room."""
+        self._reading: dict[int, list[Transfer]] = {}
+        self._reading_at_last_probe: dict[int, list[Transfer]] = {}
+        # Files that the disk would not remove. Probes try again, so their names are not free.
+        self._stubborn: dict[bytes, None] = {}
         # Files that vanished. Their `delete` is still to come, so their names are not free.
         self._missing: dict[bytes, None] = {}
         self._quiet_until: dict[tuple[str, int], float] = {}
@@ -67,73 +83,108 @@ class BlockFiles(SsdStorage):
 
     async def write(self, leases: Sequence[Lease]) -> list[int | None]:
         locations: list[int | None] = [None] * len(leases)
-        unnamed = list(range(len(leases)))
+        unnamed, errors = list(range(len(leases))), []
         for attempt in range(_NAME_ATTEMPTS):
             tries = {n: self._free_location(leases[n].meta.address, attempt) for n in unnamed}
             transfers = [self._transfer(leases[n], at, _WRITE) for n, at in tries.items()]
             await self._move(self._write_or_remove, transfers)
             unnamed = []
             for (n, location), transfer in zip(tries.items(), transfers, strict=True):
-                if not transfer.error:
-                    locations[n] = location
-                    self._note_unsynced(transfer.path)
-                elif (
-                    transfer.error in (errno.EEXIST, errno.ENOENT) and attempt + 1 < _NAME_ATTEMPTS
-                ):
+                if transfer.error == errno.EEXIST and attempt + 1 < _NAME_ATTEMPTS:
                     unnamed.append(n)
-                else:
-                    self._warn("write", transfer.path, transfer.error)
+                    continue
+                self._note_written(transfer)
+                errors.append(transfer.error)
+                locations[n] = None if transfer.error else location
             if not unnamed:
                 break
-            if any(transfer.error == errno.ENOENT for transfer in transfers):
-                await trio.to_thread.run_sync(self._folder.recreate, limiter=self._threads)
+        _raise_if_the_disk_failed(errors)
         return locations
 
     async def read(self, batch: Sequence[tuple[Lease, int]]) -> list[bool]:
         transfers = [self._transfer(lease, location, _READ) for lease, location in batch]
-        await self._move(self._engine.read, transfers)
-        for transfer in transfers:
-            if transfer.error:
-                self._warn("read", transfer.path, transfer.error)
-            if transfer.error == errno.ENOENT:
-                self._missing[transfer.path] = None
-                if len(self._missing) > _MAX_MISSING:
-                    del self._missing[next(iter(self._missing))]
-        return [not transfer.error for transfer in transfers]
+        self._reading[id(transfers)] = transfers
+        try:
+            await self._move(self._engine.read, transfers)
+        finally:
+            del self._reading[id(transfers)]
+        errors = [transfer.error for transfer in transfers]
+        if any(errors):
+            _raise_if_the_disk_failed(errors)
+            for transfer in transfers:
+                if transfer.error:
+                    self._warn("read", transfer.name, transfer.error)
+                if transfer.error == errno.ENOENT:
+                    _reserve(self._missing, transfer.name)
+        return [not error for error in errors]
 
     async def delete(self, batch: Sequence[tuple[Address, int]]) -> None:
-        paths = [self._folder.file(address, location) for address, location in batch]
-        await self._unlink(paths)
-        for path in paths:
-            self._missing.pop(path, None)
+        names = [name_of(address, location) for address, location in batch]
+        errors = await self._unlink(names)
+        for name in names:
+            self._missing.pop(name, None)
+        _raise_if_the_disk_failed(errors)
 
     async def sync(self) -> None:
         async with self._syncing:
-            files, self._unsynced = self._unsynced, []
+            names, self._unsynced = self._unsynced, []
             try:
                 # It touches no lease, so a deadline need not wait for a stalled disk.
                 await trio.to_thread.run_sync(
-                    self._folder.sync, files, abandon_on_cancel=True, limiter=self._threads
+                    self._held.sync, names, abandon_on_cancel=True, limiter=self._sync_thread
                 )
             except BaseException:
                 self._unsynced = None
                 raise
 
+    async def probe(self) -> bool:
+        held, stubborn = self._held, list(self._stubborn)
+        earlier, self._reading_at_last_probe = self._reading_at_last_probe, dict(self._reading)
+        slow = [t.name for key in earlier.keys() & self._reading.keys() for t in earlier[key]]
+        removed: list[bytes] = []
+
+        def examine() -> bool:
+            if not held.is_in_place():
+                held.start_anew()
+                return False
+            for name in slow:
+                held.release_pipe(name)
+            removed.extend(filter(held.remove, stubborn))
+            held.try_a_page(os.O_DIRECT if not self._is_buffered else 0)
+            held.require_room(self._refused_bytes)
+            return True
+
+        try:
+            is_intact = await trio.to_thread.run_sync(
+                examine, abandon_on_cancel=True, limiter=self._probe_thread
+            )
+        finally:
+            for name in removed:
+                self._stubborn.pop(name, None)
+        self._refused_bytes = 0
+        return is_intact
+
     def close(self) -> None:
         self._engine.close()
+        self._held.close()
+
+    @property
+    def _is_buffered(self) -> bool:
+        return "buffered" in self._fallbacks
 
     def _choose_engine(self, io_uring: bool) -> Engine:
         why = "io_uring is turned off"
         if io_uring:
             try:
-                return UringEngine()
+                return UringEngine(self._held.fd)
             except OSError as error:
                 why = f"io_uring is refused ({error.strerror}) or Linux is older than 5.18"
         self._fall_back("threads", why)
-        return ThreadEngine()
+        return ThreadEngine(self._held.fd)
 
     def _free_location(self, address: Address, attempt: int) -> int:
-        if attempt == 0 and not (self._missing and self._folder.file(address, 0) in self._missing):
+        name = name_of(address, 0) if self._missing or self._stubborn else b""
+        if attempt == 0 and name not in self._missing and name not in self._stubborn:
             return 0
         # Counting up would be quadratic for a caller whose digests all start alike.
         return random.randrange(1, 10**9)
@@ -143,7 +194,7 @@ class BlockFiles(SsdStorage):
             flags |= os.O_DIRECT
         elif self._direct:
             self._fall_back("buffered", "the RAM tier is not page-aligned, as O_DIRECT needs")
-        return Transfer(self._folder.file(lease.meta.address, location), flags, lease)
+        return Transfer(name_of(lease.meta.address, location), flags, lease)
 
     async def _move(
         self, move: Callable[[Sequence[Transfer]], Awaitable[None]], transfers: list[Transfer]
@@ -163,18 +214,30 @@ class BlockFiles(SsdStorage):
     async def _write_or_remove(self, transfers: Sequence[Transfer]) -> None:
         await self._engine.write(transfers)
         # An open that refuses O_DIRECT has created the file first.
-        partial = [t.path for t in transfers if t.error and (t.opened or t.error == errno.EINVAL)]
+        partial = [t.name for t in transfers if t.error and (t.opened or t.error == errno.EINVAL)]
         if partial:
             await self._unlink(partial)
 
-    async def _unlink(self, paths: list[bytes]) -> None:
-        for path, error in zip(paths, await self._engine.unlink(paths), strict=True):
+    async def _unlink(self, names: list[bytes]) -> list[int]:
+        errors = await self._engine.unlink(names)
+        for name, error in zip(names, errors, strict=True):
             if error not in (0, errno.ENOENT):
-                self._warn("remove", path, error)
+                self._warn("remove", name, error)
+                if error != errno.EISDIR:
+                    _reserve(self._stubborn, name)
+        return errors
 
-    def _note_unsynced(self, path: bytes) -> None:
+    def _note_written(self, transfer: Transfer) -> None:
+        size = kvb.file_bytes(transfer.lease.meta.size)
+        if transfer.error:
+            self._warn("write", transfer.name, transfer.error)
+            if transfer.error in NO_ROOM:
+                self._refused_bytes = size
+            return
+        if size >= self._refused_bytes:
+            self._refused_bytes = 0
         if self._unsynced is not None and len(self._unsynced) < _MAX_UNSYNCED:
-            self._unsynced.append(path)
+            self._unsynced.append(transfer.name)
         else:
             self._unsynced = None
 
@@ -183,16 +246,27 @@ class BlockFiles(SsdStorage):
             self._fallbacks.append(name)
             logger.warning("SSD fallback '%s' in %s: %s", name, self._folder.path, why)
 
-    def _warn(self, action: str, path: bytes, error: int) -> None:
-        now = time.monotonic()
+    def _warn(self, action: str, name: bytes, error: int) -> None:
+        now = trio.current_time()
         if now >= self._quiet_until.get((action, error), now):
             self._quiet_until[action, error] = now + _WARN_EVERY_SECONDS
             logger.warning(
                 "cannot %s %s: %s (logged at most once a minute)",
                 action,
-                os.fsdecode(path),
+                self._folder.path / os.fsdecode(name),
                 _REASONS.get(error) or os.strerror(error),
             )
+
+
+def _raise_if_the_disk_failed(errors: Sequence[int]) -> None:
+    if errors and all(errors) and _FILE_ERRORS.isdisjoint(errors):
+        raise OSError(errors[0], os.strerror(errors[0]))
+
+
+def _reserve(names: dict[bytes, None], name: bytes) -> None:
+    names[name] = None
+    if len(names) > _MAX_RESERVED_NAMES:
+        del names[next(iter(names))]
 
 
 def _refused_flag(transfer: Transfer) -> int:

@@ -1,28 +1,27 @@
-"""The folder of block files: names, recovery and syncing. All but `Folder.file` may block."""
+"""The folder of block files: their names, and finding and verifying them, which may block."""
 
 import contextlib
-import ctypes
-import errno
 import logging
-import mmap
 import os
 import re
-import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from xxhash import xxh3_64
 
 from kvcached.abc import Address, FormatError, StartupError, StoredBlock
-from kvcached.backends.ssd.engine import FILE_MODE
 from kvcached.errors import NewerFormat
 from kvcached.wire import kvb
 
 logger = logging.getLogger(__name__)
 
 _NAME = re.compile(rb"[0-9a-f]{16}-[0-9]+(?:\.([1-9][0-9]{0,17}))?\.kvb")
-_PROBE = b".kvcached-probe"
 _CHUNK_BYTES = 4 << 20
+
+
+def name_of(address: Address, location: int) -> bytes:
+    suffix = f".{location}" if location else ""
+    return f"{address.digest[:8].hex()}-{address.layer}{suffix}.kvb".encode()
 
 
 class Folder:
@@ -31,38 +30,14 @@ class Folder:
         self._prefix = os.fsencode(self.path) + b"/"
 
     def file(self, address: Address, location: int) -> bytes:
-        suffix = f".{location}" if location else ""
-        return self._prefix + f"{address.digest[:8].hex()}-{address.layer}{suffix}.kvb".encode()
-
-    def takes_direct_io(self) -> bool:
-        """Try O_DIRECT. Raises `StartupError` if nothing can be written here at all."""
-        probe = self._prefix + _PROBE
-        try:
-            fd = os.open(probe, os.O_WRONLY | os.O_CREAT | os.O_DIRECT, FILE_MODE)
-            try:
-                os.write(fd, mmap.mmap(-1, kvb.HEADER_BYTES))
-            finally:
-                os.close(fd)
-        except OSError as error:
-            if error.errno in (errno.EINVAL, errno.EOPNOTSUPP):
-                return False
-            # A full disk can still be read, and eviction may make room.
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                raise StartupError(
-                    f"cannot write in ssd_dir {self.path}: {error.strerror}; "
-                    "fix its permissions or choose another folder"
-                ) from None
-        finally:
-            with contextlib.suppress(OSError):
-                os.unlink(probe)
-        return True
+        return self._prefix + name_of(address, location)
 
     def recover(self, known: Iterable[StoredBlock]) -> Iterator[StoredBlock]:
         vouched = set()  # hashes, which take a third of the paths' memory
         for block in known:
             path = self.file(block.meta.address, block.location)
             try:
-                whole = os.stat(path).st_size == kvb.file_bytes(block.meta.size)
+                whole = os.lstat(path).st_size == kvb.file_bytes(block.meta.size)
             except OSError:
                 continue
             if whole and hash(path) not in vouched:
@@ -114,21 +89,6 @@ class Folder:
             raise FormatError("the block does not match its checksum")
         return block
 
-    def sync(self, files: Iterable[bytes] | None) -> None:
-        """Sync these files, or with None the whole file system, and the folder."""
-        for path in files or ():
-            with contextlib.suppress(FileNotFoundError):  # evicted since
-                fsync(path)
-        if files is None:
-            _sync_file_system(self._prefix)
-        fsync(self._prefix)
-
-    def recreate(self) -> None:
-        # Never its parents: if a mount is gone, the blocks must not fill the disk beneath.
-        with contextlib.suppress(OSError):
-            self.path.mkdir(mode=stat.S_IRWXU)
-            logger.warning("ssd_dir %s was removed; made it again, empty", self.path)
-
     def _identify(self, path: bytes, location: int) -> StoredBlock:
         fd = os.open(path, os.O_RDONLY)
         try:
@@ -161,15 +121,5 @@ def fsync(path: bytes | Path) -> None:
     fd = os.open(path, os.O_RDONLY)
     try:
         os.fsync(fd)
-    finally:
-        os.close(fd)
-
-
-def _sync_file_system(path: bytes) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        if ctypes.CDLL(None, use_errno=True).syncfs(fd):
-            code = ctypes.get_errno()
-            raise OSError(code, os.strerror(code))
     finally:
         os.close(fd)

@@ -23,7 +23,8 @@ _Job = TypeVar("_Job")
 
 
 class ThreadEngine:
-    def __init__(self) -> None:
+    def __init__(self, folder_fd: int) -> None:
+        self._folder_fd = folder_fd
         self._reads = trio.CapacityLimiter(_READ_THREADS)
         self._writes = trio.CapacityLimiter(_WRITE_THREADS)
         self._unlinks = trio.CapacityLimiter(MAX_UNLINKS)
@@ -32,25 +33,41 @@ class ThreadEngine:
         await trio.sleep_forever()
 
     async def read(self, transfers: Sequence[Transfer]) -> None:
-        await _share_out(transfers, _transfer, self._reads)
+        await _share_out(transfers, self._transfer, self._reads)
 
     async def write(self, transfers: Sequence[Transfer]) -> None:
-        await _share_out(transfers, _transfer, self._writes)
+        await _share_out(transfers, self._transfer, self._writes)
 
-    async def unlink(self, paths: Sequence[bytes]) -> list[int]:
-        errors = [0] * len(paths)
+    async def unlink(self, names: Sequence[bytes]) -> list[int]:
+        errors = [0] * len(names)
 
         def unlink(position: int, _header: memoryview) -> None:
             try:
-                os.unlink(paths[position])
+                os.unlink(names[position], dir_fd=self._folder_fd)
             except OSError as error:
                 errors[position] = error.errno or errno.EIO
 
-        await _share_out(range(len(paths)), unlink, self._unlinks)
+        await _share_out(range(len(names)), unlink, self._unlinks)
         return errors
 
     def close(self) -> None:
         pass
+
+    def _transfer(self, transfer: Transfer, header: memoryview) -> None:
+        try:
+            fd = os.open(transfer.name, transfer.flags, FILE_MODE, dir_fd=self._folder_fd)
+            transfer.opened = True
+            try:
+                if transfer.flags & os.O_WRONLY:
+                    header[:] = pack_header(transfer.lease.meta)
+                    result = os.writev(fd, [header, transfer.lease.pages])
+                else:
+                    result = os.readv(fd, [header, transfer.lease.pages])
+            finally:
+                os.close(fd)
+        except OSError as error:
+            result = -(error.errno or errno.EIO)
+        transfer.finish(result, header)
 
 
 async def _share_out(
@@ -77,20 +94,3 @@ async def _share_out(
     async with trio.open_nursery() as nursery:
         for _ in range(min(len(waiting), int(limiter.total_tokens))):
             nursery.start_soon(work)
-
-
-def _transfer(transfer: Transfer, header: memoryview) -> None:
-    try:
-        fd = os.open(transfer.path, transfer.flags, FILE_MODE)
-        transfer.opened = True
-        try:
-            if transfer.flags & os.O_WRONLY:
-                header[:] = pack_header(transfer.lease.meta)
-                result = os.writev(fd, [header, transfer.lease.pages])
-            else:
-                result = os.readv(fd, [header, transfer.lease.pages])
-        finally:
-            os.close(fd)
-    except OSError as error:
-        result = -(error.errno or errno.EIO)
-    transfer.finish(result, header)

@@ -68,7 +68,8 @@ class _Slot:
 class UringEngine:
     """Raises `OSError` where io_uring is refused."""
 
-    def __init__(self) -> None:
+    def __init__(self, folder_fd: int) -> None:
+        self._folder_fd = folder_fd
         # Three steps and two cancellations a slot. A worker each, so a stalled one holds up none.
         self._ring = ring.Ring(entries=5 * _SLOTS, files=_SLOTS, workers=_SLOTS)
         self._reads, self._writes, self._unlinks = _Lane(), _Lane(), _Lane()
@@ -97,18 +98,20 @@ class UringEngine:
     async def write(self, transfers: Sequence[Transfer]) -> None:
         await self._transfer(self._writes, ring.WRITEV, transfers)
 
-    async def unlink(self, paths: Sequence[bytes]) -> list[int]:
-        errors = [0] * len(paths)
+    async def unlink(self, names: Sequence[bytes]) -> list[int]:
+        errors = [0] * len(names)
 
         def start(slot: _Slot, position: int) -> None:
-            slot.set_path(paths[position])
+            slot.set_path(names[position])
             slot.steps_left = 1
-            self._ring.push(slot.tag + _MOVE, ring.UNLINK, ring.ASYNC, ring.AT_FDCWD, slot.path_at)
+            self._ring.push(
+                slot.tag + _MOVE, ring.UNLINK, ring.ASYNC, self._folder_fd, slot.path_at
+            )
 
         def finish(slot: _Slot, position: int) -> None:
             errors[position] = -slot.results[_MOVE]
 
-        await self._perform(self._unlinks, _Call(len(paths), start, finish))
+        await self._perform(self._unlinks, _Call(len(names), start, finish))
         return errors
 
     def close(self) -> None:
@@ -122,13 +125,13 @@ class UringEngine:
             pages, tag, file = transfer.lease.pages, slot.tag, slot.number
             if opcode == ring.WRITEV:
                 slot.header[:] = pack_header(transfer.lease.meta)
-            slot.set_path(transfer.path)
+            slot.set_path(transfer.name)
             _IOVECS.pack_into(
                 slot.arguments, 0, slot.header_at, HEADER_BYTES, address_of(pages), len(pages)
             )
             slot.steps_left = 3
             # Without ASYNC the kernel first tries on this thread, where some file systems block.
-            opening = (ring.AT_FDCWD, slot.path_at, FILE_MODE, transfer.flags, file)
+            opening = (self._folder_fd, slot.path_at, FILE_MODE, transfer.flags, file)
             push(tag + _OPEN, ring.OPEN, ring.ASYNC | ring.LINK, *opening)
             moving = ring.ASYNC | ring.FIXED_FILE | ring.HARD_LINK
             push(tag + _MOVE, opcode, moving, file, slot.iovecs_at, 2)

@@ -15,7 +15,7 @@ from prometheus_client.registry import Collector
 from kvcached.block import Tier
 from kvcached.core.usage import BOUNDS_SECONDS, Usage
 from kvcached.services.tiers import TierManager
-from kvcached.stats import Stats
+from kvcached.stats import SsdState, Stats
 
 _PREFIX = "cgn_kvcached_"
 
@@ -32,6 +32,7 @@ _GAUGES: list[tuple[str, str, _Source]] = [
     ("pinned_bytes", "RAM that clients have pinned.", "pinned_bytes"),
     ("retained_bytes", "SSD bytes under retention.", "retained_bytes"),
     ("retain_capacity_bytes", "The cap on retention.", "retain_cap_bytes"),
+    ("ssd_blocks_set_aside", "Blocks that wait for the SSD to return.", "ssd_blocks_set_aside"),
     ("clients", "Connected clients.", "clients"),
     ("peers", "Known peers.", ("state", {"answering": "peers", "silent": "silent_peers"})),
     ("directory_entries", "Peers' blocks that this node knows of.", "directory_entries"),
@@ -65,6 +66,8 @@ _COUNTERS: list[tuple[str, str, _Source]] = [
         "Blocks that the SSD failed to read or write.",
         ("operation", {"read": "read_failures", "write": "write_failures"}),
     ),
+    ("ssd_outages", "Times that the SSD was taken out of service.", "ssd_outages"),
+    ("index_rebuilds", "Times that the index failed and was rebuilt.", "index_rebuilds"),
     (
         "quic_pulls",
         "Blocks asked of peers, over any transport.",
@@ -95,6 +98,13 @@ class _Collector(Collector):
             yield _family(GaugeMetricFamily, stats, *row)
         for row in _COUNTERS:
             yield _family(CounterMetricFamily, stats, *row)
+        states = GaugeMetricFamily(f"{_PREFIX}ssd_state", "1 for the SSD's.", labels=["state"])
+        for state in SsdState:
+            states.add_metric([state.value], int(state == stats.ssd_state))
+        yield states
+        yield GaugeMetricFamily(
+            f"{_PREFIX}index_failed", "1 until it is rebuilt.", int(bool(stats.index_trouble))
+        )
         fallbacks = GaugeMetricFamily(
             f"{_PREFIX}fallback", "1 for each slower path in force.", labels=["name"]
         )

@@ -36,6 +36,7 @@ class Departure:
     is_cleared: bool
     may_be_expired: bool
     ssd_may_be_full: bool
+    may_be_set_aside: bool
 
 
 class Ledger:
@@ -122,6 +123,7 @@ class Ledger:
                     is_cleared=store.catalog.checksums[entry] != checksum(self.payload(block)),
                     may_be_expired=self.may_be_expired(block),
                     ssd_may_be_full=needed > 0.95 * store.limits.ssd_bytes,
+                    may_be_set_aside=lost == IN_SSD and self._node.is_ssd_away,
                 )
             )
         if after & ~before & IN_RAM:  # a promotion is a use, however long after its read it lands
@@ -165,7 +167,7 @@ class Ledger:
         assert node.store.arena.pinned_bytes == sum(pinned.values()), "a pin leaked"
         slots = {catalog.pages[catalog.find(*b.address)]: padded(b.size) for b in in_ram} | pinned
         assert stats.ram_used_bytes == sum(slots.values()), "RAM's use is not that of its blocks"
-        if node.config.ssd_bytes:
+        if node.config.ssd_bytes and not node.is_ssd_away:
             copies = sorted(address for address, _ in disk.copies)
             assert copies == sorted(b.address for b in on_ssd), "the disk holds other blocks"
 
@@ -174,7 +176,7 @@ class Ledger:
         departures, self.departures, self._counted = self.departures, [], now
 
         def check_counted(count: int, gone: list[Departure], what: str) -> None:
-            owed = [departure.block for departure in gone if not departure.is_cleared]
+            owed = [each.block for each in gone if not (each.is_cleared or each.may_be_set_aside)]
             assert len(owed) <= count <= len(gone), f"{owed} {what}, but {count} were counted"
 
         dropped = [gone for gone in departures if gone.tier == IN_RAM and gone.was_last_copy]

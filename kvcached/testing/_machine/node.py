@@ -80,6 +80,11 @@ class Node:
         """Whether no call is waiting for the disk."""
         return not self.disk.calls_waiting
 
+    @property
+    def is_ssd_away(self) -> bool:
+        """Whether the SSD's blocks may be set aside."""
+        return bool(self.tiers.health and not self.tiers.health.is_writable)
+
     async def start(self, config: Config) -> None:
         self.config = config
         self._scope, self._stopped = trio.CancelScope(), trio.Event()

@@ -272,7 +272,7 @@ class EvictionMachine(RuleBasedStateMachine):
                 assert offered == self._ledger.leaves(tier), "the candidates are not the leaves"
 
     def _is_quick(self) -> bool:
-        return self._disk.is_healthy and self._node.is_at_rest
+        return self._disk.is_healthy and self._node.is_at_rest and not self._node.is_ssd_away
 
     def _pick(self, tiers: int, pick: int) -> Block | None:
         held = sorted(self._ledger.held_in(tiers), key=lambda block: block.address)

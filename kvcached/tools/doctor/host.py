@@ -13,12 +13,13 @@ from typing import Any
 
 from kvcached import accel
 from kvcached.backends.ram import available_memory
-from kvcached.backends.ssd.uring import UringEngine
+from kvcached.backends.ssd.ring import Ring
 from kvcached.block import PAGE_BYTES
 from kvcached.config import Config
 from kvcached.config.machine import machine_warnings
 from kvcached.libc import memory_file
 from kvcached.services.local.server import MAX_CONNECTIONS
+from kvcached.stats import SsdState
 from kvcached.tools.doctor.finding import Finding
 from kvcached.tools.units import duration, size
 
@@ -38,6 +39,18 @@ def daemon(status: dict[str, Any] | str) -> Iterator[Finding]:
     if stats["fallbacks"]:
         detail = f"it runs on fallbacks: {', '.join(stats['fallbacks'])}"
         yield Finding("warn", detail, "its log gives the cause of each at start-up")
+    if stats["ssd_state"] == SsdState.OUT_OF_SERVICE:
+        fix = "mend the disk or kv.ssd_dir; the daemon takes it back by itself within 30 s"
+        yield Finding("fail", f"the SSD is out of service: {stats['ssd_trouble']}", fix)
+    elif stats["ssd_state"] == SsdState.FULL:
+        fix = "free some room on its file system, or lower kv.ssd_gib"
+        yield Finding("warn", f"the SSD is full: {stats['ssd_trouble']}", fix)
+    elif stats["ssd_outages"]:
+        fix = "its log gives each cause; check the disk's health"
+        yield Finding("warn", f"outages of the SSD so far: {stats['ssd_outages']}", fix)
+    if stats["index_trouble"]:
+        fix = "mend kv.index_dir or free room there; the daemon then rebuilds the index by itself"
+        yield Finding("fail", f"the index has failed, so flush does: {stats['index_trouble']}", fix)
     if failures := stats["write_failures"] + stats["read_failures"]:
         fix = "see its log, check the disk's free space and health, and run `kvcached fsck`"
         yield Finding("warn", f"{failures} reads or writes of the SSD have failed", fix)
@@ -60,7 +73,7 @@ def io_uring(config: Config) -> Iterator[Finding]:
         yield unused
         return
     try:
-        UringEngine().close()
+        Ring(entries=1, files=1, workers=1).close()
     except OSError as error:
         fix = (
             "run Linux 5.18 or later, `sysctl kernel.io_uring_disabled=0`, and allow "

@@ -20,6 +20,8 @@ const ratio = (part, whole) => (whole ? part / whole : null);
 const shown = (value, format) => (value == null ? "–" : format(value));
 const readHits = (stats) => stats.ram_hits + stats.ssd_hits + stats.remote_hits;
 
+const ssdState = (stats) => stats.ssd_state.replaceAll("_", " ");
+
 const reads = (stats) => [readHits(stats), stats.read_misses];
 const matches = (stats) => [stats.match_hits, stats.match_misses];
 
@@ -122,13 +124,17 @@ function drawHeadline({ stats }) {
       TIERS.map(([name, field]) => `${name} ${count(stats[`${field}_hits`])}`).join(", ")),
     figure("Tokens saved", count(stats.tokens_saved), "read instead of prefilled"),
     tier("RAM", "ram", stats.warm_blocks),
-    tier("SSD", "ssd", stats.cold_blocks),
+    ["out_of_service", "returning"].includes(stats.ssd_state)
+      ? figure("SSD", ssdState(stats), `${count(stats.ssd_blocks_set_aside)} blocks set aside`)
+      : tier("SSD", "ssd", stats.cold_blocks),
   ];
 }
 
 function noticesOf({ stats }) {
   const failures = stats.read_failures + stats.write_failures;
   return [
+    stats.ssd_trouble && `The SSD is ${ssdState(stats)}: ${stats.ssd_trouble}`,
+    stats.index_trouble && `The index has failed, and will be rebuilt: ${stats.index_trouble}`,
     stats.fallbacks.length && `Slower paths are in force: ${stats.fallbacks.join(", ")}. Run kvcached doctor.`,
     stats.checksum_failures && `${count(stats.checksum_failures)} damaged blocks were caught and not served.`,
     failures && `The SSD failed for ${count(failures)} blocks: see the log.`,

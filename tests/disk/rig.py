@@ -1,0 +1,106 @@
+"""The real tier manager around a `FaultyDisk`, with no thread, so that it keeps to a mock clock."""
+
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import trio
+
+from kvcached import Scope
+from kvcached.abc import Address, IndexSettings, Use, checksum
+from kvcached.backends.memory_index import MemoryIndex
+from kvcached.core.admission import HELD, Put
+from kvcached.core.lru import LruPolicy
+from kvcached.core.store import Limits, Store
+from kvcached.services.layers import running
+from kvcached.services.marks_file import MarksFile
+from kvcached.services.retention_log import RetentionLog
+from kvcached.services.tiers import TierManager
+from kvcached.testing import FaultyDisk
+
+BLOCK_BYTES = 4096
+RAM_BLOCKS = 256
+
+
+class FaultyIndex(MemoryIndex):
+    error = None
+    stall = None
+
+    async def apply(self, changes):
+        if self.stall is not None:
+            await self.stall.wait()
+        if self.error:
+            raise self.error
+        await super().apply(changes)
+
+
+class KeptLog(RetentionLog):
+    async def _write(self, write, content, records):
+        await trio.lowlevel.checkpoint()
+        self._records, self.is_in_use = records, True
+
+
+class Rig:
+    def __init__(self):
+        self.disk, self.index = FaultyDisk(), FaultyIndex(IndexSettings(Path()))
+        self.store = Store(Limits(RAM_BLOCKS * BLOCK_BYTES, 64 << 20, gpu_blocks=1), LruPolicy)
+        self.tiers = TierManager(
+            self.store,
+            self.disk,
+            self.index,
+            MarksFile([]),
+            watermark=0.5,
+            evict_interval_seconds=1,
+            retention_log=KeptLog(Path("/nonexistent")),
+            retain_bytes=1 << 20,
+        )
+        self.stats = self.tiers.stats
+
+    def put(self, model, count=8, fill=b"x"):
+        scope, now = Scope(model=model, dtype="uint8", block_size=1), trio.current_time()
+        put = Put(scope, scope.digests(range(count)), [BLOCK_BYTES] * count, self.tiers.stamp())
+        slots = self.tiers.admission.reserve(put, now)
+        for slot in slots:
+            if slot != HELD:
+                self.store.arena.view(slot)[:] = fill * BLOCK_BYTES
+        sums = [checksum(fill * BLOCK_BYTES)] * len(slots)
+        assert self.tiers.admission.commit(put, slots, sums, now) == count
+        return [Address(digest) for digest in put.digests]
+
+    async def put_cold(self, model, count=8):
+        """Leave a chain on the SSD only."""
+        addresses = self.put(model, count)
+        await self.tiers.flush(5)
+        for block in reversed(self.tiers.reader.match(addresses)):
+            self.store.evict_from_ram(block, trio.current_time())
+        return addresses
+
+    def match(self, addresses):
+        return len(self.tiers.reader.match(addresses))
+
+    async def read(self, addresses, seconds=4):
+        """The first byte of each block, or None."""
+        found, deadline = [], trio.current_time() + seconds
+        while len(found) < len(addresses):
+            rest = addresses[len(found) :]
+            pins = await self.tiers.reader.pin(rest, deadline=deadline, past_misses=True)
+            found += [pin and bytes(self.store.arena.view(pin.slot)[:1]) for pin in pins]
+            run = [pin.block for pin in pins if pin]
+            self.store.record_use(Use.GET, run, 0, trio.current_time())
+            self.tiers.reader.unpin(pins)
+        return found
+
+    async def await_state(self, state, within):
+        with trio.fail_after(within):
+            while self.stats().ssd_state != state:
+                await trio.sleep(0.01)
+        await trio.sleep(0.01)
+
+
+@asynccontextmanager
+async def started():
+    rig = Rig()
+    async with running(rig.tiers.run), running(rig.tiers.evictor.run):
+        try:
+            yield rig
+        finally:
+            rig.disk.mend()
