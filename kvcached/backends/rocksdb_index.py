@@ -156,21 +156,28 @@ class RocksIndex(Index):
         self._require_open()
         deadline = time.monotonic() + _STALL_SECONDS
         while True:
-            batch = WriteBatch(raw_mode=True)
-            batch.set_default_column_family(self._handles[0].get_column_family_handle(_FAMILY))
-            for address, record in changes:
-                if record is None:
-                    batch.delete(address)
-                else:
-                    batch.put(address, record)
             # If the file system is frozen or its journal is stuck, wait here, without the GIL.
             os.utime(self._path)
-            try:
-                return self._handles[0].write(batch, self._never_stall)
-            except Exception as error:
-                if "Write stall" not in str(error) or time.monotonic() > deadline:
-                    raise OSError(errno.EIO, f"cannot write the index: {error}") from None
+            if not (refusal := self._try_to_write(changes)):
+                return
+            if "Write stall" not in refusal or time.monotonic() > deadline:
+                raise OSError(errno.EIO, f"cannot write the index: {refusal}")
             time.sleep(_STALL_POLL_SECONDS)
+
+    def _try_to_write(self, changes: Sequence[tuple[bytes, bytes | None]]) -> str:
+        """It raises nothing: a traceback would keep the batch, and with it the database's lock."""
+        batch = WriteBatch(raw_mode=True)
+        batch.set_default_column_family(self._handles[0].get_column_family_handle(_FAMILY))
+        for address, record in changes:
+            if record is None:
+                batch.delete(address)
+            else:
+                batch.put(address, record)
+        try:
+            self._handles[0].write(batch, self._never_stall)
+        except Exception as error:
+            return str(error)
+        return ""
 
     def _sync_logs(self) -> None:
         self._require_open()

@@ -53,6 +53,7 @@ class Indexer:
         self._rebuilds = 0
         self._is_overlooking = False
         self.progress_at = -math.inf
+        self.on_rebuilt: Callable[[], None] = lambda: None
 
     async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         self._store.listeners.append(self._notice_change)
@@ -136,6 +137,7 @@ class Indexer:
             logger.info("rebuilt the index, with %d blocks", self._store.ssd_blocks)
             self._trouble = ""
             self._rebuilds += 1
+            self.on_rebuilt()
         return None
 
     async def _start_afresh(self) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 import trio
 
@@ -25,13 +25,13 @@ class Outages:
         health: SsdHealth,
         shelf: Shelf,
         saver: Saver,
-        after_return: Callable[[], Awaitable[None]],
+        on_return: Callable[[], None],
     ) -> None:
         self._store = store
         self._health = health
         self._shelf = shelf
         self._saver = saver
-        self._after_return = after_return
+        self._on_return = on_return
         self._losses = 0
 
     async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
@@ -73,7 +73,7 @@ class Outages:
         if health.is_readable:
             logger.info("the SSD is back in service, with %d blocks", store.ssd_blocks)
             health.resume()
-            await self._after_return()
+            self._on_return()
 
     def _forget(self, block: int) -> None:
         self._store.remove_from_ssd(block, trio.current_time())

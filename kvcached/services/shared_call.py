@@ -31,7 +31,8 @@ class SharedCall:
     def request(self) -> None:
         self._wanted.set()
 
-    async def run(self) -> None:
+    async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        task_status.started()
         while True:
             await self._wanted.wait()
             outcome, self._next, self._wanted = self._next, _Outcome(), trio.Event()

@@ -26,6 +26,7 @@ from kvcached.services.restore import restore
 from kvcached.services.retention import Retention
 from kvcached.services.retention_log import RetentionLog
 from kvcached.services.saver import Saver
+from kvcached.services.shared_call import SharedCall
 from kvcached.services.shelf import Shelf
 from kvcached.services.sweep import sweep
 from kvcached.stats import Stats
@@ -63,7 +64,9 @@ class TierManager:
         self.usage = Usage(store)
         self.reporters: list[Callable[[Stats], None]] = [self.usage.report, self.indexer.report]
         """Other services add what they know to the stats here."""
-        self._services: list[Service] = [self.indexer.run]
+        rewriting = SharedCall(self._rewrite_small_files)
+        self.indexer.on_rebuilt = rewriting.request
+        self._services: list[Service] = [self.indexer.run, rewriting.run]
         self.health: SsdHealth | None = None
         self.saver: Saver | None = None
         self.loader: Loader | None = None
@@ -75,7 +78,7 @@ class TierManager:
             self.saver = Saver(store, health)
             self.loader = Loader(store, self.admission, health, shelf)
             self.flusher = Flusher(store, health, self.saver, self.indexer)
-            outages = Outages(store, health, shelf, self.saver, self._after_outage)
+            outages = Outages(store, health, shelf, self.saver, rewriting.request)
             self._services += [ssd.run, health.run, self.saver.run, self.loader.run, outages.run]
             self.reporters += [health.report, outages.report]
             if retention_log:
@@ -185,7 +188,8 @@ class TierManager:
         if self.saver:
             await self.saver.await_deletions(_DRAIN_SECONDS)
 
-    async def _after_outage(self) -> None:
+    async def _rewrite_small_files(self) -> None:
+        """A folder that is back may be new, or may have missed a change."""
         if self.store.marks.marks and (failure := await self._save_marks()):
             logger.warning("cannot save the clear marks: %s", failure)
         if self.retention:

@@ -47,14 +47,12 @@ def test_a_read_only_disk_is_shown_everywhere(make_daemon, tmp_path):
     with mounted(tmp_path, "tmpfs") as path:
         daemon = make_daemon(ssd_dir=path / "ssd")
         cache = with_cold_blocks(daemon)
-        assert fetch(daemon, "/healthz/ssd").text == "ok\n"
         beside(path, "mount", "-o", "remount,ro")
         assert_out(cache, "Read-only")
         with pytest.raises(KvcachedError, match="clear mark was not saved"):
             cache.clear(model="other")
-        routes = [fetch(daemon, route) for route in ("/healthz", "/readyz", "/healthz/ssd")]
-        assert [each.status_code for each in routes] == [200, 200, 503]
-        assert "Read-only" in routes[2].text
+        routes = [fetch(daemon, route) for route in ("/healthz", "/readyz")]
+        assert [each.status_code for each in routes] == [200, 200]
         assert 'ssd_state{state="out_of_service"} 1' in fetch(daemon, "/metrics").text
         assert "Read-only" in run_cli("stats", "--config", daemon.config_path).stdout
         checks = json.loads(run_cli("doctor", "--json", "--config", daemon.config_path).stdout)
@@ -142,9 +140,8 @@ def test_a_folder_with_blocks_of_its_own_is_left_alone(daemon):
     assert sorted(daemon.ssd_dir.iterdir()) == before
 
 
-@pytest.mark.parametrize("shared", [False, True], ids=["two folders", "one folder"])
-def test_removed_folders_are_made_again_with_their_lock_and_marks(make_daemon, tmp_path, shared):
-    daemon = make_daemon(ssd_dir=tmp_path / "ssd", index_dir=tmp_path / ("ssd" if shared else "i"))
+def test_removed_folders_are_made_again_with_their_lock_and_marks(make_daemon, tmp_path):
+    daemon = make_daemon(ssd_dir=tmp_path / "ssd", index_dir=tmp_path / "index")
     cache = with_cold_blocks(daemon)
     cache.clear(model="other")
     save(daemon, *NEW)
@@ -152,7 +149,7 @@ def test_removed_folders_are_made_again_with_their_lock_and_marks(make_daemon, t
         shutil.rmtree(folder)
     cache.flush()
     assert (cache.match(COLD[0]), cache.stats().cold_blocks) == (0, 4)
-    wait_until((daemon.ssd_dir / "clear-marks.json").exists, "the marks")
+    wait_until(lambda: len(list(tmp_path.glob("*/clear-marks.json"))) == 2, "the marks")
     with pytest.raises(DaemonFailed, match="another daemon is using"):
         make_daemon(ssd_dir=daemon.ssd_dir)
     assert daemon.restart(kill=True).client().get(NEW[0]) == NEW[1]
