@@ -30,7 +30,10 @@ class Connection:
     def __init__(self, path: Path, deadline: float) -> None:
         self._path = path
         self._parser = local.Parser(local.REPLIES)
-        self._socket = socket.socket(socket.AF_UNIX)
+        try:
+            self._socket = socket.socket(socket.AF_UNIX)
+        except OSError as error:  # The process is out of descriptors.
+            raise self._broken(error) from None
         try:
             self._limit(deadline)
             self._socket.connect(str(path))

@@ -107,10 +107,16 @@ class Link:
         failures = []
         for uds in [self._uds] if self._uds else uds_candidates():
             try:
-                return Session(Path(f"{uds}{local.SOCKET_SUFFIX}"), self.timeout, deadline)
+                path = Path(f"{uds}{local.SOCKET_SUFFIX}")
+                return Session(path, self.timeout, deadline, self._forget)
             except Unavailable as error:
                 failures.append(str(error))
         raise Unavailable("; ".join(failures))
+
+    def _forget(self, session: Session) -> None:
+        with self._changing:
+            if self.latest is session:
+                self.latest = None
 
     def _start_afresh(self) -> None:
         session, self.latest = self.latest, None

@@ -7,6 +7,7 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from queue import Empty
 
 from kvcached.client.connection import Broken, Connection, Reply, expected
 from kvcached.client.mapping import Mapping
@@ -18,6 +19,7 @@ MAX_CONNECTIONS = 32
 THREAD_NAME = "kvcached-client"
 _REPORT_DELAY_SECONDS = 0.02
 _PARTING_SECONDS = 0.1
+_IDLE_SECONDS = 0.5
 
 
 class Lock:
@@ -52,7 +54,10 @@ os.register_at_fork(after_in_child=_close_inherited_locks)
 
 
 class Session:
-    def __init__(self, path: Path, timeout: float, deadline: float) -> None:
+    def __init__(
+        self, path: Path, timeout: float, deadline: float, on_end: Callable[["Session"], None]
+    ) -> None:
+        """A background thread calls `on_end` once the session has closed or its daemon has died."""
         self.path = path
         self.timeout = timeout
         first = Connection(path, deadline)
@@ -73,8 +78,12 @@ class Session:
         # Held from draining the outbox to owning a connection, so that a thread's reports always
         # reach the daemon before its next request.
         self._posting = threading.Lock()
-        for job in (self._send_reports, lambda: self.mapping.prefault(self._closed)):
-            threading.Thread(target=job, name=THREAD_NAME, daemon=True).start()
+        try:
+            for job in (lambda: self._attend(on_end), lambda: self.mapping.prefault(self._closed)):
+                threading.Thread(target=job, name=THREAD_NAME, daemon=True).start()
+        except RuntimeError as error:
+            self.close()
+            raise Unavailable(f"cannot start the kvcached client's threads: {error}") from None
 
     def hold(self) -> Lock:
         """Take this before asking for a ticket, and keep it while using that ticket's slots."""
@@ -193,9 +202,19 @@ class Session:
             raise
         return connection
 
+    def _attend(self, on_end: Callable[["Session"], None]) -> None:
+        self._send_reports()
+        on_end(self)
+
     def _send_reports(self) -> None:
         while self.is_open:
-            self.outbox.wakeups.get()
+            try:
+                self.outbox.wakeups.get(timeout=_IDLE_SECONDS)
+            except Empty:
+                # An idle engine must not keep a dead daemon's arena, or its leases in a warm one.
+                if not self.mapping.is_current():
+                    self.close()
+                continue
             if not self._closed.wait(_REPORT_DELAY_SECONDS):
                 self.post(self.timeout)
                 if self.outbox.is_waiting and self.outbox.wakeups.empty():
