@@ -16,6 +16,7 @@ from kvcached.core.room import Room
 from kvcached.core.series import Series
 from kvcached.core.store import Store
 from kvcached.errors import InvalidRequest
+from kvcached.wire.legacy import LEGACY_SCOPE
 from kvcached.wire.local import HELD as HELD
 from kvcached.wire.table import STORED
 
@@ -54,13 +55,13 @@ class Admission:
     ) -> list[int]:
         """A pinned slot or `HELD` for each leading block that has room.
 
-        Pass them to `commit` or `abort`. Raises `InvalidRequest` before it changes anything.
+        Pass them to `commit` or `abort`. Raises `InvalidRequest` before it takes any room.
         `earlier` is the piece before this one, if that is reserved and not yet committed.
         The last slot is the one that reaches `max_bytes`.
         """
         store = self._store
         self._check(put)
-        held = self._find_held(put, store.catalog.known_positions(put.digests))
+        held = self._find_held(put, store.catalog.known_positions(put.digests), now)
         if store.marks.refuses(put.scope.model, put.first_put_ns):
             return []
         put.series.has_pieces = earlier is not None
@@ -95,7 +96,8 @@ class Admission:
             return 0
         digests = put.digests[: len(slots)]
         known = store.catalog.known_positions(digests)
-        self._find_held(put, known)  # Another put may have taken an address since the reservation.
+        # Another put may have taken an address since the reservation.
+        self._find_held(put, known, now)
         self.on_growth()
         when = put.series.use_time(now)
         # Blocks after the last one that the catalog knows go in together, which is far quicker.
@@ -212,11 +214,33 @@ class Admission:
         ):
             raise InvalidRequest("one digest appears twice in a put, with different sizes")
 
-    def _find_held(self, put: Put, known: list[int]) -> list[int]:
+    def _find_held(self, put: Put, known: list[int], now: float) -> list[int]:
         held = [0] * len(put.digests)
         for at in known:
-            held[at] = self.find_same(put.digests[at], put.layer, put.layers, put.sizes[at])
+            held[at] = self.make_way(put, at, now)
         return held
+
+    def make_way(self, put: Put, position: int, now: float) -> int:
+        """`find_same` for one block of a put, to which layers from release 0.3.1 give way.
+
+        That release cuts a block into its layers, so their shape proves nothing.
+        """
+        store, catalog, digest = self._store, self._store.catalog, put.digests[position]
+        shape = digest, put.layer, put.layers, put.sizes[position]
+        try:
+            return self.find_same(*shape)
+        except InvalidRequest:
+            if put.scope == LEGACY_SCOPE:
+                raise
+        for entry in catalog.entries_of(digest):
+            is_covered = 0 <= catalog.first_layers[entry] - put.layer < put.layers
+            if (
+                is_covered
+                and catalog.tiers[entry] & STORED
+                and catalog.scope(entry) == LEGACY_SCOPE
+            ):
+                store.remove(entry, now)
+        return self.find_same(*shape)
 
     def find_same(self, digest: bytes, layer: int, layers: int, size: int) -> int:
         """The stored block of exactly this shape, or 0. Raises if another one is in its way."""

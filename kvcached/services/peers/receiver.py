@@ -40,7 +40,7 @@ class Receiver:
         if store.marks.refuses(meta.scope.model, meta.first_put_ns):
             return Outcome.CLEARED
         try:
-            is_held = admission.find_same(*meta.address, meta.layers, meta.size)
+            is_held = admission.make_way(Put.of(meta), 0, now)
         except InvalidRequest:
             return Outcome.CONFLICT
         # Stalled senders keep their room for a while, and must leave some for local puts.
