@@ -320,3 +320,32 @@ def test_a_damaged_block_shortens_the_prefix(connect, make_daemon):
     cache = connect(model, daemon.uds).restore(PROMPT)
     assert cache.get_seq_length() == 48
     assert torch.equal(model.generate(PROMPT, cache=cache, **GREEDY), expected)
+
+
+@pytest.mark.parametrize(
+    ("move", "rows"),
+    [("reorder_cache", [1, 0]), ("batch_select_indices", [1, 0]), ("batch_select_indices", [1])],
+)
+def test_rows_that_moved_are_saved_under_their_own_prompts(connect, move, rows):
+    model, batch = tiny_model(), torch.tensor([tokens(100), tokens(100, seed=1)])
+    prefixes = connect(model)
+    cache = prefixes.restore(batch, torch.ones_like(batch))
+    model(batch, cache=cache)
+    keys = cache.layers[0].keys
+    getattr(cache, move)(torch.tensor(rows))
+    assert prefixes.save(cache) == 96 * len(rows)
+    for row in rows:
+        again = prefixes.restore(batch[row : row + 1])
+        assert torch.equal(again.layers[0].keys[0], keys[row, :, :96])
+
+
+def test_a_change_to_a_live_model_s_configuration_misses(connect):
+    model = tiny_model("mistral", sliding_window=48)
+    prefixes = connect(model)
+    prefixes.generate(PROMPT, **GREEDY)
+    model.config.sliding_window = 16
+    assert restored(prefixes) == 0
+    model.config.sliding_window = 48
+    assert restored(prefixes) == 96
+    model.set_attn_implementation("eager")
+    assert restored(prefixes) == 0

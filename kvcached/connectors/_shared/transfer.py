@@ -68,8 +68,8 @@ def save(
         previous = digests[done - 1] if done else parent
         memory.prepare(client, fence)
         with client.reserve(scope, batch, sizes, layers=layers, parent=previous) as room:
-            new = {pages[done + i]: b for i, b in enumerate(room.buffers) if b is not None}
-            memory.read(list(new), list(new.values()))
+            new = {done + i: b for i, b in enumerate(room.buffers) if b is not None}
+            memory.read([pages[position] for position in new], list(new.values()))
             return room.commit() if intact() else 0
 
     while done < len(digests) and intact():

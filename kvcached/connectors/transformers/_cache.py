@@ -66,8 +66,23 @@ class RestoredCache(DynamicCache):  # type: ignore[misc]
         return super().update(key_states, value_states, layer_idx, *a, **k)
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
-        self.rows_moved = True
+        self._follow(beam_idx)
         super().reorder_cache(beam_idx)
+
+    def batch_select_indices(self, indices: torch.Tensor) -> None:
+        self._follow(indices)
+        super().batch_select_indices(indices)
+
+    def prompt_of_each_row(self) -> torch.Tensor:
+        """`generate` repeats each prompt for its beams or samples."""
+        rows = self.layers[0].keys.shape[0]
+        return self.prompt.repeat_interleave(rows // len(self.prompt), dim=0)
+
+    def _follow(self, rows: torch.Tensor) -> None:
+        """A row that moves takes its prompt along, or it would be saved under another's."""
+        if self.get_seq_length():
+            self.rows_moved = True
+            self.prompt = self.prompt_of_each_row()[torch.as_tensor(rows).cpu()]
 
     def _show(
         self, layer: int, keys: torch.Tensor, values: torch.Tensor, tokens: int

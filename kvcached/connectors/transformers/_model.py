@@ -64,7 +64,7 @@ def describe(model: Any, block_size: int, salt: str | None) -> Description:
 
 
 def stamp(model: Any) -> object:
-    """Cheap, and changes when the model is moved, trained, cast or given another adapter."""
+    """Cheap, and changes when the model is moved, trained, cast, reconfigured or adapted."""
     tensors = [*model.parameters(), *model.buffers()]
     places = [(t.data_ptr(), t.dtype, 0 if t.is_inference() else t._version) for t in tensors]
     # Writes through `.data` leave the version alone.
@@ -76,7 +76,8 @@ def stamp(model: Any) -> object:
             dense = sample.clone(memory_format=torch.contiguous_format)
             samples.setdefault(tensor.device, []).append(dense.view(torch.uint8))
     values = [_bytes(torch.cat(group)).tobytes() for group in samples.values()]
-    return places, values, repr(_adapter_switches(model)), _autocast(model)
+    config = config_fingerprint(model.config), model.config._attn_implementation
+    return places, values, config, repr(_adapter_switches(model)), _autocast(model)
 
 
 def is_random(model: Any) -> bool:

@@ -120,9 +120,7 @@ class PrefixCache:
         """
         if not isinstance(cache, RestoredCache) or not cache.get_seq_length():
             return 0
-        rows, length = cache.layers[0].keys.shape[0], cache.prompt.shape[1]
-        copies = rows // len(cache.prompt)
-        tokens = cache.prompt.repeat_interleave(copies, dim=0)
+        tokens, length = cache.prompt_of_each_row(), cache.prompt.shape[1]
         # Beam search returns sequences in another order than its cache's rows.
         if sequences is not None and not cache.rows_moved:
             if not torch.equal(sequences[:, :length].cpu(), tokens):
@@ -133,8 +131,8 @@ class PrefixCache:
         if not self._link.up or cache.description.stamp != stamp(self._model):
             return 0
         tokens = tokens[:, : cache.get_seq_length()]
-        distinct = range(0, len(tokens), copies if tokens.shape[1] <= length else 1)
-        return sum(self._save_row(cache, row, tokens[row]) for row in distinct)
+        distinct = {each.numpy().tobytes(): row for row, each in enumerate(tokens)}
+        return sum(self._save_row(cache, row, tokens[row]) for row in distinct.values())
 
     def close(self) -> None:
         transfer.close(self._link)
