@@ -3,11 +3,14 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 
-from kvcached import Scope, Unavailable
+from kvcached import InvalidRequest, Scope, Unavailable
+from kvcached.connectors import Unsupported
 from kvcached.connectors._shared import cuda, transfer
+from kvcached.connectors._shared.engine import Engine
 from kvcached.connectors._shared.identity import files_fingerprint
 from kvcached.connectors._shared.link import Link
 from kvcached.connectors._shared.prefill import PrefillRate
+from kvcached.connectors._shared.settings import SchedulerSettings, StorageSettings
 from tests.support import wait_until
 
 SCOPE = Scope(model="test", dtype="bfloat16", block_size=1)
@@ -126,3 +129,41 @@ def test_the_prefill_rate_ignores_short_runs_and_can_be_off():
         rate.observe(1000, 0.5)
         rate.observe(1, 0.5)
     assert (on.tokens_per_sec, off.tokens_per_sec) == (2000, None)
+
+
+def test_a_page_that_is_saved_twice_fills_both_blocks(link, daemon):
+    layers, digests = LAYOUTS["separate"](), SCOPE.digests([1, 2])
+    assert save(link, layers, digests, [5, 5]) == 2
+    expected = b"".join(layer[5].numpy().tobytes() for layer in layers)
+    assert daemon.client().get(digests) == [expected] * 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "given", "message"),
+    [
+        (SchedulerSettings, {"socket": "/run/kv.sock"}, "extra has .*'socket'.*uds"),
+        (SchedulerSettings, {"skip_slow_loads": "no"}, "true or false"),
+        (SchedulerSettings, {"revision": 3}, "text"),
+        (StorageSettings, {"revision": ""}, "text"),
+        (StorageSettings, {"prefill_tokens_per_sec": 0}, "positive"),
+        (StorageSettings, {"skip_slow_loads": True}, "unknown key.*prefill_tokens_per_sec"),
+    ],
+)
+def test_wrong_settings_say_what_is_allowed(kind, given, message):
+    with pytest.raises(InvalidRequest, match=message):
+        kind.parse(given, "extra")
+
+
+def test_an_engine_that_lacks_a_name_is_told_which_release_fits():
+    engine = Engine("Torch", "torch", "2.14")
+    engine.require([("torch", "Tensor.view")])
+    with pytest.raises(Unsupported, match=r"Torch 2.* no torch\.Tensor\.gone.*Install Torch 2\.14"):
+        engine.require([("torch", "Tensor.gone")])
+
+    @engine.expecting_tested_interface()
+    def read(name):
+        return getattr(torch, name)
+
+    assert read("Tensor") is torch.Tensor
+    with pytest.raises(Unsupported, match=r"does not fit.*gone.*Install Torch 2\.14"):
+        read("gone")

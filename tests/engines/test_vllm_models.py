@@ -3,10 +3,8 @@
 import pytest
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
-from kvcached import InvalidRequest
 from kvcached.connectors import Unsupported
 from kvcached.connectors.vllm import _fit
-from kvcached.connectors.vllm._settings import Settings
 from tests.connectors.models import LATENT_ATTENTION, MIXED_WINDOWS, tokens
 from tests.engines.vllm_engine import running_engine
 
@@ -50,18 +48,5 @@ def test_the_rest_are_refused_by_name(model_folder, daemon, kind, changes, name)
 
 def test_a_version_whose_interface_does_not_fit_is_told_so(monkeypatch):
     monkeypatch.delattr(KVConnectorBase_V1, "handle_preemptions")
-    with pytest.raises(Unsupported, match=r"does not fit.*handle_preemptions.*install vLLM 0\.35"):
+    with pytest.raises(Unsupported, match=r"does not fit.*handle_preemptions.*Install vLLM 0\.35"):
         _fit.check_interface()
-
-
-@pytest.mark.parametrize(
-    ("extra", "message"),
-    [
-        ({"socket": "/run/kv.sock"}, "'socket'.*uds"),
-        ({"skip_slow_loads": "no"}, "true or false"),
-        ({"revision": 3}, "text"),
-    ],
-)
-def test_wrong_settings_say_what_is_allowed(extra, message):
-    with pytest.raises(InvalidRequest, match=message):
-        Settings.parse(extra)

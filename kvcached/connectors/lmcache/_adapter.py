@@ -11,7 +11,7 @@ from lmcache.v1.distributed.l2_adapters.base import L2AdapterInterface
 
 from kvcached import Client, InvalidRequest, Tier
 from kvcached.connectors._shared.link import Link
-from kvcached.connectors._shared.plugin import Settings
+from kvcached.connectors._shared.settings import StorageSettings
 from kvcached.connectors.lmcache._names import Names, Row
 from kvcached.connectors.lmcache._tasks import Tasks
 
@@ -24,7 +24,7 @@ class KvcachedL2Adapter(L2AdapterInterface):  # type: ignore[misc]
 
     def __init__(self, params: Mapping[str, Any], l1_memory_desc: object = None) -> None:
         super().__init__()
-        self._settings = Settings.parse(params, "adapter_params", ["chunk_size"])
+        self._settings = StorageSettings.parse(params, "adapter_params", ["chunk_size"])
         chunk_size = params.get("chunk_size", _DEFAULT_CHUNK_SIZE)
         if type(chunk_size) is not int or not 0 < chunk_size < 10**9:
             raise InvalidRequest(f"chunk_size must be a positive integer, not {chunk_size!r}")
@@ -98,11 +98,12 @@ class KvcachedL2Adapter(L2AdapterInterface):  # type: ignore[misc]
         return found
 
     def _held(self, row: Row, client: Client) -> list[int]:
-        count = self._settings.worth_loading(client, row.digests)
+        rate = self._settings.prefill_tokens_per_sec
+        count = client.match(row.digests, prefill_tokens_per_sec=rate)
         # Chunks after a gap count too: L1 may hold the gap, and a sliding window needs only the
         # last few. Only this node is asked, and not if a rate says that loading does not pay.
         rest = row.digests[count:]
-        if self._settings.prefill_tokens_per_sec and rest and client.match(rest[:1]):
+        if rate and rest and client.match(rest[:1]):
             return row.positions[:count]
         later = zip(row.positions[count:], client.locate(rest), strict=True)
         return row.positions[:count] + [position for position, tier in later if tier in _LOADABLE]

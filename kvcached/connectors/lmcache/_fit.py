@@ -1,6 +1,6 @@
 """What the adapter needs of LMCache."""
 
-from kvcached.connectors._shared.plugin import Engine
+from kvcached.connectors._shared.engine import Engine
 
 LMCACHE = Engine("LMCache", "lmcache", "0.5.7")
 

@@ -3,7 +3,7 @@
 from typing import Any, NoReturn
 
 from kvcached.connectors import Unsupported
-from kvcached.connectors._shared.plugin import Engine
+from kvcached.connectors._shared.engine import Engine
 
 SGLANG = Engine("SGLang", "sglang", "1.0.1")
 

@@ -10,7 +10,7 @@ from kvcached import Scope
 from kvcached.connectors._shared import transfer
 from kvcached.connectors._shared.link import Link
 from kvcached.connectors._shared.pages import Pages
-from kvcached.connectors._shared.plugin import Settings
+from kvcached.connectors._shared.settings import StorageSettings
 from kvcached.connectors.sglang import _weights
 from kvcached.connectors.sglang._fit import check_pool, refuse
 from kvcached.connectors.sglang._scope import scope_of
@@ -27,7 +27,7 @@ class KvcachedStorage(HiCacheStorage):  # type: ignore[misc]
 
     def __init__(self, storage_config: Any, _factory_arguments: object = None) -> None:
         extra = storage_config.extra_config
-        self._settings = Settings.parse(
+        self._settings = StorageSettings.parse(
             extra, "--hicache-storage-backend-extra-config", _SGLANG_KEYS
         )
         # SGLang reads this next, to choose the calls that copy straight to and from its pool.
@@ -55,8 +55,8 @@ class KvcachedStorage(HiCacheStorage):  # type: ignore[misc]
             )
 
     def batch_exists(self, keys: Sequence[str], extra_info: Any = None) -> int:
-        digests = self._digests(keys)
-        return self._link.call(lambda client: self._settings.worth_loading(client, digests), 0)
+        digests, rate = self._digests(keys), self._settings.prefill_tokens_per_sec
+        return self._link.call(lambda client: client.match(digests, prefill_tokens_per_sec=rate), 0)
 
     def batch_get_v1(
         self, keys: Sequence[str], host_indices: torch.Tensor, extra_info: Any = None

@@ -8,10 +8,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from kvcached import Tier
-from kvcached.connectors.vllm._fit import check_layout, check_model, expecting_tested_interface
+from kvcached.connectors._shared.settings import SchedulerSettings
+from kvcached.connectors.vllm._fit import VLLM, check_layout, check_model
 from kvcached.connectors.vllm._messages import RankLayout, Step
 from kvcached.connectors.vllm._scheduler import SchedulerHalf
-from kvcached.connectors.vllm._settings import Settings
 from kvcached.connectors.vllm._stats import Metrics, Stats
 from kvcached.connectors.vllm._worker import WorkerHalf
 
@@ -30,10 +30,12 @@ class KvcachedConnector(KVConnectorBase_V1):  # type: ignore[misc]
     _scheduler: SchedulerHalf
     _worker: WorkerHalf
 
-    @expecting_tested_interface()
+    @VLLM.expecting_tested_interface()
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        self._settings = Settings.parse(self._kv_transfer_config.kv_connector_extra_config)
+        self._settings = SchedulerSettings.parse(
+            self._kv_transfer_config.kv_connector_extra_config, "kv_connector_extra_config"
+        )
         check_model(vllm_config)
         check_layout(vllm_config, kv_cache_config)
         # The default fails the request. vLLM's scheduler reads this after it has built us.
@@ -43,7 +45,7 @@ class KvcachedConnector(KVConnectorBase_V1):  # type: ignore[misc]
             self._scheduler = SchedulerHalf(vllm_config, block_size, self._settings)
 
     @classmethod
-    @expecting_tested_interface()
+    @VLLM.expecting_tested_interface()
     def get_required_kvcache_layout(cls, vllm_config: Any) -> None:
         # The first hook that vLLM calls. A hybrid model would fail obscurely before `__init__`.
         check_model(vllm_config)
@@ -98,7 +100,7 @@ class KvcachedConnector(KVConnectorBase_V1):  # type: ignore[misc]
 
     # In each worker.
 
-    @expecting_tested_interface()
+    @VLLM.expecting_tested_interface()
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         self._worker = WorkerHalf(
             self._vllm_config, self._kv_cache_config, kv_caches, self._settings

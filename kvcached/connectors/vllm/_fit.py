@@ -1,15 +1,11 @@
 """Refuses, at start-up and by name, whatever the connector cannot restore exactly."""
 
-import importlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NoReturn
 
-import vllm
-
 from kvcached.connectors import Unsupported
+from kvcached.connectors._shared.engine import Engine
 
-TESTED_VERSION = "0.35"
+VLLM = Engine("vLLM", "vllm", "0.35")
 
 # vLLM silently ignores a hook that it does not have, and without these, wrong bytes could be saved.
 _BASE = "vllm.distributed.kv_transfer.kv_connector.v1.base"
@@ -28,23 +24,8 @@ _PLAIN_SPECS = ("AttentionSpec", "MLAAttentionSpec")
 _BACKENDS_WITHOUT_PREFIXES = ["CPU_MLA"]
 
 
-@contextmanager
-def expecting_tested_interface() -> Iterator[None]:
-    try:
-        yield
-    except (AttributeError, ImportError) as error:
-        raise Unsupported(
-            f"kvcached's connector does not fit vLLM {vllm.__version__} ({error}): "
-            f"install vLLM {TESTED_VERSION}"
-        ) from error
-
-
-@expecting_tested_interface()
 def check_interface() -> None:
-    for module, path in _NEEDED:
-        found: object = importlib.import_module(module)
-        for name in path.split("."):
-            found = getattr(found, name)
+    VLLM.require(_NEEDED)
 
 
 def refuse(config: Any, reason: str) -> NoReturn:

@@ -10,11 +10,11 @@ from typing import Any
 from kvcached import Client, Scope, Tier
 from kvcached.connectors._shared.link import Link
 from kvcached.connectors._shared.prefill import PrefillRate
+from kvcached.connectors._shared.settings import SchedulerSettings
 from kvcached.connectors.vllm._lookup import Found, Lookups
 from kvcached.connectors.vllm._messages import Load, RankLayout, Save, Step
 from kvcached.connectors.vllm._residency import Residency
 from kvcached.connectors.vllm._scope import Chains, engine_fields, hashes_media
-from kvcached.connectors.vllm._settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class _Tracked:
 
 
 class SchedulerHalf:
-    def __init__(self, config: Any, block_size: int, settings: Settings) -> None:
+    def __init__(self, config: Any, block_size: int, settings: SchedulerSettings) -> None:
         self.manager: Any = None
         self._block_size = block_size
         self._fields = engine_fields(config, settings.revision)

@@ -20,9 +20,9 @@ from kvcached import Scope
 from kvcached.connectors._shared import transfer
 from kvcached.connectors._shared.identity import fingerprint
 from kvcached.connectors._shared.link import Link
+from kvcached.connectors._shared.settings import Settings
 from kvcached.connectors.vllm._fit import check_backends, refuse
 from kvcached.connectors.vllm._messages import Load, RankLayout, Save, Step
-from kvcached.connectors.vllm._settings import Settings
 
 logger = logging.getLogger(__name__)
 

@@ -1,0 +1,60 @@
+"""The keys that a user gives a connector through an engine's configuration."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+from kvcached import InvalidRequest
+from kvcached.connectors._shared.link import DEFAULT_TIMEOUT_SECONDS
+
+_MAX_PREFILL_RATE = 10**15
+
+
+@dataclass(frozen=True)
+class Settings:
+    # The link checks these two.
+    uds: str | None = None
+    timeout: float = DEFAULT_TIMEOUT_SECONDS
+    revision: str | None = None
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any], where: str, others: Collection[str] = ()) -> Self:
+        """`others` are keys that may stand beside these and are read elsewhere."""
+        names = [field.name for field in fields(cls)]
+        if unknown := sorted(given.keys() - {*names, *others}):
+            raise InvalidRequest(
+                f"{where} has the unknown key {unknown[0]!r}: "
+                f"the keys are {', '.join((*names, *others))}"
+            )
+        return cls(**{name: given[name] for name in names if name in given})
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.revision, str | None) or self.revision == "":
+            raise InvalidRequest(f"revision must be text, not {self.revision!r}")
+
+
+@dataclass(frozen=True)
+class SchedulerSettings(Settings):
+    """For a connector that sees the engine's steps, and so measures the prefill rate itself."""
+
+    skip_slow_loads: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.skip_slow_loads, bool):
+            raise InvalidRequest(
+                f"skip_slow_loads must be true or false, not {self.skip_slow_loads!r}"
+            )
+
+
+@dataclass(frozen=True)
+class StorageSettings(Settings):
+    """For a storage plug-in, which sees only keys and must be told the prefill rate."""
+
+    prefill_tokens_per_sec: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        rate = self.prefill_tokens_per_sec
+        if rate is not None and not (type(rate) in (int, float) and 0 < rate <= _MAX_PREFILL_RATE):
+            raise InvalidRequest(f"prefill_tokens_per_sec must be a positive number, not {rate!r}")
