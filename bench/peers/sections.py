@@ -1,0 +1,75 @@
+"""The parts of a run. Each has a process of its own, and leaves SECTION.json in the folder."""
+
+import argparse
+import json
+import pkgutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from bench.figures import KIB, MIB
+from bench.peers.contender import BenchmarkError
+from bench.peers.contenders import ENTRIES
+from bench.peers.race import race
+from bench.peers.results import Results, to_records
+from bench.peers.targets import judge
+from bench.peers.workload import Workload
+
+# The other benchmarks, each a function from a folder on the SSD to rows of the targets' table.
+_ELSEWHERE = {
+    "prompt": "bench.prompt:targets",
+    "ssd": "bench.local_ssd:targets",
+    "quic": "bench.peer:targets",
+    "busy": "bench.busy:targets",
+    "million": "bench.million:targets",
+}
+SECTIONS = ("ram", *_ELSEWHERE)
+# Mooncake opens wildcard ports whatever its flags, so the peers get only loopback. With a
+# /dev/shm of its own, an interrupted run leaves none of LMCache's pools behind.
+_SET_UP = 'ip link set lo up && mount -t tmpfs tmpfs /dev/shm && exec "$@"'
+_ISOLATED = ("unshare", "--map-root-user", "--net", "--mount", "sh", "-c", _SET_UP, "sh")
+
+
+def run(section: str, options: argparse.Namespace) -> bool:
+    """Whether it ran to its end."""
+    saved(section, options.out).unlink(missing_ok=True)
+    isolated = section == "ram" and any(e.is_peer for e in ENTRIES if e.system in options.systems)
+    command = [
+        sys.executable,
+        "-m",
+        "bench.peers.sections",
+        section,
+        json.dumps(vars(options), default=str),
+    ]
+    return not subprocess.run([*(_ISOLATED if isolated else ()), *command], check=False).returncode
+
+
+def saved(section: str, folder: Path) -> Path:
+    return Path(folder) / f"{section}.json"
+
+
+def _measure(section: str, options: argparse.Namespace) -> dict[str, Any]:
+    if section in _ELSEWHERE:
+        rows = pkgutil.resolve_name(_ELSEWHERE[section])(Path(options.dir))
+        return {"targets": [row._asdict() for row in rows]}
+    entries = [entry for entry in ENTRIES if entry.system in options.systems]
+    peers_python = Path(options.peers_venv).absolute() / "bin/python"
+    results: Results = {}
+    for kib in options.sizes:
+        workload = Workload.standard(kib * KIB, options.batched_mib * MIB)
+        results |= race(entries, workload, options.clients, options.rounds, peers_python)
+    return {"targets": [row._asdict() for row in judge(results)], "race": to_records(results)}
+
+
+def main() -> None:
+    section, options = sys.argv[1], argparse.Namespace(**json.loads(sys.argv[2]))
+    try:
+        figures = _measure(section, options)
+    except BenchmarkError as error:
+        sys.exit(str(error))
+    saved(section, options.out).write_text(json.dumps(figures, indent=1))
+
+
+if __name__ == "__main__":
+    main()
