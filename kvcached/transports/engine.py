@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import attrs
 import trio
 
+from kvcached.credentials import Credentials
 from kvcached.endpoint import Endpoint
 from kvcached.errors import PeerError
 
@@ -26,16 +27,6 @@ class Retry(PeerError):
 
     The engine has dealt with the cause, so the same request on a new stream should work.
     """
-
-
-@attrs.frozen
-class Credentials:
-    """PEM data that has been checked: it parses, and the key belongs to the certificate."""
-
-    chain: bytes
-    key: bytes = attrs.field(repr=False)
-    ca: bytes | None
-    """If set, both sides verify the other's chain and dates. With None, neither verifies."""
 
 
 @attrs.frozen
@@ -87,6 +78,7 @@ class Stream(ABC):
     async def send(self, buffers: Sequence[Buffer], *, finish: bool = False) -> None:
         """Send all of `buffers`, waiting for flow control. With `finish`, nothing follows.
 
+        A long send may also wait for the peer's stack to acknowledge it, but not for its reader.
         TCP has no end mark for one stream, so only the legacy protocol may rely on seeing one.
         """
 

@@ -8,17 +8,25 @@ from typing import TypeVar
 
 import trio
 
+from kvcached import credentials
 from kvcached.abc.storage import Lease
-from kvcached.abc.transport import BlockHost, BlockSink, NoExchange, Transport, TransportSettings
+from kvcached.abc.transport import (
+    BlockHost,
+    BlockSink,
+    NoExchange,
+    TlsFiles,
+    Transport,
+    TransportSettings,
+)
 from kvcached.address import Address
 from kvcached.block import BlockMeta
+from kvcached.credentials import Credentials
 from kvcached.endpoint import Endpoint
 from kvcached.errors import ConfigError, FormatError, PeerError, StartupError
-from kvcached.transports import credentials, legacy
+from kvcached.transports import legacy, own_keys
 from kvcached.transports.engine import (
     ALPN,
     LEGACY_ALPN,
-    Credentials,
     Engine,
     EngineSettings,
     Limits,
@@ -54,10 +62,10 @@ class PeerTransport(Transport):
     ) -> None:
         self._settings = settings
         mtls, stall_seconds = settings.mtls, settings.stall_seconds
-        self._credentials = credentials.load(mtls) if mtls else credentials.throwaway()
+        self._credentials = credentials.load(mtls) if mtls else own_keys.throwaway()
         alpns = (ALPN, LEGACY_ALPN) if speaks_legacy and not mtls else (ALPN,)
         limits = _limits(settings.options)
-        key = credentials.reset_key(settings.listen, self._credentials)
+        key = own_keys.reset_key(settings.listen, self._credentials)
         self.streams = make_engine(
             EngineSettings(settings.listen, self._credentials, stall_seconds, alpns, limits, key)
         )
@@ -88,8 +96,7 @@ class PeerTransport(Transport):
                 assert isinstance(bound, Endpoint)
                 self._announce(bound)
                 if settings.mtls:
-                    renew = self._renew
-                    nursery.start_soon(credentials.watch, settings.mtls, self._credentials, renew)
+                    nursery.start_soon(self._keep_renewed, settings.mtls)
                 task_status.started(bound)
                 while True:
                     nursery.start_soon(responder.respond, await self.streams.accept())
@@ -131,9 +138,14 @@ class PeerTransport(Transport):
             except _SpeaksLegacy:
                 raise NoExchange(f"peer {peer} runs release 0.3.1") from None
 
-    def _renew(self, renewed: Credentials) -> None:
-        self.streams.renew(renewed)
-        self.renewals += 1
+    async def _keep_renewed(self, files: TlsFiles) -> None:
+        def renew(renewed: Credentials) -> None:
+            self.streams.renew(renewed)
+            self.renewals += 1
+            own_keys.warn_if_out_of_date(renewed, files.cert)
+
+        own_keys.warn_if_out_of_date(self._credentials, files.cert)
+        await credentials.watch(files, self._credentials, renew, "peers")
 
     def _announce(self, bound: Endpoint) -> None:
         mtls = self._settings.mtls is not None

@@ -12,6 +12,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from kvcached import accel
+from kvcached.credentials import Credentials
 from kvcached.endpoint import Endpoint
 from kvcached.errors import PeerError, StartupError
 from kvcached.transports import sockets
@@ -19,7 +20,6 @@ from kvcached.transports.engine import (
     ALPN,
     SERVER_NAME,
     Buffer,
-    Credentials,
     Engine,
     EngineSettings,
     Retry,

@@ -10,20 +10,20 @@ from functools import partial
 import trio
 
 from kvcached.abc.transport import Transport, TransportSettings
+from kvcached.credentials import Credentials, ssl_context
 from kvcached.endpoint import Endpoint
 from kvcached.errors import PeerError
 from kvcached.transports import sockets
 from kvcached.transports.engine import (
     ALPN,
     Buffer,
-    Credentials,
     Engine,
     EngineSettings,
     Retry,
     Stream,
 )
 from kvcached.transports.peer import PeerTransport
-from kvcached.transports.tls_socket import TlsSocket, make_context
+from kvcached.transports.tls_socket import TlsSocket
 
 log = logging.getLogger(__name__)
 
@@ -134,8 +134,8 @@ class TcpEngine(Engine):
 
     def renew(self, credentials: Credentials) -> None:
         self._server, self._client = (
-            make_context(credentials, server=True),
-            make_context(credentials, server=False),
+            ssl_context(credentials, ALPN, server=True),
+            ssl_context(credentials, ALPN, server=False),
         )
         self._disconnect_all()
 

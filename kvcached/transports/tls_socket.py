@@ -13,40 +13,15 @@ from contextlib import suppress
 import trio
 from cryptography import x509
 
-from kvcached.errors import PeerError, StartupError
-from kvcached.libc import memory_file
+from kvcached.errors import PeerError
 from kvcached.transports import sockets
-from kvcached.transports.engine import ALPN, SERVER_NAME, Buffer, Credentials
+from kvcached.transports.engine import ALPN, SERVER_NAME, Buffer
 
 # Other tasks get a turn after this many bytes.
 _TURN_BYTES = 2 << 20
 _CHUNK_BYTES = 128 << 10
 # Shared by all connections: it is emptied before any other task runs.
 _SCRATCH = memoryview(bytearray(_CHUNK_BYTES))
-
-
-def make_context(credentials: Credentials, *, server: bool) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
-    context.minimum_version = ssl.TLSVersion.TLSv1_3
-    context.set_alpn_protocols([ALPN])
-    context.check_hostname = False
-    context.verify_mode = ssl.CERT_NONE if credentials.ca is None else ssl.CERT_REQUIRED
-    if server:
-        # With no resumption, every connection shows its certificate.
-        context.num_tickets = 0
-    try:
-        if credentials.ca is not None:
-            context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-            context.load_verify_locations(cadata=credentials.ca.decode("ascii", "ignore"))
-        # `ssl` takes keys only from files, and this one must not reach a disk.
-        with open(memory_file("kvcached-key"), "wb", buffering=0) as file:
-            file.write(credentials.chain + b"\n" + credentials.key)
-            context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
-    except ssl.SSLError as error:
-        raise StartupError(
-            f"OpenSSL rejects the certificates ({error.reason}): replace those under [security]"
-        ) from None
-    return context
 
 
 class TlsSocket:

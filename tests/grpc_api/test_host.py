@@ -273,12 +273,20 @@ async def test_mtls_admits_only_a_current_certificate_from_the_ca(hosted, tmp_pa
         assert await call(server.unix) == b"\1\0"
 
 
-async def test_renewed_files_are_used_and_broken_ones_are_not(hosted, tmp_path):
+async def test_renewed_files_are_used_and_broken_ones_are_not(hosted, tmp_path, caplog):
+    async def logged(text):
+        with trio.fail_after(30):
+            while text not in caplog.text:
+                await trio.sleep(0.05)
+
+    caplog.set_level("INFO", "kvcached.credentials")
     security, old = install(Authority("old"), tmp_path)
     async with hosted(unary(who), **security) as server:
         security["key_file"].write_text("half written")
+        await logged("gRPC: keeping the certificate in use")
         assert await call(server.tcp, tls=old) == b"\0\1"
         _, new = install(Authority("new"), tmp_path)
+        await logged("gRPC: new connections use the renewed")
         assert await call(server.tcp, tls=new) == b"\0\1"
         assert (await call(server.tcp, tls={**old, "ca": new["ca"]})).code() == Code.UNAVAILABLE
 
@@ -287,6 +295,8 @@ async def test_renewed_files_are_used_and_broken_ones_are_not(hosted, tmp_path):
 async def test_mtls_with_an_unusable_file_does_not_start(tmp_path, key):
     security, _ = install(Authority(), tmp_path)
     security[key].write_text("not PEM")
-    assert f"security.{key} {security[key]}" in await refusal(**security)
+    message = await refusal(**security)
+    assert f"security.{key}" in message
+    assert str(security[key]) in message
     security[key].unlink()
     assert "No such file" in await refusal(**security)

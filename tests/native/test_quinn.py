@@ -12,10 +12,11 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
+from kvcached.credentials import Credentials
 from kvcached.endpoint import Endpoint
 from kvcached.errors import PeerError, StartupError
-from kvcached.transports.credentials import throwaway
-from kvcached.transports.engine import Credentials, EngineSettings, Limits
+from kvcached.transports.engine import EngineSettings, Limits
+from kvcached.transports.own_keys import throwaway
 from tests.support import free_port
 
 quinn = pytest.importorskip("kvcached.transports.quinn", exc_type=ImportError)

@@ -1,6 +1,6 @@
 import pytest
 
-from kvcached.transports import credentials
+from kvcached import credentials
 from kvcached.transports.pki import init_pki
 
 

@@ -81,6 +81,8 @@ async def serve(
         async with trio.open_nursery() as nursery:
             try:
                 nursery.start_soon(host.run, listeners)
+                if tls:
+                    nursery.start_soon(tls.keep_renewed)
                 task_status.started(Endpoint(listen.host, tcp.getsockname()[1]))
                 await trio.sleep_forever()
             finally:
@@ -279,7 +281,7 @@ async def _converse(
     """In trio: hand one connection to asyncio, and own it until it is closed."""
     connection = None
     try:
-        context = tls.context() if tls else None
+        context = tls.context if tls else None
         connection = await trio_asyncio.aio_as_trio(_connect)(accepted, context, handlers)
         with trio.move_on_after(RECEIVE_SECONDS):
             await connection.ended.wait()

@@ -1,6 +1,5 @@
 """The check of this node's certificates."""
 
-import logging
 import stat
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
@@ -9,10 +8,10 @@ from cryptography import x509
 from cryptography.x509.oid import ExtendedKeyUsageOID
 from OpenSSL import crypto
 
+from kvcached import credentials
 from kvcached.abc import TlsFiles
 from kvcached.config import Config
 from kvcached.tools.doctor.finding import Finding
-from kvcached.transports import credentials
 
 _NOTICE = timedelta(days=14)
 _RENEW = "renew it; the daemon picks up new files by itself"
@@ -28,12 +27,7 @@ def certificates(config: Config) -> Iterator[Finding]:
             yield Finding("skip", "mTLS is off, and only this host can connect")
         return
     files = TlsFiles(security.ca_file, security.cert_file, security.key_file)
-    # Its warning about the dates would repeat the finding below.
-    credentials.log.setLevel(logging.ERROR)
-    try:
-        loaded = credentials.load(files)
-    finally:
-        credentials.log.setLevel(logging.NOTSET)
+    loaded = credentials.load(files)
     chain = x509.load_pem_x509_certificates(loaded.chain)
     authorities = x509.load_pem_x509_certificates(loaded.ca or b"")
     problems = list(_problems(files, chain, authorities))

@@ -9,10 +9,11 @@ import trio
 from aioquic.buffer import Buffer  # type: ignore[attr-defined]
 from aioquic.quic.packet import QuicPacketType, QuicProtocolVersion, pull_quic_header
 
+from kvcached.credentials import Credentials
 from kvcached.endpoint import Endpoint
 from kvcached.errors import PeerError
 from kvcached.transports import sockets
-from kvcached.transports.engine import Credentials, Engine, EngineSettings, Stream
+from kvcached.transports.engine import Engine, EngineSettings, Stream
 from kvcached.transports.pyquic.connection import TURN_PACKETS, Connection
 from kvcached.transports.pyquic.identity import CONNECTION_ID_BYTES, Identity
 from kvcached.transports.pyquic.machine import (

@@ -14,7 +14,8 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from cryptography.x509.oid import ExtendedKeyUsageOID
 from OpenSSL import crypto
 
-from kvcached.transports.engine import SERVER_NAME, Credentials, EngineSettings
+from kvcached.credentials import Credentials
+from kvcached.transports.engine import SERVER_NAME, EngineSettings
 
 CONNECTION_ID_BYTES = 8
 _MAX_TICKETS = 4096

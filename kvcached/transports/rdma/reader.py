@@ -9,7 +9,7 @@ import trio
 
 from kvcached.abc import Address, BlockMeta, BlockSink, Lease
 from kvcached.errors import FormatError, PeerError
-from kvcached.transports.peer import strike_out as strike_out
+from kvcached.transports.peer import strike_out
 from kvcached.transports.rdma.device import Device, Region
 from kvcached.transports.rdma.pair import Pair
 from kvcached.wire import frame, rdma

@@ -1,23 +1,20 @@
-"""Loading, checking and renewing a node's TLS credentials."""
+"""Loading, checking and renewing a node's TLS credentials, for its peers and for gRPC."""
 
-import hashlib
 import logging
-import os
+import ssl
 from collections.abc import Callable
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import TypeVar
 
+import attrs
 import trio
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from kvcached.abc.transport import TlsFiles
-from kvcached.endpoint import Endpoint
 from kvcached.errors import StartupError
-from kvcached.transports.engine import Credentials
-from kvcached.transports.pki import CA_LIFETIME, Authority
+from kvcached.libc import memory_file
 
 log = logging.getLogger(__name__)
 
@@ -26,9 +23,14 @@ _MAX_PEM_BYTES = 1 << 20
 _Parsed = TypeVar("_Parsed")
 
 
-def throwaway() -> Credentials:
-    """Credentials that encrypt, and prove nothing."""
-    return Credentials(*Authority("kvcached throwaway").issue(CA_LIFETIME), ca=None)
+@attrs.frozen
+class Credentials:
+    """PEM data that has been checked: it parses, and the key belongs to the certificate."""
+
+    chain: bytes
+    key: bytes = attrs.field(repr=False)
+    ca: bytes | None
+    """If set, both sides verify the other's chain and dates. With None, neither verifies."""
 
 
 def load(files: TlsFiles) -> Credentials:
@@ -38,20 +40,13 @@ def load(files: TlsFiles) -> Credentials:
     return credentials
 
 
-def reset_key(listen: Endpoint, credentials: Credentials) -> bytes:
-    """A secret from the network that the next daemon on this address will have too."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_bytes()
-    except OSError:
-        return os.urandom(32)
-    private = b"" if credentials.ca is None else credentials.key
-    return hashlib.sha256(b"kvcached.reset.v1" + boot + str(listen).encode() + private).digest()
-
-
 async def watch(
-    files: TlsFiles, current: Credentials, renew: Callable[[Credentials], None]
+    files: TlsFiles, current: Credentials, renew: Callable[[Credentials], None], user: str
 ) -> None:
-    """Call `renew` whenever the files change. While they are unusable, the old ones stay."""
+    """Call `renew` whenever the files change. While they are unusable, the old ones stay.
+
+    `renew` may refuse them with `StartupError`. `user` names its owner in the log.
+    """
     seen, complaint = current, ""
     while True:
         await trio.sleep(POLL_SECONDS)
@@ -64,11 +59,41 @@ async def watch(
             renew(found)
         except StartupError as error:
             if str(error) != complaint:
-                log.warning("keeping the certificate in use: %s", error)
+                log.warning("%s: keeping the certificate in use: %s", user, error)
             complaint = str(error)
         else:
             complaint = ""
-            log.info("peer connections now use the renewed %s", files.cert)
+            log.info("%s: new connections use the renewed %s", user, files.cert)
+
+
+def ssl_context(credentials: Credentials, alpn: str, *, server: bool) -> ssl.SSLContext:
+    """TLS 1.3 that compares no host name. Raises `StartupError`."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.set_alpn_protocols([alpn])
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE if credentials.ca is None else ssl.CERT_REQUIRED
+    if server:
+        # A resumed session would skip the check of the certificate's dates.
+        context.num_tickets = 0
+    try:
+        if credentials.ca is not None:
+            context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+            context.load_verify_locations(cadata=credentials.ca.decode("ascii", "ignore"))
+        # `ssl` takes keys only from files, and this one must not reach a disk.
+        with open(memory_file("kvcached-key"), "wb", buffering=0) as file:
+            file.write(credentials.chain + b"\n" + credentials.key)
+            context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
+    except ssl.SSLError as error:
+        raise StartupError(
+            f"OpenSSL rejects the certificates ({error.reason}): replace those under [security]"
+        ) from None
+    except OSError as error:
+        raise StartupError(
+            f"cannot pass the key to OpenSSL ({error.strerror}): "
+            "mount /proc, or raise the limit on open files"
+        ) from None
+    return context
 
 
 def _read_all(files: TlsFiles) -> Credentials:
@@ -103,14 +128,6 @@ def _check(files: TlsFiles, credentials: Credentials) -> None:
         raise StartupError(
             f"{files.key} is not the key of {files.cert}: "
             "set security.key_file and security.cert_file to a matching pair"
-        )
-    # Not an error: the local cache works without peers, and a renewal needs no restart.
-    if not leaf.not_valid_before_utc <= datetime.now(UTC) <= leaf.not_valid_after_utc:
-        log.warning(
-            "%s is valid only from %s to %s: peers will refuse this node until it is renewed",
-            files.cert,
-            leaf.not_valid_before_utc,
-            leaf.not_valid_after_utc,
         )
 
 
