@@ -98,8 +98,7 @@ class PeerTransport(Transport):
                 if settings.mtls:
                     nursery.start_soon(self._keep_renewed, settings.mtls)
                 task_status.started(bound)
-                while True:
-                    nursery.start_soon(responder.respond, await self.streams.accept())
+                await responder.serve(self.streams.accept)
         raise StartupError(
             f"cannot listen for peers on {settings.listen} ({reason}): "
             "stop what uses that address, or change kv.quic_listen"

@@ -5,7 +5,6 @@ import math
 import os
 import socket
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
 import trio
 from cryptography import x509
@@ -25,15 +24,14 @@ from kvcached.transports.engine import (
     Retry,
     Stream,
 )
+from kvcached.transports.waits import Waits
 
 if not accel.ENABLED:
     raise ImportError("kvcached._native is not built, or KVCACHED_NATIVE=0 turns it off")
 
 log = logging.getLogger(__name__)
 
-_SOCKET_BUFFER_BYTES = 8 << 20
 # Linux's numbers, which Python's socket module lacks.
-_SO_SNDBUFFORCE, _SO_RCVBUFFORCE = 32, 33
 _RECVERR = {socket.AF_INET: (socket.SOL_IP, 11), socket.AF_INET6: (socket.IPPROTO_IPV6, 25)}
 # A call that completes at once lets other tasks run only this often: a turn costs more than it.
 _CALLS_PER_YIELD = 8
@@ -45,7 +43,7 @@ class _Port:
     def __init__(
         self, sock: socket.socket, settings: EngineSettings, ours: Credentials, *, serving: bool
     ) -> None:
-        _enlarge_buffers(sock)
+        sockets.enlarge_buffers(sock)
         self.stall_seconds = settings.stall_seconds
         self.native = accel.native.QuicEndpoint(
             sock.fileno(),
@@ -58,30 +56,19 @@ class _Port:
             reset_key=settings.reset_key if serving else os.urandom(32),
             serving=serving,
         )
-        self._waiting: dict[int, trio.lowlevel.ParkingLot] = {}
+        self.waits = Waits()
 
     async def pump(self, arrivals: trio.MemorySendChannel[Stream]) -> None:
+        descriptor = self.native.fileno()
         while True:
-            await trio.lowlevel.wait_readable(self.native.fileno())
+            await trio.lowlevel.wait_readable(descriptor)
             woken, accepted, reports = self.native.collect()
             for token in woken:
-                if token in self._waiting:
-                    self._waiting[token].unpark_all()
+                self.waits.wake(token)
             for link, token, alpn, host, port, early in accepted:
                 arrivals.send_nowait(_Stream(self, link, token, alpn, Endpoint(host, port), early))
             for report in reports:
                 log.warning("%s", report)
-
-    async def wait(self, token: int, seconds: float) -> bool:
-        """Whether there was news of `token` in time."""
-        lot = self._waiting.setdefault(token, trio.lowlevel.ParkingLot())
-        try:
-            with trio.move_on_after(max(seconds, 0)) as timeout:
-                await lot.park()
-        finally:
-            if not lot and self._waiting.get(token) is lot:
-                del self._waiting[token]
-        return not timeout.cancelled_caught
 
     def stalled(self, link: int) -> PeerError:
         # A peer that has restarted stays silent on its old connections.
@@ -109,7 +96,7 @@ class _Stream(Stream):
         await trio.lowlevel.checkpoint_if_cancelled()
         try:
             while not self._port.native.established(self._link):
-                if not await self._port.wait(self._link, self._port.stall_seconds):
+                if not await self._port.waits.wait(self._link, self._port.stall_seconds):
                     raise self._port.stalled(self._link)
         except ConnectionError as error:
             raise PeerError(str(error)) from None
@@ -143,7 +130,7 @@ class _Stream(Stream):
         port, native, left = self._port, self._port.native, self._port.stall_seconds
         try:
             while True:
-                await port.wait(self._token, left)
+                await port.waits.wait(self._token, left)
                 if native.finished(self._link, self._token):
                     return
                 left = port.stall_seconds - native.stalled_seconds(self._link, self._token)
@@ -220,7 +207,7 @@ class QuinnEngine(Engine):
     async def _open(self, peer: Endpoint, early: bool, deadline: float) -> Stream:
         port, link, remote = self._pooled(peer) or await self._dial(peer, deadline)
         while (opened := port.native.open(link, early)) is None:
-            if not await port.wait(link, deadline - trio.current_time()):
+            if not await port.waits.wait(link, deadline - trio.current_time()):
                 raise port.stalled(link)
         token, alpn = opened
         return _Stream(port, link, token, alpn or ALPN, remote, early=alpn is None)
@@ -258,13 +245,7 @@ class QuinnEngine(Engine):
         assert self._nursery is not None
         self._ports.append(port)
         self._nursery.start_soon(port.pump, self._arrived)
-
-
-def _enlarge_buffers(sock: socket.socket) -> None:
-    for plain, forced in (socket.SO_SNDBUF, _SO_SNDBUFFORCE), (socket.SO_RCVBUF, _SO_RCVBUFFORCE):
-        sock.setsockopt(socket.SOL_SOCKET, plain, _SOCKET_BUFFER_BYTES)
-        with suppress(PermissionError):
-            sock.setsockopt(socket.SOL_SOCKET, forced, _SOCKET_BUFFER_BYTES)
+        self._nursery.start_soon(port.waits.keep_time)
 
 
 def _for_rustls(ours: Credentials) -> tuple[bytes, bytes, list[tuple[bytes, int, int]] | None]:

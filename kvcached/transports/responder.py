@@ -2,7 +2,9 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+
+import trio
 
 from kvcached.abc.transport import BlockHost
 from kvcached.address import Address
@@ -18,6 +20,7 @@ log = logging.getLogger(__name__)
 STREAMS_PER_PEER = 128
 # More than one node's own cap on transfers lets it ask for, so that it is never kept waiting.
 BYTES_PER_PEER = 256 << 20
+_SPARE_TASKS = 4
 _ADDRESSES_PER_LEND = 256
 # What a `lend` is charged until its blocks' sizes are known.
 _LEND_ESTIMATE_BYTES = 16 << 20
@@ -29,6 +32,27 @@ class Responder:
         self._traffic = traffic
         self._streams: Counter[str] = Counter()
         self._bytes = Quota("bytes in flight", BYTES_PER_PEER, stall_seconds)
+
+    async def serve(self, accept: Callable[[], Awaitable[Stream]]) -> None:
+        """Give each stream a task. Spare ones stand by, since starting one would delay a reply."""
+        spare = 0
+
+        async def work() -> None:
+            nonlocal spare
+            while True:
+                stream = await accept()
+                spare -= 1
+                if not spare:
+                    spare += 1
+                    nursery.start_soon(work)
+                await self.respond(stream)
+                if spare >= _SPARE_TASKS:
+                    return
+                spare += 1
+
+        async with trio.open_nursery() as nursery:
+            spare += 1
+            nursery.start_soon(work)
 
     async def respond(self, stream: Stream) -> None:
         """Serve one request. Whatever goes wrong ends only this stream."""

@@ -2,6 +2,7 @@
 
 import socket
 from collections import Counter
+from contextlib import suppress
 from typing import Any
 
 import trio
@@ -10,6 +11,10 @@ from kvcached.endpoint import Endpoint
 from kvcached.transports.engine import Limits
 
 SocketAddress = tuple[Any, ...]
+
+_DATAGRAM_BUFFER_BYTES = 8 << 20
+# Linux's numbers, which Python's socket module lacks.
+_SO_SNDBUFFORCE, _SO_RCVBUFFORCE = 32, 33
 
 
 async def resolve(endpoint: Endpoint) -> list[tuple[socket.AddressFamily, SocketAddress]]:
@@ -33,6 +38,14 @@ async def bind(endpoint: Endpoint, kind: socket.SocketKind) -> socket.socket:
         sock.close()
         raise
     return sock
+
+
+def enlarge_buffers(sock: socket.socket) -> None:
+    """Room for bursts of datagrams: past the system's limit, if this process may."""
+    for plain, forced in (socket.SO_SNDBUF, _SO_SNDBUFFORCE), (socket.SO_RCVBUF, _SO_RCVBUFFORCE):
+        for option in plain, forced:
+            with suppress(OSError):
+                sock.setsockopt(socket.SOL_SOCKET, option, _DATAGRAM_BUFFER_BYTES)
 
 
 def close(sock: socket.socket) -> None:

@@ -6,16 +6,14 @@ import struct
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from kvcached.transports.sockets import SocketAddress
+from kvcached.transports.sockets import SocketAddress, enlarge_buffers
 
 # Linux's values, which the `socket` module lacks.
 _UDP_SEGMENT, _UDP_GRO = 103, 104
 _IP_PKTINFO, _IP_MTU_DISCOVER, _IP_MTU = 8, 10, 14
 _IPV6_MTU_DISCOVER, _IPV6_MTU = 23, 24
 _NEVER_FRAGMENT = 3
-_SO_SNDBUFFORCE, _SO_RCVBUFFORCE = 32, 33
 
-_BUFFER_BYTES = 4 << 20
 _MAX_SEGMENTS = 64
 _MAX_SEND_BYTES = 65_000
 
@@ -26,12 +24,7 @@ class UdpSocket:
     def __init__(self, sock: socket.socket) -> None:
         self.sock = sock
         self._segments = _MAX_SEGMENTS
-        for forced, plain in (
-            (_SO_SNDBUFFORCE, socket.SO_SNDBUF),
-            (_SO_RCVBUFFORCE, socket.SO_RCVBUF),
-        ):
-            if not self._set(socket.SOL_SOCKET, forced, _BUFFER_BYTES):
-                self._set(socket.SOL_SOCKET, plain, _BUFFER_BYTES)
+        enlarge_buffers(sock)
         self._set(socket.IPPROTO_UDP, _UDP_GRO, 1)
         if not self._set(socket.IPPROTO_UDP, _UDP_SEGMENT, 0):
             self._segments = 1
