@@ -1,5 +1,6 @@
 """What is particular to the native engine. tests/transports holds what all engines share."""
 
+import mmap
 import os
 import random
 from contextlib import asynccontextmanager
@@ -8,6 +9,7 @@ from datetime import UTC, datetime, timedelta
 import attrs
 import pytest
 import trio
+import trio.testing
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
@@ -18,6 +20,7 @@ from kvcached.errors import PeerError, StartupError
 from kvcached.transports.engine import EngineSettings, Limits
 from kvcached.transports.own_keys import throwaway
 from tests.support import free_port
+from tests.transports.relay import relay_to
 
 quinn = pytest.importorskip("kvcached.transports.quinn", exc_type=ImportError)
 
@@ -76,6 +79,40 @@ async def test_a_finished_send_no_longer_reads_its_buffer():
         buffer.clear()
         ours.close()
         assert await receive(theirs, 4 * len(DATA) + 3) == DATA * 4 + b"end"
+
+
+async def test_a_cancelled_send_is_not_read_for_the_packets_that_were_lost():
+    async with running() as (server, at), running() as (client, _), relay_to(at) as relay:
+        ours, theirs = await connect(client, server, relay.endpoint)
+        relay.flights = 0
+        # Reading it after it is unmapped would crash.
+        with mmap.mmap(-1, len(DATA)) as buffer, trio.move_on_after(0.5) as cancelled:
+            await ours.send([buffer])
+        assert cancelled.cancelled_caught
+        relay.flights = float("inf")
+        with pytest.raises(PeerError, match="aborted"):
+            await receive(theirs, len(DATA))
+        await connect(client, server, relay.endpoint)
+
+
+async def test_a_send_that_awaits_acknowledgements_ends_with_its_connection():
+    async def send():
+        with pytest.raises(PeerError):
+            await ours.send([buffer])
+
+    buffer = bytearray(DATA)
+    with trio.fail_after(30):
+        async with (
+            trio.open_nursery() as nursery,
+            running() as (server, at),
+            relay_to(at) as relay,
+            running() as (client, _),
+        ):
+            ours, _ = await connect(client, server, relay.endpoint)
+            relay.flights = 0
+            nursery.start_soon(send)
+            await trio.testing.wait_all_tasks_blocked()
+    buffer.clear()
 
 
 async def test_a_reader_that_stops_holds_the_sender_back():

@@ -14,8 +14,8 @@ use super::link::Link;
 use super::node::Node;
 use super::settings::{Limits, Settings};
 use super::socket::Socket;
-use super::stream::{Direction, Transfer};
 use super::tls::{DatedCertificate, Tls};
+use super::transfer::{Direction, Transfer};
 use super::{Failure, Token};
 use crate::buffer::Buffer;
 use crate::gil;
@@ -208,9 +208,10 @@ impl QuicEndpoint {
         direction: Direction,
         buffers: Vec<Buffer>,
     ) -> PyResult<bool> {
-        let bytes: usize = buffers.iter().map(Buffer::len).sum();
+        let transfer = Transfer::new(direction, buffers);
+        let bytes = transfer.left();
         // Whatever is left in here is dropped after the lock.
-        let mut transfer = Some(Transfer::new(direction, buffers));
+        let mut transfer = Some(transfer);
         let mut begin = || {
             self.shared.with(|node| {
                 let link = node.links.get_mut(&token).ok_or_else(gone)?;
@@ -221,7 +222,7 @@ impl QuicEndpoint {
                 }
                 link.streams[index].transfer = transfer.take();
                 link.streams[index].moved_at = Instant::now();
-                let busy = link.advance(index, &mut node.slabs);
+                let busy = link.advance(index);
                 let outcome = link.streams[index].outcome.take();
                 if outcome.is_some() {
                     transfer = link.streams[index].transfer.take();

@@ -10,15 +10,14 @@ use quinn_proto::{
 };
 
 use super::mailbox::{Accepted, Mailbox};
-use super::slabs::{SLAB_BYTES, Slabs};
 use super::socket::BATCH_BYTES;
-use super::stream::{self, Direction, Stream, Transfer};
+use super::stream::{self, Stream};
+use super::transfer::Transfer;
 use super::trust::PeerCheck;
 use super::{Failure, Token};
 
-/// A sender copies one batch ahead of the socket, so that the copy is still cached when encrypted.
-const SEND_STEP_BYTES: usize = SLAB_BYTES;
-const RECEIVE_STEP_BYTES: usize = 1 << 20;
+/// A stream with more than this queued may wait a while for the others on its connection.
+const LONG_QUEUE_BYTES: usize = 64 << 10;
 /// Datagrams of this size carry data, not only acknowledgements.
 const DATA_DATAGRAM_BYTES: usize = 1200;
 
@@ -100,13 +99,10 @@ impl Link {
     }
 
     /// Moves a stream's transfer on by one step. Returns whether the driver has work to do.
-    pub fn advance(&mut self, index: usize, slabs: &mut Slabs) -> bool {
+    pub fn advance(&mut self, index: usize) -> bool {
         let stream = &mut self.streams[index];
-        let receiving =
-            stream.transfer.as_ref().is_some_and(|it| it.direction == Direction::Receive);
-        let budget = if receiving { RECEIVE_STEP_BYTES } else { SEND_STEP_BYTES };
         let queued = stream.queued;
-        let transmit = stream.advance(&mut self.connection, self.lost.as_ref(), slabs, budget);
+        let transmit = stream.advance(&mut self.connection, self.lost.as_ref());
         if stream.queued > queued {
             stream.queued_at_sent = self.sent_bytes;
         }
@@ -118,7 +114,7 @@ impl Link {
         let index = self.streams.iter().position(|stream| stream.token == token)?;
         let stream = self.streams.swap_remove(index);
         match stream.id {
-            Some(id) if abort => stream::abort(&mut self.connection, id),
+            Some(id) if abort || stream.loans() > 0 => stream::abort(&mut self.connection, id),
             Some(id) => {
                 stream::finish(&mut self.connection, id);
                 stream::take_end_mark(&mut self.connection, id);
@@ -137,14 +133,14 @@ impl Link {
             return Duration::MAX;
         };
         let mut moved_at = stream.moved_at;
-        if stream.queued > SLAB_BYTES && self.sent_bytes - stream.queued_at_sent < window {
+        if stream.queued > LONG_QUEUE_BYTES && self.sent_bytes - stream.queued_at_sent < window {
             moved_at = moved_at.max(self.heard_at.min(self.sent_data_at));
         }
         moved_at.elapsed()
     }
 
     /// Handles quinn's events and moves the transfers on. Returns whether more could move at once.
-    pub fn service(&mut self, now: Instant, slabs: &mut Slabs, mailbox: &mut Mailbox) -> bool {
+    pub fn service(&mut self, now: Instant, mailbox: &mut Mailbox) -> bool {
         while let Some(event) = self.connection.poll() {
             match event {
                 Event::Connected => self.connected(mailbox),
@@ -154,8 +150,9 @@ impl Link {
             }
         }
         for index in 0..self.streams.len() {
+            self.streams[index].count_loans(now);
             if self.streams[index].ready {
-                self.advance(index, slabs);
+                self.advance(index);
                 if self.streams[index].outcome.is_some() {
                     mailbox.wake(self.streams[index].token);
                 }
@@ -247,7 +244,7 @@ impl Link {
             }
             StreamEvent::Finished { id } => {
                 if let Some(stream) = self.streams.iter_mut().find(|it| it.id == Some(id)) {
-                    if stream.queued > SLAB_BYTES {
+                    if stream.queued > LONG_QUEUE_BYTES {
                         stream.moved_at = self.heard_at;
                     }
                     stream.queued = 0;

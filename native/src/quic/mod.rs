@@ -10,6 +10,7 @@ mod slabs;
 mod socket;
 mod stream;
 mod tls;
+mod transfer;
 mod trust;
 
 use pyo3::PyErr;

@@ -17,7 +17,6 @@ use rustc_hash::FxHashMap;
 use super::link::Link;
 use super::mailbox::Mailbox;
 use super::settings::Settings;
-use super::slabs::Slabs;
 use super::tls::Tls;
 use super::{Failure, Token};
 
@@ -29,7 +28,6 @@ pub struct Node {
     pub settings: Settings,
     pub links: FxHashMap<Token, Link>,
     pub mailbox: Mailbox,
-    pub slabs: Slabs,
     /// No link needs `expire` sooner than this.
     pub next_timeout: Option<Instant>,
     endpoint: Endpoint,
@@ -57,7 +55,6 @@ impl Node {
             settings,
             links: FxHashMap::default(),
             mailbox: Mailbox::default(),
-            slabs: Slabs::default(),
             next_timeout: None,
             endpoint: Endpoint::new(Arc::new(config), server, !may_fragment, None),
             server_template,
@@ -183,7 +180,7 @@ impl Node {
             }
         }
         let was_established = link.established;
-        let unfinished = link.service(now, &mut self.slabs, &mut self.mailbox);
+        let unfinished = link.service(now, &mut self.mailbox);
         if link.established != was_established
             && link.alpn().as_ref() != Some(&self.settings.early_alpn)
         {

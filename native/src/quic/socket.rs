@@ -12,6 +12,7 @@ use quinn_udp::{EcnCodepoint, RecvMeta, UdpSocketState};
 
 /// The most that one system call may send, as one datagram or as several.
 pub const BATCH_BYTES: usize = 65_000;
+pub const MAX_DATAGRAM_BYTES: usize = BATCH_BYTES / 2;
 
 pub struct Socket {
     udp: UdpSocket,
@@ -136,7 +137,7 @@ pub fn largest_datagram(peer: SocketAddr) -> Option<u16> {
     let status = unsafe {
         libc::getsockopt(probe.as_raw_fd(), level, option, (&raw mut mtu).cast(), &mut length)
     };
-    (status == 0).then(|| (mtu - headers).clamp(1200, BATCH_BYTES as i32 / 2) as u16)
+    (status == 0).then(|| (mtu - headers).clamp(1200, MAX_DATAGRAM_BYTES as i32) as u16)
 }
 
 /// An eventfd: readable from `ring` until `clear`.

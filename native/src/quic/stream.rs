@@ -3,53 +3,26 @@
 use std::slice;
 use std::time::Instant;
 
-use bytes::Bytes;
 use quinn_proto::{Connection, ReadError, StreamId, VarInt, WriteError};
 
-use super::slabs::{SLAB_BYTES, SLAB_WORTHY_BYTES, Slabs};
+use super::socket::MAX_DATAGRAM_BYTES;
+use super::transfer::{Direction, Transfer};
 use super::{Failure, Token};
-use crate::buffer::Buffer;
 
-pub const ABORTED: VarInt = VarInt::from_u32(1);
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Direction {
-    Send { finish: bool },
-    Receive,
-}
-
-/// Dropping one takes the GIL, so only Python's threads do, and never under the node's lock.
-pub struct Transfer {
-    pub direction: Direction,
-    buffers: Vec<Buffer>,
-    index: usize,
-    offset: usize,
-}
-
-impl Transfer {
-    pub fn new(direction: Direction, mut buffers: Vec<Buffer>) -> Self {
-        buffers.retain(|buffer| buffer.len() > 0);
-        Self { direction, buffers, index: 0, offset: 0 }
-    }
-
-    /// What is left of the current buffer.
-    fn rest(&self) -> Option<(*mut u8, usize)> {
-        let buffer = self.buffers.get(self.index)?;
-        Some((buffer.start().wrapping_add(self.offset), buffer.len() - self.offset))
-    }
-
-    fn skip(&mut self, bytes: usize) {
-        self.offset += bytes;
-        if self.offset == self.buffers[self.index].len() {
-            (self.index, self.offset) = (self.index + 1, 0);
-        }
-    }
-}
+const ABORTED: VarInt = VarInt::from_u32(1);
+/// How much is copied under the lock at a time.
+const RECEIVE_STEP_BYTES: usize = 1 << 20;
+/// A shorter piece is copied, so that a small send never waits for the peer.
+const MIN_LOAN_BYTES: usize = 16 << 10;
+/// quinn frees the connection's window by whole pieces.
+const MAX_LOAN_BYTES: usize = 256 << 10;
+/// The end of a send is copied too: a peer may delay its acknowledgement of the last packet.
+const COPIED_END_BYTES: usize = MAX_DATAGRAM_BYTES;
 
 enum Step {
     Done,
     Blocked,
-    /// The budget is spent, and more could move at once.
+    /// More could move at once.
     Paused,
 }
 
@@ -68,6 +41,7 @@ pub struct Stream {
     pub queued: usize,
     /// The connection's count of sent bytes when this stream last queued some.
     pub queued_at_sent: u64,
+    counted_loans: usize,
 }
 
 impl Stream {
@@ -82,6 +56,7 @@ impl Stream {
             received_any: false,
             queued: 0,
             queued_at_sent: 0,
+            counted_loans: 0,
         }
     }
 
@@ -89,14 +64,23 @@ impl Stream {
         self.transfer.is_some() && self.outcome.is_none()
     }
 
-    /// Moves about `budget` bytes at most. Returns whether that left something to transmit.
-    pub fn advance(
-        &mut self,
-        connection: &mut Connection,
-        lost: Option<&Failure>,
-        slabs: &mut Slabs,
-        budget: usize,
-    ) -> bool {
+    /// How many pieces of the transfer's buffers quinn holds.
+    pub fn loans(&self) -> usize {
+        self.transfer.as_ref().map_or(0, Transfer::loans)
+    }
+
+    /// quinn drops a loan once it is acknowledged, and has no event for that.
+    pub fn count_loans(&mut self, now: Instant) {
+        let loans = self.loans();
+        if loans < self.counted_loans {
+            self.moved_at = now;
+            self.ready |= loans == 0;
+        }
+        self.counted_loans = loans;
+    }
+
+    /// Moves the transfer on by one step. Returns whether that left something to transmit.
+    pub fn advance(&mut self, connection: &mut Connection, lost: Option<&Failure>) -> bool {
         self.ready = false;
         let (Some(transfer), None) = (&mut self.transfer, &self.outcome) else { return false };
         let Some(id) = self.id else {
@@ -104,16 +88,18 @@ impl Stream {
             return false;
         };
         let (mut moved, mut transmit) = (0, true);
+        let delivered = transfer.left() == 0 && transfer.loans() == 0;
         let step = match transfer.direction {
             Direction::Receive => {
-                let step = receive(connection, id, transfer, budget, &mut moved, &mut transmit);
+                let step = receive(connection, id, transfer, &mut moved, &mut transmit);
                 self.received_any |= moved > 0;
                 step
             }
-            Direction::Send { .. } if lost.is_some() => Ok(Step::Blocked),
+            Direction::Send { .. } if lost.is_some() && !delivered => Ok(Step::Blocked),
             Direction::Send { .. } => {
-                let step = send(connection, id, transfer, slabs, budget, &mut moved);
+                let step = send(connection, id, transfer, &mut moved);
                 self.queued += moved;
+                self.counted_loans = transfer.loans();
                 step
             }
         };
@@ -132,33 +118,32 @@ impl Stream {
             }
             Err(failure) => self.outcome = Some(Err(failure)),
         }
+        if self.outcome.is_some() && transfer.loans() > 0 {
+            abort(connection, id);
+        }
         transmit
     }
 }
 
+/// quinn reads large pieces in place, and keeps them until the peer has acknowledged them.
 fn send(
     connection: &mut Connection,
     id: StreamId,
     transfer: &mut Transfer,
-    slabs: &mut Slabs,
-    budget: usize,
     moved: &mut usize,
 ) -> Result<Step, Failure> {
     let mut stream = connection.send_stream(id);
-    while let Some((start, left)) = transfer.rest() {
-        if *moved >= budget {
-            return Ok(Step::Paused);
-        }
+    while let Some((start, length)) = transfer.rest() {
         // SAFETY: the transfer's export covers this range.
-        let piece = unsafe { slice::from_raw_parts(start, left.min(SLAB_BYTES)) };
-        // quinn keeps what it may have to send again, so it gets a copy and the lease can end.
-        let written = if piece.len() < SLAB_WORTHY_BYTES {
+        let piece = unsafe { slice::from_raw_parts(start, length.min(MAX_LOAN_BYTES)) };
+        let lent = piece.len().min(transfer.left().saturating_sub(COPIED_END_BYTES));
+        let written = if lent < MIN_LOAN_BYTES {
             stream.write(piece)
         } else {
-            let mut slab = slabs.take();
-            slab[..piece.len()].copy_from_slice(piece);
-            let chunk: Bytes = slabs.lend(slab, piece.len()).freeze();
-            stream.write_chunks(&mut [chunk]).map(|written| written.bytes)
+            // SAFETY: `Stream::advance` and `Link::end` abort a stream before they give up a
+            // transfer that has loans.
+            let loan = unsafe { transfer.lend(&piece[..lent]) };
+            stream.write_chunks(&mut [loan]).map(|written| written.bytes)
         };
         match written {
             Ok(bytes) => {
@@ -172,14 +157,13 @@ fn send(
     if transfer.direction == (Direction::Send { finish: true }) {
         finish(connection, id);
     }
-    Ok(Step::Done)
+    Ok(if transfer.loans() > 0 { Step::Blocked } else { Step::Done })
 }
 
 fn receive(
     connection: &mut Connection,
     id: StreamId,
     transfer: &mut Transfer,
-    budget: usize,
     moved: &mut usize,
     transmit: &mut bool,
 ) -> Result<Step, Failure> {
@@ -188,7 +172,7 @@ fn receive(
     let mut chunks = stream.read(true).map_err(|_| ended())?;
     let step = loop {
         let Some((start, left)) = transfer.rest() else { break Ok(Step::Done) };
-        if *moved >= budget {
+        if *moved >= RECEIVE_STEP_BYTES {
             break Ok(Step::Paused);
         }
         match chunks.next(left) {
@@ -225,6 +209,7 @@ pub fn take_end_mark(connection: &mut Connection, id: StreamId) {
     }
 }
 
+/// After this quinn reads none of the stream's loans.
 pub fn abort(connection: &mut Connection, id: StreamId) {
     let _ = connection.send_stream(id).reset(ABORTED);
     let _ = connection.recv_stream(id).stop(ABORTED);
