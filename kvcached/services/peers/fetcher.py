@@ -121,10 +121,10 @@ class Fetcher:
             batches: dict[Peer, dict[Address, int]] = {}
             for address, (peer, entry) in wanted.items():
                 batches.setdefault(peer, {})[address] = entry.kind.size
-            async with trio.open_nursery() as nursery:
-                for peer, sizes in batches.items():
-                    nursery.start_soon(self._ask, peer, sizes, keep)
+            await self._ask_each(batches, keep)
             missing = [address for address in wanted if not flights[address].done.is_set()]
+            if not missing:
+                return
             passed_over.update(wanted[address].peer for address in missing)
             now = trio.current_time()
             among = [peer for peer in self._peers.usable(now) if peer not in passed_over]
@@ -140,9 +140,7 @@ class Fetcher:
             self._end(address)
 
     async def _probe(self, address: Address, flight: Flight, peers: Sequence[Peer]) -> None:
-        async with trio.open_nursery() as nursery:
-            for peer in peers:
-                nursery.start_soon(self._ask, peer, {address: 0}, ())
+        await self._ask_each({peer: {address: 0} for peer in peers}, ())
         if not flight.done.is_set():
             self._end(address)
 
@@ -152,6 +150,16 @@ class Fetcher:
         if self._store.limits.ssd_bytes and size > arena.free_bytes:
             with trio.move_on_after(_ROOM_SECONDS):
                 await self._evictor.make_room(min(size, arena.capacity_bytes // 2))
+
+    async def _ask_each(
+        self, batches: dict[Peer, dict[Address, int]], keep: Container[bytes]
+    ) -> None:
+        if len(batches) == 1:
+            # The usual case, to which a task of its own would add two turns of the loop.
+            return await self._ask(*next(iter(batches.items())), keep)
+        async with trio.open_nursery() as nursery:
+            for peer, sizes in batches.items():
+                nursery.start_soon(self._ask, peer, sizes, keep)
 
     async def _ask(self, peer: Peer, sizes: dict[Address, int], keep: Container[bytes]) -> None:
         """One batch from one peer, which is backed off if it fails, crawls or sends damage."""

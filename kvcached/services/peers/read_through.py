@@ -100,7 +100,8 @@ class ReadThrough:
             else:
                 pin(address)
         try:
-            await trio.lowlevel.checkpoint()
+            if not flights:
+                await trio.lowlevel.checkpoint()
             for flight in flights:
                 if not flight.done.is_set():
                     await flight.done.wait()
