@@ -10,6 +10,7 @@ import attrs
 import trio
 
 from kvcached.abc import Endpoint
+from kvcached.backoff import BackOff
 from kvcached.errors import FormatError, PeerError
 from kvcached.transports.peer import PeerTransport
 from kvcached.transports.rdma import acceptor
@@ -24,8 +25,6 @@ CALLS_PER_PEER = 8
 LIFE_SECONDS = acceptor.LIFE_SECONDS / 3
 # More than the share that a lender may spend waiting for its disk.
 _PATIENCE_SHARE = 0.8
-_FIRST_PAUSE_SECONDS = 0.25
-_LONGEST_PAUSE_SECONDS = 30.0
 
 
 @attrs.define(eq=False)
@@ -45,7 +44,7 @@ class _Peer:
     turns: trio.Semaphore = attrs.field(factory=lambda: trio.Semaphore(CALLS_PER_PEER))
     idle: list[_Link] = attrs.field(factory=list)
     rebuilding: trio.CancelScope | None = None
-    pause_seconds: float = _FIRST_PAUSE_SECONDS
+    pauses: BackOff = attrs.field(factory=lambda: BackOff(first_seconds=0.25, longest_seconds=30))
 
 
 class Dialer:
@@ -95,7 +94,8 @@ class Dialer:
         """QUIC failed too, so the fault was not RDMA's: the next call may try it afresh."""
         if (peer := self._peers.get(endpoint)) and peer.rebuilding:
             peer.rebuilding.cancel()
-            peer.rebuilding, peer.pause_seconds = None, _FIRST_PAUSE_SECONDS
+            peer.rebuilding = None
+            peer.pauses.reset()
 
     async def _attempt(
         self, peer: _Peer, work: Callable[[Pair], Awaitable[None]], lending: bool
@@ -124,7 +124,7 @@ class Dialer:
                 await answered.wait()
                 return False
             raise PeerError(f"peer {peer.endpoint}: {error}, and QUIC is silent too") from None
-        peer.pause_seconds = _FIRST_PAUSE_SECONDS
+        peer.pauses.reset()
         return True
 
     async def _dial(self, peer: _Peer, lending: bool) -> _Link:
@@ -184,9 +184,8 @@ class Dialer:
     async def _rebuild(self, peer: _Peer, scope: trio.CancelScope) -> None:
         with scope:
             while peer.rebuilding is scope:
-                await trio.sleep(peer.pause_seconds)
                 # Only a real transfer shortens the pause again: a probe is too small to prove much.
-                peer.pause_seconds = min(2 * peer.pause_seconds, _LONGEST_PAUSE_SECONDS)
+                await trio.sleep(peer.pauses.next_pause(trio.current_time()))
                 links = []
                 try:
                     links.append(await self._dial(peer, lending=False))
