@@ -20,6 +20,7 @@ from kvcached.wire import table
 from kvcached.wire.table import DIGEST_OFFSET, ENTRY, ENTRY_FROM_DIGEST, IN_RAM, STORED, Layout
 
 _ENTRY_BYTES = ENTRY.size
+_unpack_entry = ENTRY.unpack_from
 _DIGEST_WORDS = slice(DIGEST_OFFSET // 8, (DIGEST_OFFSET + DIGEST_BYTES) // 8)
 _LAYER_WORDS = slice(table.LAYER, None, _ENTRY_BYTES // 4)
 _ODD_FACTORS = np.array([xxh3_64_intdigest(bytes(n)) | 1 for n in range(4)], np.uint64).view("q")
@@ -99,9 +100,14 @@ class Catalog:
 
     def find(self, digest: bytes, layer: int) -> int:
         """The block in RAM or on SSD that covers this address, or 0."""
-        for entry in self.entries_of(digest):
-            if self.tiers[entry] & STORED and self.covers(entry, layer):
+        entry = self._heads[xxh3_64_intdigest(digest) & self._mask]
+        while entry:
+            _, name, first, layers, _, tiers, _, following = _unpack_entry(
+                self._entries, entry * _ENTRY_BYTES
+            )
+            if name == digest and tiers & STORED and 0 <= layer - first < layers:
                 return entry
+            entry = following
         return 0
 
     def covers(self, entry: int, layer: int) -> bool:
@@ -232,14 +238,15 @@ class Catalog:
         return self._entries[start : start + DIGEST_BYTES].tobytes()
 
     def meta(self, block: int) -> BlockMeta:
+        _, digest, layer, layers, size, _, _, _ = _unpack_entry(self._entries, block * _ENTRY_BYTES)
         parent = self.parents[block]
         return BlockMeta(
-            self.address(block),
-            self.layer_counts[block],
-            self.sizes[block],
+            Address(digest, layer),
+            layers,
+            size,
             self.checksums[block],
             self.digest(parent) if parent else None,
-            self.scope(block),
+            self.scopes[self.scope_numbers[block]],
             self.first_puts[block],
         )
 

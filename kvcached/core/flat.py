@@ -36,7 +36,7 @@ class BlockQueue:
         return self._next[self._previous[block]] == block
 
     def __iter__(self) -> Iterator[int]:
-        """Oldest first. The block just yielded may be discarded meanwhile, but no other."""
+        """Oldest first. Only blocks that have been yielded may be discarded meanwhile."""
         block = self._next[0]
         while block:
             following = self._next[block]
@@ -54,6 +54,17 @@ class BlockQueue:
         last = self._previous[0]
         self._next[last] = self._previous[0] = block
         self._previous[block], self._next[block] = last, 0
+
+    def extend(self, blocks: Iterable[int]) -> None:
+        following, previous = self._next, self._previous
+        for block in blocks:
+            before = previous[block]
+            if following[before] == block:
+                after = following[before] = following[block]
+                previous[after] = before
+            last = previous[block] = previous[0]
+            following[block] = 0
+            following[last] = previous[0] = block
 
     def discard(self, block: int) -> None:
         before = self._previous[block]

@@ -22,13 +22,19 @@ class Room:
         self._take_free()
         if self._is_over:
             return
+        sizes, spare, short_bytes = store.catalog.sizes, [], self._short_bytes
         for block in store.saved_in_ram:
             if block not in keep and not store.is_pinned(block):
-                store.evict_from_ram(block, now)
-                if self._short_bytes <= 0:
+                spare.append(block)
+                short_bytes -= padded(sizes[block])
+                if short_bytes <= 0:
+                    store.evict_saved(spare, now)
                     self._take_free()
                     if self._is_over:
                         return
+                    spare, short_bytes = [], self._short_bytes
+        if spare:
+            store.evict_saved(spare, now)
         self._take_free()
 
     def take_from_victims(

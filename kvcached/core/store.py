@@ -5,6 +5,8 @@
     nowhere       add_chain          RAM, many blocks at once
     RAM           add_to_ssd         RAM and SSD
     SSD           add_to_ram         RAM and SSD
+    SSD           promote            RAM and SSD, many blocks at once
+    RAM and SSD   evict_saved        SSD, many blocks at once
     RAM and SSD   remove_from_*      the other one
     RAM, or SSD   remove_from_*      nowhere
     RAM           evict_tail         SSD or nowhere, many blocks at once
@@ -12,9 +14,8 @@
 A GPU may hold the address in any of these states.
 """
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
 
 import attrs
 
@@ -24,6 +25,7 @@ from kvcached.block import PAGE_BYTES, BlockMeta, Tier, padded
 from kvcached.core.arena import Arena
 from kvcached.core.catalog import Catalog, NewChain
 from kvcached.core.flat import BlockQueue, blank, integers
+from kvcached.core.garbage import Garbage
 from kvcached.core.marks import ClearMarks
 from kvcached.core.recency import Recency
 from kvcached.core.victims import Victims
@@ -58,14 +60,6 @@ class Limits:
         return Layout.for_entries(2 * (self.ram_blocks + self.ssd_blocks + 1) + self.gpu_blocks)
 
 
-class Garbage(NamedTuple):
-    """A copy on the SSD that nothing refers to any more."""
-
-    address: Address
-    location: int
-    footprint: int
-
-
 class Store:
     def __init__(
         self,
@@ -93,8 +87,7 @@ class Store:
         self.marks = ClearMarks()
         self.counters = Counters()
         self.footprint = footprint
-        self.garbage: deque[Garbage] = deque()
-        self.garbage_bytes = 0
+        self.garbage = Garbage()
         self.listeners: list[Listener] = []
         self.use_listeners: list[Callable[[Use, Sequence[int], int, float], None]] = []
         """They hear what `Policy.used` hears."""
@@ -136,9 +129,7 @@ class Store:
         self.recency.touch(run, now if when is None else when)
         if self.saved_in_ram.first:
             tiers = self.catalog.tiers
-            for block in reversed(run):
-                if tiers[block] & STORED == STORED:
-                    self.saved_in_ram.append(block)
+            self.saved_in_ram.extend(b for b in reversed(run) if tiers[b] & STORED == STORED)
         self.policy.used(use, run, missing, now)
         for listener in self.use_listeners:
             listener(use, run, missing, now)
@@ -203,6 +194,31 @@ class Store:
             for block in blocks:
                 listener(block, 0, IN_RAM)
         return blocks
+
+    def promote(self, blocks: Sequence[int], slots: Sequence[int], now: float) -> None:
+        """`add_to_ram` for blocks that were read from the SSD. They become victims too."""
+        self.recency.touch(blocks, now)
+        self.arena.bind_all(slots, blocks)
+        pages = self.catalog.pages
+        for block, slot in zip(blocks, slots, strict=True):
+            pages[block] = slot  # Clients do not use it until the tiers say so.
+        self.ram_blocks += len(blocks)
+        self.counters.promotions += len(blocks)
+        self.saved_in_ram.extend(blocks[::-1])
+        self._flip_ram(blocks)
+        self.ram_victims.add_all(blocks, now)
+
+    def evict_saved(self, blocks: Sequence[int], now: float) -> None:
+        """`evict_from_ram` for blocks that the SSD also holds."""
+        self.ram_victims.discard_all(blocks, now)
+        discard = self.saved_in_ram.discard
+        for block in blocks:
+            discard(block)
+        self.ram_blocks -= len(blocks)
+        self.counters.ram_evictions += len(blocks)
+        self._flip_ram(blocks)
+        # Only now that the generations have moved may the slots be reused.
+        self.arena.unbind_all(map(self.catalog.pages.__getitem__, blocks))
 
     def remove_from_ram(self, block: int, now: float) -> None:
         self.ram_victims.discard(block, now)
@@ -272,14 +288,7 @@ class Store:
         self._remove(block, IN_SSD)
 
     def discard_copy(self, address: Address, location: int, size: int) -> None:
-        """Queue a copy for deletion. It counts against the SSD's cap, which bounds the queue."""
-        self.garbage.append(Garbage(address, location, self.footprint(size)))
-        self.garbage_bytes += self.garbage[-1].footprint
-
-    def take_garbage(self, limit: int) -> list[Garbage]:
-        batch = [self.garbage.popleft() for _ in range(min(limit, len(self.garbage)))]
-        self.garbage_bytes -= sum(copy.footprint for copy in batch)
-        return batch
+        self.garbage.add(address, location, self.footprint(size))
 
     def remove(self, block: int, now: float) -> None:
         """Take a block out of RAM and SSD."""
@@ -326,6 +335,16 @@ class Store:
                 self.ram_victims.note_orphan(child)
                 self.ssd_victims.note_orphan(child)
             catalog.discard_if_unused(entry)
+
+    def _flip_ram(self, blocks: Sequence[int]) -> None:
+        generations, tiers, listeners = self.catalog.generations, self.catalog.tiers, self.listeners
+        for block in blocks:
+            before = tiers[block]
+            generations[block] = odd = generations[block] + 1
+            tiers[block] = after = before ^ IN_RAM
+            generations[block] = odd + 1
+            for listener in listeners:
+                listener(block, before, after)
 
     def _announce(self, entry: int, before: int) -> None:
         after = self.catalog.tiers[entry]

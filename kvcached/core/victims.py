@@ -7,7 +7,7 @@ policy's order, and blocks with descendants only when every leaf must be spared.
 import math
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
-from itertools import pairwise, takewhile
+from itertools import filterfalse, pairwise, takewhile
 
 from kvcached.abc import Policy, Tier
 from kvcached.block import padded
@@ -56,6 +56,36 @@ class Victims:
         self.add(blocks[0], now)
         states[blocks[-1]] = states[blocks[-1]] or _INNER
         self._offer_if_leaf(blocks[-1], now)
+
+    def add_all(self, blocks: Sequence[int], now: float) -> None:
+        """`add` for each, in any order, with an offer only for those that end up as leaves."""
+        states, children = self._states, self._children
+        parents, tiers = self._catalog.parents, self._catalog.tiers
+        for block in blocks:
+            states[block] = _INNER
+            if parent := parents[block]:
+                children[parent] += 1
+                if states[parent] == _OFFERED:
+                    self._withdraw(parent)
+                if not tiers[parent]:
+                    self._orphans.append(block)
+        for block in filterfalse(children.__getitem__, blocks):
+            self._offer_if_leaf(block, now)
+
+    def discard_all(self, blocks: Sequence[int], now: float) -> None:
+        states, children, parents = self._states, self._children, self._catalog.parents
+        has_orphans, bereft = self._orphans.first, []
+        for block in filter(states.__getitem__, blocks):
+            if states[block] == _OFFERED:
+                self._withdraw(block)
+            states[block] = _ABSENT
+            if has_orphans:
+                self._orphans.discard(block)
+            if parent := parents[block]:
+                children[parent] -= 1
+                bereft.append(parent)
+        for parent in filter(states.__getitem__, bereft):
+            self._offer_if_leaf(parent, now)
 
     def discard(self, block: int, now: float) -> None:
         if self._states[block] == _ABSENT:

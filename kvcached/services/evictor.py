@@ -2,6 +2,7 @@
 
 import math
 from contextlib import closing
+from itertools import groupby
 
 import trio
 
@@ -13,7 +14,10 @@ from kvcached.wire.table import IN_SSD
 
 # Going a little past the watermark keeps every next put from waking the evictor again.
 _OVERSHOOT = 0.02
-_EXPIRY_BATCH = 64
+_EXPIRY_BATCH = 32
+# Under a millisecond of the event loop, counted in blocks that are evicted as part of a run.
+_EFFORT_A_STEP = 256
+_SPILL_EFFORT = _EFFORT_A_STEP // BATCH_BLOCKS
 # A round stops waiting for a stalled disk after this long, so that expiry goes on.
 _STALL_SECONDS = 5.0
 # Steady puts keep a round going, so it pauses for the next one, but gets at least this long.
@@ -91,23 +95,32 @@ class Evictor:
     def _shed_batch(self, excess: float, saver: Saver | None) -> bool:
         """Free or start to spill the next few victims. False if there is none."""
         store, now = self._store, trio.current_time()
+        victims, sizes, tiers = store.ram_victims, store.catalog.sizes, store.catalog.tiers
         store.recency.settle()
         spilling: list[int] = []
-        taken = spill_bytes = 0
-        with closing(store.ram_victims.in_order(now, store.is_pinned)) as victims:
-            for taken, block in enumerate(victims, 1):
-                size = padded(store.catalog.sizes[block])
-                if saver and not store.catalog.tiers[block] & IN_SSD:
-                    store.ram_victims.discard(block, now)
-                    spilling.append(block)
-                    spill_bytes += size
+        spill_bytes, effort = 0, _EFFORT_A_STEP
+        with closing(victims.choices(now, store.is_pinned)) as choices:
+            for choice in choices:
+                size, is_saved = padded(sizes[choice]), tiers[choice] & IN_SSD
+                is_spilled = saver is not None and not is_saved
+                cost = _SPILL_EFFORT if is_spilled else 1
+                wanted = min(excess, size * math.ceil(effort / cost))
+                if saver and is_spilled:
+                    wanted = min(wanted, saver.batch_bytes - spill_bytes + 1)
+                tail = victims.tail(choice, wanted, store.is_pinned)
+                tail = list(next(groupby(tail, lambda block: tiers[block] & IN_SSD))[1])
+                if is_spilled:
+                    victims.discard_tail(tail, now)
+                    spilling += tail
+                    spill_bytes += size * len(tail)
+                elif is_saved:
+                    store.evict_saved(tail, now)
                 else:
-                    store.evict_from_ram(block, now)
-                excess -= size
-                if excess <= 0 or taken == BATCH_BLOCKS:
-                    break
-                if saver and spill_bytes > saver.batch_bytes:
+                    store.evict_tail(tail, now)
+                excess -= size * len(tail)
+                effort -= max(cost * len(tail), _SPILL_EFFORT)
+                if excess <= 0 or effort <= 0 or (saver and spill_bytes > saver.batch_bytes):
                     break
         if saver and spilling:
             saver.start(spilling, then_evict=True)
-        return taken > 0
+        return effort < _EFFORT_A_STEP

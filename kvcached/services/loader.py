@@ -2,19 +2,21 @@
 
 import logging
 from collections.abc import Container, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import trio
 
 from kvcached.abc import Lease
-from kvcached.block import PAGE_BYTES
+from kvcached.block import PAGE_BYTES, padded
 from kvcached.core.admission import Admission
 from kvcached.core.delivery import Meter
+from kvcached.core.room import Room
 from kvcached.core.store import Store
 from kvcached.services.checksums import verify
 from kvcached.services.health import SsdHealth
 from kvcached.services.shelf import Shelf
-from kvcached.wire.table import IN_RAM, IN_SSD
+from kvcached.wire.table import IN_SSD, STORED
 
 logger = logging.getLogger(__name__)
 
@@ -22,19 +24,17 @@ logger = logging.getLogger(__name__)
 _GROUP_BYTES = 2 << 20
 _GROUP_BLOCKS = 32
 _MAX_BLOCKS_IN_FLIGHT = 2048
+_MAX_BLOCKS_A_START = 256
 
 
-class Load(NamedTuple):
-    """A read in flight. It succeeded if, once `done`, its block owns `slot`."""
+class _Group(NamedTuple):
+    """Blocks of one size that are read together."""
 
-    slot: int
+    blocks: list[int]
+    slots: list[int]
+    reads: list[tuple[Lease, int]]
+    size: int
     done: trio.Event
-
-
-class _Read(NamedTuple):
-    block: int
-    lease: Lease
-    location: int
 
 
 class Loader:
@@ -44,9 +44,11 @@ class Loader:
         self._health = health
         self._shelf = shelf
         self._bytes_in_flight = self._blocks_in_flight = 0
+        self._max_bytes = store.arena.capacity_bytes // 4
         self.meter = Meter()
         self._nursery: trio.Nursery
-        self.loads: dict[int, Load] = {}
+        self.loads: dict[int, tuple[int, trio.Event]] = {}
+        """Each read's slot and end. It succeeded if its block then owns that slot."""
         store.listeners.append(self._cancel_if_gone)
         health.listeners.append(self._give_up_if_out)
 
@@ -55,7 +57,7 @@ class Loader:
         """A stalled disk keeps its reads' slots, so they may take only part of the arena."""
         return (
             self._blocks_in_flight < _MAX_BLOCKS_IN_FLIGHT
-            and self._bytes_in_flight < self._store.arena.capacity_bytes // 4
+            and self._bytes_in_flight < self._max_bytes
         )
 
     async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
@@ -65,85 +67,93 @@ class Loader:
 
     def start(self, blocks: Sequence[int], keep: Container[int], *, may_drop: bool = False) -> None:
         """Begin to read those of `blocks` that only the SSD has, as far as there is room."""
-        store, catalog, now = self._store, self._store.catalog, trio.current_time()
-        group: list[_Read] = []
-        group_bytes, done = 0, trio.Event()
-        for block in blocks:
-            if catalog.tiers[block] & (IN_RAM | IN_SSD) != IN_SSD or block in self.loads:
-                continue
-            if not self._health.is_readable:
-                # Ahead of its turn, so that this very read can go on to the peers.
+        catalog, tiers, loads = self._store.catalog, self._store.catalog.tiers, self.loads
+        cold = [b for b in dict.fromkeys(blocks) if tiers[b] & STORED == IN_SSD and b not in loads]
+        del cold[_MAX_BLOCKS_A_START:]
+        if not self._health.is_readable:
+            # Ahead of their turn, so that this very read can go on to the peers.
+            for block in cold:
                 self._shelf.take(block)
-                continue
-            if not self.has_capacity:
-                break
-            size = catalog.sizes[block]
-            slot = self._admission.take_spare_room(size, now, keep)
-            if slot is None and may_drop:
-                slot = self._admission.take_room(size, now, keep)
-            if slot is None:
-                break
-            lease = Lease(catalog.meta(block), store.arena.view(slot), slot * PAGE_BYTES)
-            self.loads[block] = Load(slot, done)
-            self._blocks_in_flight += 1
-            self._bytes_in_flight += size
-            group.append(_Read(block, lease, catalog.locations[block]))
-            group_bytes += size
-            if group_bytes >= _GROUP_BYTES or len(group) == _GROUP_BLOCKS:
-                self._nursery.start_soon(self._load, group, done)
-                group, group_bytes, done = [], 0, trio.Event()
-        if group:
-            self._nursery.start_soon(self._load, group, done)
+            return
+        for size, alike in groupby(cold, catalog.sizes.__getitem__):
+            waiting = list(alike)
+            while waiting:
+                if not self.has_capacity:
+                    return
+                allowed = min(_GROUP_BYTES, self._max_bytes - self._bytes_in_flight)
+                count = min(-(-allowed // size), _GROUP_BLOCKS)
+                if not self._start_group(waiting[:count], size, keep, may_drop):
+                    return
+                del waiting[:count]
 
-    async def _load(self, group: list[_Read], done: trio.Event) -> None:
-        size = sum(read.lease.meta.size for read in group)
-        self.meter.begin(size, trio.current_time())
-        error = None
+    def _start_group(
+        self, blocks: list[int], size: int, keep: Container[int], may_drop: bool
+    ) -> bool:
+        """False if some found no room."""
+        store, catalog, now = self._store, self._store.catalog, trio.current_time()
+        room = Room(store, size, len(blocks))
+        room.take_spare(now, keep)
+        if may_drop:
+            room.take_from_victims(now, keep)
+        if slots := room.slots:
+            self._admission.on_growth()
+            group = _Group(blocks[: len(slots)], slots, [], size * len(slots), trio.Event())
+            memory, length = store.arena.memory, padded(size)
+            for block, slot in zip(group.blocks, slots, strict=True):
+                at = slot * PAGE_BYTES
+                lease = Lease(catalog.meta(block), memory[at : at + length], at)
+                group.reads.append((lease, catalog.locations[block]))
+                self.loads[block] = slot, group.done
+            self._blocks_in_flight += len(slots)
+            self._bytes_in_flight += group.size
+            self._nursery.start_soon(self._load, group)
+        return not room.missing
+
+    async def _load(self, group: _Group) -> None:
+        health, counters, error = self._health, self._store.counters, None
+        self.meter.begin(group.size, trio.current_time())
         try:
-            found = await self._health.read([(read.lease, read.location) for read in group])
+            found = await health.read(group.reads)
         except OSError as failure:
-            found, error = [False] * len(group), failure
-        intact = await verify([read.lease for read in group])
-        self.meter.end(size, trio.current_time())
+            found, error = [False] * len(group.reads), failure
+        intact = await verify([lease for lease, _ in group.reads])
+        self.meter.end(group.size, trio.current_time())
         if not (all(found) and all(intact)):
             # If the whole disk is at fault, its blocks are set aside instead of being removed.
-            await self._health.check()
-        now, counters = trio.current_time(), self._store.counters
+            await health.check()
         damaged_before = counters.checksum_failures
-        # Tail first, as `Victims.add` prefers.
-        for read, is_found, is_intact in reversed(list(zip(group, found, intact, strict=True))):
-            self._finish(read, is_found, is_intact, now)
-        done.set()
+        self._finish(group, found, intact)
         if error:
-            self._health.note_error("read", error, len(group))
+            health.note_error("read", error, len(group.reads))
         elif damaged := counters.checksum_failures - damaged_before:
-            self._health.note_faults(damaged, "the last did not match its checksum")
+            health.note_faults(damaged, "the last did not match its checksum")
 
-    def _finish(self, read: _Read, is_found: bool, is_intact: bool, now: float) -> None:
-        store, (block, lease, _) = self._store, read
-        slot = lease.offset // PAGE_BYTES
-        self._blocks_in_flight -= 1
-        self._bytes_in_flight -= lease.meta.size
-        load = self.loads.get(block)
-        if load and load.slot == slot:
-            del self.loads[block]
+    def _finish(self, group: _Group, found: list[bool], intact: list[bool]) -> None:
+        store, loads, now = self._store, self.loads, trio.current_time()
+        blocks, slots = [], []
+        for block, slot, is_found, is_intact in zip(*group[:2], found, intact, strict=True):
+            if loads.get(block) != (slot, group.done):
+                continue
+            del loads[block]
             if is_found and is_intact:
-                store.counters.promotions += 1
-                store.recency.touch([block], now)
-                store.add_to_ram(block, slot)
-                store.ram_victims.add(block, now)
+                blocks.append(block)
+                slots.append(slot)
             else:
                 problem = "damaged" if is_found else "missing or unreadable"
-                logger.warning("block %s is %s on the SSD", lease.meta.address, problem)
+                logger.warning("block %s is %s on the SSD", store.catalog.address(block), problem)
                 store.counters.read_failures += 1
                 store.counters.checksum_failures += is_found
                 store.remove_from_ssd(block, now)
-        self._admission.abort([slot])
+        store.promote(blocks, slots, now)
+        self._blocks_in_flight -= len(group.slots)
+        self._bytes_in_flight -= group.size
+        self._admission.abort(group.slots)
+        group.done.set()
 
     def _give_up_if_out(self) -> None:
         if not self._health.is_readable:
-            for load in self.loads.values():
-                load.done.set()
+            for _, done in self.loads.values():
+                done.set()
             self.loads.clear()
 
     def _cancel_if_gone(self, block: int, before: int, after: int) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import starmap
 from typing import NamedTuple, Protocol
 
 import trio
@@ -15,6 +16,7 @@ from kvcached.services.loader import Loader
 from kvcached.wire.table import IN_RAM
 
 _READ_AHEAD_BYTES = 64 << 20
+_READ_AHEAD_BLOCKS = 384
 # With this much pinned the caller gets it at once, and copies it while the rest is read.
 _PIECE_BYTES = 8 << 20
 # How long a read waits for a spill before it drops a block to make its room.
@@ -138,9 +140,7 @@ class Reader:
         return pins
 
     def unpin(self, pins: Sequence[Pin | None]) -> None:
-        for pin in pins:
-            if pin:
-                self._store.arena.unpin(pin.slot)
+        self._store.arena.unpin_all(pin.slot for pin in pins if pin)
 
     async def prefetch(self, addresses: Sequence[Address], deadline: float) -> int:
         """Bring leading blocks into RAM, up to half of it. Returns how many are there."""
@@ -167,8 +167,8 @@ class Reader:
             return
         catalog = self._store.catalog
         window, room = [], self._ahead_bytes
-        for address in addresses:
-            if block := catalog.find(*address):
+        for block in starmap(catalog.find, addresses[:_READ_AHEAD_BLOCKS]):
+            if block:
                 window.append(block)
                 if (room := room - catalog.sizes[block]) <= 0:
                     break

@@ -14,8 +14,8 @@ from kvcached.services.health import SsdHealth
 from kvcached.services.pulse import Pulse
 from kvcached.wire.table import IN_SSD
 
-BATCH_BLOCKS = 8
-"""Small, because a put that arrives meanwhile waits for the event loop."""
+BATCH_BLOCKS = 32
+"""Under a millisecond of the event loop, which a put that arrives meanwhile waits for."""
 _MAX_BLOCKS_IN_FLIGHT = 128
 _MAX_BYTES_IN_FLIGHT = 64 << 20
 _DELETE_BATCH = 64
@@ -135,7 +135,7 @@ class Saver:
 
     async def await_deletions(self, stall_seconds: float) -> None:
         """Wait until the copies discarded so far are gone, or the disk stops making progress."""
-        target = self._deleted_bytes + self._deleting_bytes + self._store.garbage_bytes
+        target = self._deleted_bytes + self._deleting_bytes + self._store.garbage.bytes
         while self._deleted_bytes < target and self._health.is_readable:
             if not await self.progress.within(stall_seconds):
                 return
@@ -157,8 +157,8 @@ class Saver:
             self._claimed_blocks -= len(fitting)
         now = trio.current_time()
         store.recency.settle()
-        for save in batch:
-            self._finish(save, locations.get(save.lease.offset), now)
+        leaving = [s.block for s in batch if self._finish(s, locations.get(s.lease.offset), now)]
+        store.evict_saved(leaving, now)
         self.progress.fire()
 
     async def _claim(self, size: int, blocks: int) -> bool:
@@ -170,7 +170,7 @@ class Saver:
                 if not self._health.is_writable:
                     return False
                 over = store.ssd_bytes + self._claimed_bytes + size - store.limits.ssd_bytes
-                if over + self._deleting_bytes + store.garbage_bytes <= 0:
+                if over + self._deleting_bytes + store.garbage.bytes <= 0:
                     self._claimed_bytes += size
                     self._claimed_blocks += blocks
                     return True
@@ -178,7 +178,8 @@ class Saver:
                     return False
                 await self.progress.wait()
 
-    def _finish(self, save: _Save, location: int | None, now: float) -> None:
+    def _finish(self, save: _Save, location: int | None, now: float) -> bool:
+        """Whether the block is saved, and is now to leave RAM."""
         store, (block, lease, last_used) = self._store, save
         slot, size = lease.offset // PAGE_BYTES, len(lease.pages)
         is_wanted = store.arena.owner(slot) == block  # `clear` takes the slot from its owner.
@@ -200,8 +201,11 @@ class Saver:
         if is_wanted and is_leaving:
             if store.is_pinned(block) or store.catalog.touches[block] != last_used:
                 store.ram_victims.add(block, now)
+            elif store.catalog.tiers[block] & IN_SSD:
+                return True
             else:
                 store.evict_from_ram(block, now)
+        return False
 
     def _note_written(self, block: int) -> None:
         sync = self._first_syncs[block] = self._health.syncs_begun + 1
@@ -215,9 +219,10 @@ class Saver:
             self._garbage_arrived.fire()
 
     async def _delete_some(self) -> None:
-        batch = self._store.take_garbage(_DELETE_BATCH)
-        self._deleting_bytes = sum(copy.footprint for copy in batch)
-        await self._health.delete([(copy.address, copy.location) for copy in batch])
+        garbage = self._store.garbage
+        before, batch = garbage.bytes, garbage.take(_DELETE_BATCH)
+        self._deleting_bytes = before - garbage.bytes
+        await self._health.delete(batch)
         self._deleted_bytes += self._deleting_bytes
         self._deleting_bytes = 0
         self.progress.fire()

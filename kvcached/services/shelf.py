@@ -94,7 +94,7 @@ class Shelf:
                 self.keeper.put_back(address, block)
 
     def _entry_for(self, meta: BlockMeta, last_used: float) -> int:
-        """0 if the block was cleared meanwhile, or its address now holds other bytes."""
+        """0 if the block was cleared meanwhile, or its address now holds another shape."""
         store, catalog = self._store, self._store.catalog
         if store.marks.refuses(meta.scope.model, meta.first_put_ns):
             return 0
@@ -102,7 +102,11 @@ class Shelf:
             block = self._admission.find_same(*meta.address, meta.layers, meta.size)
         except InvalidRequest:
             return 0
-        if not block:
-            return store.describe_found(meta, last_used)
-        is_same = (catalog.checksums[block], catalog.scope(block)) == (meta.checksum, meta.scope)
-        return block if is_same and not catalog.tiers[block] & IN_SSD else 0
+        if block:
+            if catalog.tiers[block] & IN_SSD:
+                return 0
+            if (catalog.checksums[block], catalog.scope(block)) == (meta.checksum, meta.scope):
+                return block
+            # Other bytes were put meanwhile. The first stay: a flush may have promised them.
+            store.remove(block, trio.current_time())
+        return store.describe_found(meta, last_used)

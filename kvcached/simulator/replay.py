@@ -158,7 +158,7 @@ class _Node:
         with closing(store.ssd_victims.in_order(now, lambda block: False)) as victims:
             while store.ssd_bytes > self._cache.ssd_bytes:
                 store.remove_from_ssd(next(victims), now)
-        store.take_garbage(len(store.garbage))
+        store.garbage.take(len(store.garbage))
 
     def _notice_change(self, block: int, before: int, after: int) -> None:
         if not after & STORED:

@@ -190,7 +190,7 @@ async def test_what_a_failed_sync_was_to_cover_is_written_again(rig, autojump_cl
     assert (rig.stats().spills, len(rig.disk.copies)) == (24, 16)
 
 
-async def test_what_was_cleared_or_replaced_meanwhile_does_not_return(rig, autojump_clock):
+async def test_what_was_cleared_meanwhile_stays_away_and_the_first_put_stands(rig, autojump_clock):
     cleared, replaced, repeated = [await rig.put_cold(name) for name in ("c", "other", "same")]
     await go_out(rig)
     with taking(0):
@@ -198,10 +198,12 @@ async def test_what_was_cleared_or_replaced_meanwhile_does_not_return(rig, autoj
     rig.put("other", fill=b"y")
     rig.put("same")
     await come_back(rig)
-    assert await rig.read(cleared + replaced + repeated) == [None] * 8 + [b"y"] * 8 + [b"x"] * 8
-    assert {address for address, _ in rig.disk.copies} == set(repeated)
+    assert await rig.read(cleared + replaced + repeated) == [None] * 8 + [b"x"] * 16
+    assert {address for address, _ in rig.disk.copies} == set(replaced + repeated)
     await rig.tiers.indexer.sync()
-    assert {key for key, _ in rig.index.scan()} == {address.pack() for address in repeated}
+    assert {key for key, _ in rig.index.scan()} == {
+        address.pack() for address in replaced + repeated
+    }
 
 
 async def test_retention_outlasts_an_outage_and_a_failed_call_retains_nothing(rig, autojump_clock):

@@ -27,6 +27,8 @@ class Transfer:
     name: bytes
     flags: int
     lease: Lease
+    pages_at: int
+    """The address of the lease's memory."""
     opened: bool = False
     error: int = errno.ECANCELED
 

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Se
 import trio
 
 from kvcached.abc import Address, Lease, SsdStorage, StartupError, StorageSettings, StoredBlock
+from kvcached.backends.ssd import ring_lock
 from kvcached.backends.ssd.engine import NO_ROOM, Engine, Transfer, address_of
 from kvcached.backends.ssd.folder import Folder, name_of
 from kvcached.backends.ssd.held import HeldFolder
@@ -45,6 +46,7 @@ class BlockFiles(SsdStorage):
         self._held = HeldFolder(self._folder)
         self._fallbacks: list[str] = []
         try:
+            ring_lock.await_release(self._held.fd, self._held.path)
             self._direct = self._held.takes_direct_io() and direct_io
         except StartupError:
             self._held.close()
@@ -190,11 +192,12 @@ class BlockFiles(SsdStorage):
         return random.randrange(1, 10**9)
 
     def _transfer(self, lease: Lease, location: int, flags: int) -> Transfer:
-        if self._direct and address_of(lease.pages) % PAGE_BYTES == 0:
+        pages_at = address_of(lease.pages)
+        if self._direct and pages_at % PAGE_BYTES == 0:
             flags |= os.O_DIRECT
         elif self._direct:
             self._fall_back("buffered", "the RAM tier is not page-aligned, as O_DIRECT needs")
-        return Transfer(name_of(lease.meta.address, location), flags, lease)
+        return Transfer(name_of(lease.meta.address, location), flags, lease, pages_at)
 
     async def _move(
         self, move: Callable[[Sequence[Transfer]], Awaitable[None]], transfers: list[Transfer]

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import re
+from binascii import hexlify
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -20,8 +21,10 @@ _CHUNK_BYTES = 4 << 20
 
 
 def name_of(address: Address, location: int) -> bytes:
-    suffix = f".{location}" if location else ""
-    return f"{address.digest[:8].hex()}-{address.layer}{suffix}.kvb".encode()
+    digest, layer = address
+    if location:
+        return b"%s-%d.%d.kvb" % (hexlify(digest[:8]), layer, location)
+    return b"%s-%d.kvb" % (hexlify(digest[:8]), layer)
 
 
 class Folder:

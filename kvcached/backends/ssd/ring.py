@@ -14,7 +14,7 @@ import threading
 from array import array
 
 READV, WRITEV, CANCEL, OPEN, CLOSE, UNLINK = 1, 2, 14, 18, 19, 36
-FIXED_FILE, LINK, HARD_LINK, ASYNC = 1, 4, 8, 16
+FIXED_FILE, LINK, HARD_LINK, ASYNC, SILENT_SUCCESS = 1, 4, 8, 16, 64
 
 _SETUP, _ENTER, _REGISTER = 425, 426, 427
 _MACHINES = ("x86_64", "aarch64")
@@ -42,10 +42,26 @@ def _call(number: int, *arguments: int) -> int:
     return result
 
 
-class Ring:
-    """A ring with `files` file slots. Its user keeps at most `entries` operations unfinished."""
+def operation(
+    tag: int,
+    opcode: int,
+    flags: int,
+    fd: int,
+    address: int = 0,
+    length: int = 0,
+    op_flags: int = 0,
+    slot: int = -1,
+) -> bytes:
+    return _SQE.pack(opcode, flags, fd, address, length, op_flags, tag, slot + 1)
 
-    def __init__(self, entries: int, files: int, workers: int) -> None:
+
+class Ring:
+    """A ring with `files` file slots. Its user keeps at most `entries` operations unfinished.
+
+    It keeps `kept_fd` open until its last operation has ended, even after the process has.
+    """
+
+    def __init__(self, entries: int, files: int, workers: int, kept_fd: int = -1) -> None:
         if platform.machine() not in _MACHINES:
             raise OSError(errno.ENOSYS, f"not supported on {platform.machine()}")
         params = array("B", _PARAMS.pack(0, 0, _SETUP_SUBMIT_ALL, 0, 0, 0, 0, 0, 0))
@@ -55,8 +71,8 @@ class Ring:
         _, self._sq_tail, order, self._cq_head, self._cq_tail, _ = (at // 4 for at in offsets)
         self._cqes_at = offsets[-1]
         try:
-            slots, limits = array("i", [-1] * files), array("I", [workers, workers])
-            _call(_REGISTER, self.fd, _REGISTER_FILES, slots.buffer_info()[0], files)
+            slots, limits = array("i", [-1] * files + [kept_fd]), array("I", [workers, workers])
+            _call(_REGISTER, self.fd, _REGISTER_FILES, slots.buffer_info()[0], len(slots))
             _call(_REGISTER, self.fd, _REGISTER_MAX_WORKERS, limits.buffer_info()[0], 2)
             length = max(4 * (order + self._sq_size), self._cqes_at + self._cq_size * _CQE.size)
             self._queues = mmap.mmap(self.fd, length)
@@ -67,25 +83,18 @@ class Ring:
         self._words = memoryview(self._queues).cast("I")
         self._words[order : order + self._sq_size] = array("I", range(self._sq_size))
         self._pushed = self._submitted = 0
+        self.queued = bytearray()
+        """Operations for the next `submit`."""
         self._fence = threading.Lock()
 
-    def push(
-        self,
-        tag: int,
-        opcode: int,
-        flags: int,
-        fd: int,
-        address: int = 0,
-        length: int = 0,
-        op_flags: int = 0,
-        slot: int = -1,
-    ) -> None:
-        at = self._pushed % self._sq_size * _SQE.size
-        _SQE.pack_into(self._sqes, at, opcode, flags, fd, address, length, op_flags, tag, slot + 1)
-        self._pushed += 1
-
     def submit(self) -> bool:
-        """Hand over what was pushed. False if the kernel is short of memory: call again later."""
+        """Hand over what is queued. False if the kernel is short of memory: call again later."""
+        while self.queued:
+            at = self._pushed % self._sq_size * _SQE.size
+            part = self.queued[: len(self._sqes) - at]
+            self._sqes[at : at + len(part)] = part
+            self._pushed += len(part) // _SQE.size
+            del self.queued[: len(part)]
         if self._submitted < self._pushed:
             self._words[self._sq_tail] = self._pushed & _U32_MASK
             try:
@@ -102,12 +111,11 @@ class Ring:
         for _ in range(2):
             self._fence.acquire()
             self._fence.release()
-        finished = [
-            _CQE.unpack_from(self._queues, self._cqes_at + (head + n) % self._cq_size * _CQE.size)
-            for n in range((tail - head) & _U32_MASK)
-        ]
+        start, count = head % self._cq_size, (tail - head) & _U32_MASK
+        wrapped = max(0, start + count - self._cq_size)
+        raw = self._completions(start, count - wrapped) + self._completions(0, wrapped)
         self._words[self._cq_head] = tail
-        return finished
+        return list(_CQE.iter_unpack(raw))
 
     def close(self) -> None:
         if not self._queues.closed:
@@ -115,3 +123,7 @@ class Ring:
             self._queues.close()
             self._sqes.close()
             os.close(self.fd)
+
+    def _completions(self, start: int, count: int) -> bytes:
+        at = self._cqes_at + start * _CQE.size
+        return self._queues[at : at + count * _CQE.size]

@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import os
 import struct
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -9,7 +10,7 @@ from collections.abc import Callable, Sequence
 import attrs
 import trio
 
-from kvcached.backends.ssd import ring
+from kvcached.backends.ssd import ring, ring_lock
 from kvcached.backends.ssd.engine import (
     FILE_MODE,
     MAX_READS,
@@ -24,9 +25,10 @@ _SLOTS = MAX_READS + MAX_WRITES + MAX_UNLINKS
 # A tag is a slot's number times _STEPS, plus the step.
 _OPEN, _MOVE, _CLOSE, _CANCEL = range(4)
 _STEPS = 4
-_IOVECS = struct.Struct("<4Q")
-_PATH_BYTES = 4096
-_SLOT_BYTES = HEADER_BYTES + 2 * _PATH_BYTES
+# The header's address and length, the block's, and the file's name.
+_ARGUMENTS = struct.Struct("<4Q64s")
+_NAME_OFFSET = 32
+_SLOT_BYTES = 2 * HEADER_BYTES
 _RESUBMIT_SECONDS = 0.01
 
 
@@ -35,7 +37,7 @@ class _Call:
     """Operations 0 to `count - 1` of one call."""
 
     count: int
-    start: Callable[["_Slot", int], None]
+    start: Callable[["_Slot", int], bytes]
     finish: Callable[["_Slot", int], None]
     started: int = 0
     finished: int = 0
@@ -51,33 +53,65 @@ class _Lane:
 class _Slot:
     """One operation in flight, with the memory that the kernel reads for it."""
 
-    def __init__(self, number: int, lane: _Lane, memory: memoryview) -> None:
-        self.number, self.tag, self.lane = number, number * _STEPS, lane
-        self.header, self.arguments = memory[:HEADER_BYTES], memory[HEADER_BYTES:]
-        self.header_at = address_of(memory)
-        self.iovecs_at = self.header_at + HEADER_BYTES
-        self.path_at = self.iovecs_at + _IOVECS.size
+    def __init__(self, number: int, lane: _Lane, memory: memoryview, folder_fd: int) -> None:
+        self.tag, self.lane = number * _STEPS, lane
+        self.header, self._arguments = memory[:HEADER_BYTES], memory[HEADER_BYTES:]
+        self._number, self._folder_fd = number, folder_fd
+        self._header_at = address_of(memory)
+        self._iovecs_at = self._header_at + HEADER_BYTES
+        self._name_at = self._iovecs_at + _NAME_OFFSET
+        self._chains: dict[int, bytes] = {}
         self.call: _Call | None = None
-        self.position = self.steps_left = 0
-        self.results = [0] * _STEPS
+        self.position = self.steps_left = self.result = 0
+        self.is_opened = False
 
-    def set_path(self, path: bytes) -> None:
-        self.arguments[_IOVECS.size : _IOVECS.size + len(path) + 1] = path + b"\0"
+    def transfer(self, transfer: Transfer) -> bytes:
+        """The operations, which are the same each time but for the memory that they point to."""
+        block = transfer.pages_at, len(transfer.lease.pages)
+        _ARGUMENTS.pack_into(
+            self._arguments, 0, self._header_at, HEADER_BYTES, *block, transfer.name
+        )
+        self.steps_left, self.is_opened = 2, True
+        return self._chains.get(transfer.flags) or self._make_chain(transfer.flags)
+
+    def unlink(self, name: bytes) -> bytes:
+        _ARGUMENTS.pack_into(self._arguments, 0, 0, 0, 0, 0, name)
+        self.steps_left = 1
+        where = self._folder_fd, self._name_at
+        return ring.operation(self.tag + _MOVE, ring.UNLINK, ring.ASYNC, *where)
+
+    def _make_chain(self, flags: int) -> bytes:
+        tag, file = self.tag, self._number
+        # Without ASYNC the kernel first tries on this thread, where some file systems block.
+        # An open reports only its failure, and the steps after it then report nothing.
+        opening = ring.ASYNC | ring.LINK | ring.SILENT_SUCCESS, self._folder_fd, self._name_at
+        moving = ring.ASYNC | ring.FIXED_FILE | ring.HARD_LINK, file, self._iovecs_at, 2
+        opcode = ring.WRITEV if flags & os.O_WRONLY else ring.READV
+        self._chains[flags] = (
+            ring.operation(tag + _OPEN, ring.OPEN, *opening, FILE_MODE, flags, file)
+            + ring.operation(tag + _MOVE, opcode, *moving)
+            + ring.operation(tag + _CLOSE, ring.CLOSE, 0, 0, slot=file)
+        )
+        return self._chains[flags]
 
 
 class UringEngine:
     """Raises `OSError` where io_uring is refused."""
 
     def __init__(self, folder_fd: int) -> None:
-        self._folder_fd = folder_fd
-        # Three steps and two cancellations a slot. A worker each, so a stalled one holds up none.
-        self._ring = ring.Ring(entries=5 * _SLOTS, files=_SLOTS, workers=_SLOTS)
+        self._lock = ring_lock.take(folder_fd)
+        try:
+            # Three steps and two cancellations a slot. A worker each, so none holds up another.
+            self._ring = ring.Ring(5 * _SLOTS, _SLOTS, workers=_SLOTS, kept_fd=self._lock)
+        except OSError:
+            ring_lock.drop(self._lock)
+            raise
         self._reads, self._writes, self._unlinks = _Lane(), _Lane(), _Lane()
         lanes = [self._reads] * MAX_READS + [self._writes] * MAX_WRITES
         lanes += [self._unlinks] * MAX_UNLINKS
         memory = memoryview(mmap.mmap(-1, _SLOTS * _SLOT_BYTES))
         self._slots = [
-            _Slot(number, lane, memory[number * _SLOT_BYTES :][:_SLOT_BYTES])
+            _Slot(number, lane, memory[number * _SLOT_BYTES :][:_SLOT_BYTES], folder_fd)
             for number, lane in enumerate(lanes)
         ]
         for slot in self._slots:
@@ -89,58 +123,41 @@ class UringEngine:
             with trio.CancelScope() as self._idle:
                 self._submit()
                 await trio.lowlevel.wait_readable(self._ring.fd)
-            for tag, result in self._ring.reap():
-                self._complete(tag, result)
+            self._complete(self._ring.reap())
 
     async def read(self, transfers: Sequence[Transfer]) -> None:
-        await self._transfer(self._reads, ring.READV, transfers)
+        await self._transfer(self._reads, transfers, lambda slot, n: slot.transfer(transfers[n]))
 
     async def write(self, transfers: Sequence[Transfer]) -> None:
-        await self._transfer(self._writes, ring.WRITEV, transfers)
+        def start(slot: _Slot, position: int) -> bytes:
+            slot.header[:] = pack_header(transfers[position].lease.meta)
+            return slot.transfer(transfers[position])
+
+        await self._transfer(self._writes, transfers, start)
 
     async def unlink(self, names: Sequence[bytes]) -> list[int]:
         errors = [0] * len(names)
 
-        def start(slot: _Slot, position: int) -> None:
-            slot.set_path(names[position])
-            slot.steps_left = 1
-            self._ring.push(
-                slot.tag + _MOVE, ring.UNLINK, ring.ASYNC, self._folder_fd, slot.path_at
-            )
-
         def finish(slot: _Slot, position: int) -> None:
-            errors[position] = -slot.results[_MOVE]
+            errors[position] = -slot.result
 
-        await self._perform(self._unlinks, _Call(len(names), start, finish))
+        call = _Call(len(names), lambda slot, position: slot.unlink(names[position]), finish)
+        await self._perform(self._unlinks, call)
         return errors
 
     def close(self) -> None:
-        self._ring.close()
+        if self._lock >= 0:
+            self._ring.close()
+            ring_lock.drop(self._lock)
+            self._lock = -1
 
-    async def _transfer(self, lane: _Lane, opcode: int, transfers: Sequence[Transfer]) -> None:
-        push = self._ring.push
-
-        def start(slot: _Slot, position: int) -> None:
-            transfer = transfers[position]
-            pages, tag, file = transfer.lease.pages, slot.tag, slot.number
-            if opcode == ring.WRITEV:
-                slot.header[:] = pack_header(transfer.lease.meta)
-            slot.set_path(transfer.name)
-            _IOVECS.pack_into(
-                slot.arguments, 0, slot.header_at, HEADER_BYTES, address_of(pages), len(pages)
-            )
-            slot.steps_left = 3
-            # Without ASYNC the kernel first tries on this thread, where some file systems block.
-            opening = (self._folder_fd, slot.path_at, FILE_MODE, transfer.flags, file)
-            push(tag + _OPEN, ring.OPEN, ring.ASYNC | ring.LINK, *opening)
-            moving = ring.ASYNC | ring.FIXED_FILE | ring.HARD_LINK
-            push(tag + _MOVE, opcode, moving, file, slot.iovecs_at, 2)
-            push(tag + _CLOSE, ring.CLOSE, 0, 0, slot=file)
-
+    async def _transfer(
+        self, lane: _Lane, transfers: Sequence[Transfer], start: Callable[[_Slot, int], bytes]
+    ) -> None:
         def finish(slot: _Slot, position: int) -> None:
             transfer = transfers[position]
-            transfer.opened = slot.results[_OPEN] >= 0
-            transfer.finish(slot.results[_MOVE if transfer.opened else _OPEN], slot.header)
+            transfer.opened = slot.is_opened
+            transfer.finish(slot.result, slot.header)
 
         await self._perform(lane, _Call(len(transfers), start, finish))
 
@@ -166,7 +183,9 @@ class UringEngine:
             if slot.call is call and lane is self._reads:
                 slot.steps_left += 2
                 for step in (_OPEN, _MOVE):
-                    self._ring.push(slot.tag + _CANCEL, ring.CANCEL, 0, -1, slot.tag + step)
+                    self._ring.queued += ring.operation(
+                        slot.tag + _CANCEL, ring.CANCEL, 0, -1, slot.tag + step
+                    )
         self._submit()
 
     def _submit(self) -> None:
@@ -175,23 +194,29 @@ class UringEngine:
                 # Calls take turns, so a short one does not wait for the whole of a long one.
                 slot, call = lane.free.pop(), lane.waiting.popleft()
                 slot.call, slot.position = call, call.started
-                call.start(slot, call.started)
+                self._ring.queued += call.start(slot, call.started)
                 call.started += 1
                 if call.started < call.count:
                     lane.waiting.append(call)
         if not self._ring.submit() and self._idle.deadline == math.inf:
             self._idle.deadline = trio.current_time() + _RESUBMIT_SECONDS
 
-    def _complete(self, tag: int, result: int) -> None:
-        slot = self._slots[tag // _STEPS]
-        slot.results[tag % _STEPS] = result
-        slot.steps_left -= 1
-        if slot.steps_left:
-            return
-        call, slot.call = slot.call, None
-        assert call is not None
-        call.finish(slot, slot.position)
-        slot.lane.free.append(slot)
-        call.finished += 1
-        if call.finished == call.count:
-            call.done.set()
+    def _complete(self, results: list[tuple[int, int]]) -> None:
+        for tag, result in results:
+            number, step = divmod(tag, _STEPS)
+            slot = self._slots[number]
+            slot.steps_left -= 1
+            if step == _MOVE:
+                slot.result = result
+            elif step == _OPEN:
+                slot.result, slot.is_opened = result, False
+                slot.steps_left -= 1
+            if slot.steps_left:
+                continue
+            call, slot.call = slot.call, None
+            assert call is not None
+            call.finish(slot, slot.position)
+            slot.lane.free.append(slot)
+            call.finished += 1
+            if call.finished == call.count:
+                call.done.set()
