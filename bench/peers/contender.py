@@ -1,6 +1,7 @@
-"""What a contender implements, and the helpers that they share."""
+"""What a contender implements, and the helpers that contenders share."""
 
 import ctypes
+import itertools
 import mmap
 import socket
 import subprocess
@@ -16,6 +17,8 @@ from bench.peers.workload import Chain, Workload
 
 Call = Callable[[], object]
 PATIENCE_SECONDS = 120
+# Peers have a namespace of their own. These lie below the ports of outgoing connections.
+_ports = itertools.count(8100)
 
 
 class BenchmarkError(Exception):
@@ -107,6 +110,5 @@ def _accepts(where: int | Path) -> bool:
         return probe.connect_ex(("127.0.0.1", where) if is_port else str(where)) == 0
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+def next_port() -> int:
+    return next(_ports)

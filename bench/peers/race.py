@@ -5,6 +5,7 @@ import json
 import os
 import pkgutil
 import random
+import select
 import subprocess
 import sys
 import tempfile
@@ -18,7 +19,7 @@ from statistics import median
 from typing import Any
 
 from bench.figures import percentile
-from bench.peers.contender import BenchmarkError
+from bench.peers.contender import PATIENCE_SECONDS, BenchmarkError
 from bench.peers.contenders import Entry
 from bench.peers.results import Case, Results, Sample
 from bench.peers.workload import PHASES, Workload
@@ -52,8 +53,10 @@ class ClientProcess:
 
     def receive(self) -> Any:
         assert self.process.stdout
-        if not (line := self.process.stdout.readline()):
-            raise BenchmarkError(f"{self._name} failed:\n{self._log.read_text()[-4000:]}")
+        answered = select.select([self.process.stdout], [], [], 2 * PATIENCE_SECONDS)[0]
+        if not (answered and (line := self.process.stdout.readline())):
+            trouble = "failed" if answered else "hangs"
+            raise BenchmarkError(f"{self._name} {trouble}:\n{self._log.read_text()[-4000:]}")
         return json.loads(line)
 
     def close(self) -> None:
@@ -129,6 +132,7 @@ def started(
             log = folder / f"client-{index}.log"
             client = ClientProcess(entry.name, python, dict(contender.environment), log)
             stack.callback(client.close)
+            # The first client also works alone, and so needs the most memory.
             largest = workload.share(min(count for count in client_counts if count > index))
             client.send(
                 "connect",

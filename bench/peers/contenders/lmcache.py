@@ -19,7 +19,7 @@ from bench.peers.contender import (
     Call,
     Contender,
     Servers,
-    free_port,
+    next_port,
     private_memory,
     server,
 )
@@ -40,9 +40,9 @@ class LMCache(Contender):
     @classmethod
     @contextmanager
     def serve(cls, workload: Workload, folder: Path, python: Path) -> Iterator[Servers]:
-        port = free_port()
+        port = next_port()
         command = [python.with_name("lmcache"), "server", "--host=127.0.0.1", f"--port={port}"]
-        command += ["--http-host=127.0.0.1", f"--http-port={free_port()}"]
+        command += ["--http-host=127.0.0.1", f"--http-port={next_port()}"]
         command += [f"--l1-size-gb={workload.capacity_bytes / GIB}", "--no-l1-use-lazy"]
         command += ["--eviction-policy=LRU", f"--chunk-size={CHUNK_TOKENS}"]
         command += ["--supported-transfer-mode=engine_driven", f"--shm-name=bench-{port}"]

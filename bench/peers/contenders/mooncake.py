@@ -17,8 +17,8 @@ from bench.peers.contender import (
     Contender,
     Servers,
     address_of,
-    free_port,
     memory_at,
+    next_port,
     private_memory,
     server,
 )
@@ -39,11 +39,11 @@ class _Mooncake(Contender):
     @classmethod
     @contextmanager
     def serve(cls, workload: Workload, folder: Path, python: Path) -> Iterator[Servers]:
-        port = free_port()
+        port = next_port()
         command = [python.with_name("mooncake_master"), "--rpc_address=127.0.0.1"]
         command += [f"--rpc_port={port}", "--enable_metric_reporting=false"]
-        command += ["--metrics_host=127.0.0.1", f"--metrics_port={free_port()}"]
-        command += ["--client_ttl=600"]
+        command += ["--metrics_host=127.0.0.1", f"--metrics_port={next_port()}"]
+        command += ["--client_ttl=600"]  # A late heartbeat would unmount the store.
         with server(command, cls.environment, folder, port) as pid:
             yield Servers(f"127.0.0.1:{port}", [pid])
 
@@ -92,7 +92,7 @@ class SharedMemory(_Mooncake):
     @contextmanager
     def serve(cls, workload: Workload, folder: Path, python: Path) -> Iterator[Servers]:
         with ExitStack() as stack:
-            master, port = stack.enter_context(super().serve(workload, folder, python)), free_port()
+            master, port = stack.enter_context(super().serve(workload, folder, python)), next_port()
             command = [python.with_name("mooncake_client"), "--host=127.0.0.1", f"--port={port}"]
             command += [f"--master_server_address={master.address}", "--protocol=tcp"]
             command += ["--metadata_server=P2PHANDSHAKE", f"--threads={os.cpu_count()}"]
