@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import trio
 
 from kvcached.abc.transport import NoExchange, Transport
+from kvcached.backoff import BackOff
 from kvcached.cluster.directory import Directory
 from kvcached.cluster.peers import Contact, Peer, Peers
 from kvcached.cluster.publisher import Publisher
@@ -83,12 +84,14 @@ class Followers:
                 await self._list_changed.wait()
 
     async def _follow(self, peer: Peer) -> None:
-        retry_seconds, last_heard = _FIRST_RETRY_SECONDS, trio.current_time()
+        retries = BackOff(_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS)
+        last_heard = trio.current_time()
         while peer.endpoint in self._listed or peer.contact is Contact.FOLLOWED:
             newcomer = self._newcomer
             update = await self._poll(peer)
             if update:
-                retry_seconds, last_heard = _FIRST_RETRY_SECONDS, trio.current_time()
+                retries.reset()
+                last_heard = trio.current_time()
                 if not update.more:
                     await trio.sleep(pause_seconds(len(self._peers.by_endpoint)))
                 continue
@@ -98,11 +101,11 @@ class Followers:
             if peer.contact is Contact.DUPLICATE:
                 # This node's poll of itself is a first contact too, and must not cause the next.
                 newcomer = trio.Event()
+            retry_seconds = retries.next_pause(trio.current_time())
             delay = retry_seconds if peer.contact is Contact.SILENT else _RECHECK_SECONDS
             await trio.sleep(_FIRST_RETRY_SECONDS)
             with trio.move_on_after(delay - _FIRST_RETRY_SECONDS):
                 await newcomer.wait()
-            retry_seconds = min(2 * retry_seconds, _LONGEST_RETRY_SECONDS)
         log.info("peer %s has left", peer.node_id)
         self._directory.drop(peer.listing)
         self._peers.remove(peer)

@@ -6,14 +6,12 @@ from functools import partial
 from typing import NamedTuple
 
 from kvcached.address import Address
+from kvcached.backoff import BackOff
 from kvcached.block import Tier
 from kvcached.cluster.directory import Entry, Listing
 from kvcached.core.delivery import Meter
 from kvcached.endpoint import Endpoint
 from kvcached.wire.directory import fingerprint
-
-_FIRST_BACK_OFF_SECONDS = 1.0
-_LONGEST_BACK_OFF_SECONDS = 30.0
 
 
 class Contact(enum.Enum):
@@ -38,7 +36,7 @@ class Peer:
         self.meter = Meter()
         self.round_trip_seconds: float | None = None
         self.timed_at = 0.0
-        self._back_off_seconds = 0.0
+        self._pauses = BackOff(first_seconds=1, longest_seconds=30)
         self._backed_off_until = 0.0
 
     def is_backed_off(self, now: float) -> bool:
@@ -48,13 +46,12 @@ class Peer:
         """Twice as long as last time. False if it already is: one fault fails many fetches."""
         if self.is_backed_off(now):
             return False
-        doubled = max(2 * self._back_off_seconds, _FIRST_BACK_OFF_SECONDS)
-        self._back_off_seconds = min(doubled, _LONGEST_BACK_OFF_SECONDS)
-        self._backed_off_until = now + self._back_off_seconds
+        self._backed_off_until = now + self._pauses.next_pause(now)
         return True
 
     def forgive(self) -> None:
-        self._back_off_seconds = self._backed_off_until = 0.0
+        self._pauses.reset()
+        self._backed_off_until = 0.0
 
     def start_afresh(self) -> None:
         """It is back after a restart or an outage, so how it fared before says little."""
