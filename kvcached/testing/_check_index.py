@@ -3,6 +3,7 @@
 import random
 import tempfile
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from pathlib import Path
 
 from kvcached.abc import Index, IndexSettings
@@ -46,3 +47,11 @@ async def check_index(
             finally:
                 index.close()
             index.close()
+        with closing(factory(settings)) as index:
+            await index.apply([(addresses[0], b"old")])
+            await index.reset()
+            await index.apply([(addresses[1], b"new")])
+            await index.sync()
+            assert list(index.scan()) == [(addresses[1], b"new")], (
+                "reset must empty the index, and leave it usable"
+            )

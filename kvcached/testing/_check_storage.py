@@ -185,6 +185,7 @@ async def _recovers(trial: _Trial) -> None:
     async with trial.open() as storage:
         locations = await _write(storage, leases)
         await storage.delete([(leases[0].meta.address, locations[0])])
+        assert await storage.probe() is True, "probe must return True on a sound disk"
         await storage.sync()
     blocks = [StoredBlock(lease.meta, at, 7) for lease, at in zip(leases, locations, strict=True)]
     expected = sorted((block.meta.address, block.location) for block in blocks[1:])
