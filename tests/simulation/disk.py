@@ -1,0 +1,253 @@
+"""A disk beneath the system calls. Its files are real; what a power cut keeps is decided here."""
+
+import errno
+import math
+import os
+from pathlib import Path
+
+import attrs
+import trio
+
+from kvcached.block import PAGE_BYTES
+from kvcached.services.pulse import Pulse
+from tests.simulation.world import Broken
+
+_BLOCK_SUFFIX = ".kvb"
+
+
+@attrs.define(eq=False)
+class _File:
+    synced: bytes = b""
+
+
+def name_of(digest):
+    """What the names of a digest's files start with."""
+    return digest[:8].hex()
+
+
+class Disk:
+    """A file's content is durable once it is synced, and its name once its folder is."""
+
+    def __init__(self, world, name, root, cap_bytes):
+        self.ssd_dir, self.index_dir = root / "ssd", root / "index"
+        self.prefix = f"{root}/"
+        self.odds = {}
+        """For each fault, the chance that it strikes a call, and until when."""
+        self.stalled_until = -math.inf
+        self.changed = Pulse()
+        self.suspect = set()
+        """Names of blocks with a copy that may be unsound, though nobody can know it."""
+        self.on_damage = self.on_last_removed = lambda name: None
+        self.stranded = set()
+        """Files that the disk refused to remove, or to show at start-up."""
+        self._world = world
+        self._name = name
+        self._cap_bytes = cap_bytes
+        self._latency_seconds = world.pick(0.0001, 0.002, 0.03)
+        self._files = {}
+        self._durable_names = {}
+
+    def heal(self):
+        self.odds.clear()
+        self.stalled_until = -math.inf
+        self.changed.fire()
+
+    def strikes(self, fault):
+        probability, until = self.odds.get(fault, (0, -math.inf))
+        if trio.current_time() < until and self._world.chance(probability):
+            self._world.struck(fault, self._name)
+            return True
+        return False
+
+    async def take_time(self, process):
+        """What one call takes. A kill ends the wait."""
+        done_at = trio.current_time() + self._latency_seconds * self._world.dice.random()
+        if self.stalled_until > done_at:
+            self._world.struck("disk stall", self._name)
+        while not process.is_dead and trio.current_time() < max(done_at, self.stalled_until):
+            with trio.move_on_at(max(done_at, self.stalled_until)):
+                await self.changed.wait()
+
+    def block_files(self):
+        return [path for path in _files_in(self.ssd_dir) if path.endswith(_BLOCK_SUFFIX)]
+
+    def has_synced(self, name):
+        """Whether a file of this block would outlast a power cut."""
+        prefix = f"{self.ssd_dir}/{name}"
+        return any(f.synced for path, f in self._durable_names.items() if path.startswith(prefix))
+
+    # System calls. `call` is the real one, with its arguments bound.
+
+    def open(self, call, path, flags, process):
+        if flags & os.O_CREAT:
+            self._refuse_if("read-only file system", errno.EROFS)
+        elif path.endswith(_BLOCK_SUFFIX):
+            self._withhold_if("failed open", path, process)
+        return call()
+
+    def read(self, call, path, process):
+        self._withhold_if("failed read", path, process)
+        return call()
+
+    def write(self, call, path, process):
+        self._refuse_if("full disk", errno.ENOSPC)
+        self._refuse_if("failed write", errno.EIO)
+        written = call()
+        if path.endswith(_BLOCK_SUFFIX):
+            self.stranded.discard(path)
+            self._check_cap()
+            written = self._spoil_write(path, written, process)
+            os.utime(path, ns=(process.machine.wall_ns(),) * 2)
+        return written
+
+    def fsync(self, path):
+        self._refuse_if("failed sync", errno.EIO)
+        if os.path.isdir(path):
+            self._sync_names(path)
+        elif os.path.exists(path):
+            self._file(path).synced = _read(path)
+
+    def sync_all(self):
+        self._refuse_if("failed sync", errno.EIO)
+        for folder in (self.ssd_dir, self.index_dir):
+            for path in _files_in(folder):
+                self._file(path).synced = _read(path)
+            self._sync_names(str(folder))
+
+    def unlink(self, call, path):
+        if self.strikes("failed unlink"):
+            self.stranded.add(path)
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        call()
+        self._files.pop(path, None)
+        name = Path(path).name[:16]
+        if path.endswith(_BLOCK_SUFFIX) and not any(name in file for file in self.block_files()):
+            self.on_last_removed(name)
+
+    def replace(self, call, source, target):
+        call()
+        self._files[target] = self._file(source)
+        del self._files[source]
+
+    # What happens to files at rest.
+
+    def rot(self, fault):
+        paths = self.block_files()
+        if not paths:
+            return
+        path, dice = self._world.dice.choice(paths), self._world.dice
+        content = bytearray(_read(path))
+        self._world.struck(fault, f"{self._name} {Path(path).name}")
+        self._damage(path)
+        if fault == "removed file":
+            os.unlink(path)
+            self._files.pop(path, None)
+        elif fault == "misdirected write":
+            _rewrite(path, _read(dice.choice(paths)))
+        elif content:
+            # Most of a small block's file is padding, so aim at the start of a page.
+            at = dice.randrange(len(content)) // PAGE_BYTES * PAGE_BYTES + dice.randrange(64)
+            content[min(at, len(content) - 1)] ^= 1 << dice.randrange(8)
+            _rewrite(path, content)
+
+    def wipe_index_dir(self):
+        for path in _files_in(self.index_dir):
+            os.unlink(path)
+            self._files.pop(path, None)
+        self._sync_names(str(self.index_dir))
+
+    def cut_power(self):
+        present = {p: self._file(p) for f in (self.ssd_dir, self.index_dir) for p in _files_in(f)}
+        self._files = {}
+        for path in sorted({*present, *self._durable_names}):
+            now, before = present.get(path), self._durable_names.get(path)
+            if now is not before and self._world.chance(0.6):
+                self._world.struck("unsynced name undone", f"{self._name} {Path(path).name}")
+                now = before
+                self._put_back(path, before)
+            elif now and (content := _read(path)) != now.synced:
+                self._lose_unsynced(path, content, now.synced)
+            if now:
+                self._files[path] = _File(_read(path))
+        self._durable_names = dict(self._files)
+
+    def _put_back(self, path, file):
+        if file is None:
+            os.unlink(path)
+        else:
+            _rewrite(path, file.synced)
+
+    def _lose_unsynced(self, path, content, synced):
+        kept = len(synced) if content.startswith(synced) else 0
+        cut = self._world.dice.randint(kept, len(content))
+        left = self._world.pick(
+            content, synced, content[:cut], content[:cut].ljust(len(content), b"\0")
+        )
+        if left != content:
+            self._world.struck("unsynced data lost", f"{self._name} {Path(path).name}")
+            # This is no damage: whatever was promised must have been synced.
+            self.suspect.add(Path(path).name[:16])
+            _rewrite(path, left)
+
+    def _spoil_write(self, path, written, process):
+        """Returns the count of bytes that the caller hears of."""
+        cut = self._world.dice.randrange(written)
+        if process.is_dead or self.strikes("short write"):
+            os.truncate(path, cut)
+            return cut
+        if self.strikes("torn write"):
+            self._damage(path)
+            os.truncate(path, cut)
+            os.truncate(path, written)
+        elif self.strikes("lost write"):
+            self._damage(path)
+            os.truncate(path, 0)
+        return written
+
+    def _check_cap(self):
+        used = sum(os.stat(p).st_size for p in self.block_files() if p not in self.stranded)
+        if used > self._cap_bytes:
+            self._world.fail(Broken.LEAK, f"{self._name} has {used} bytes of files, over its cap")
+
+    def _refuse_if(self, fault, code):
+        if self.strikes(fault):
+            raise OSError(code, os.strerror(code))
+
+    def _withhold_if(self, fault, path, process):
+        if self.strikes(fault):
+            self._damage(path)
+            if not process.is_ready:
+                self.stranded.add(path)
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    def _damage(self, path):
+        self.suspect.add(Path(path).name[:16])
+        self.on_damage(Path(path).name[:16])
+
+    def _file(self, path):
+        return self._files.setdefault(path, _File())
+
+    def _sync_names(self, folder):
+        others = self._durable_names.items()
+        self._durable_names = {p: file for p, file in others if os.path.dirname(p) != folder}
+        self._durable_names |= {path: self._file(path) for path in _files_in(folder)}
+
+
+def _files_in(folder):
+    try:
+        return [f"{folder}/{name}" for name in sorted(os.listdir(folder))]
+    except FileNotFoundError:
+        return []
+
+
+def _read(path):
+    with open(path, "rb", buffering=0) as file:
+        return file.read()
+
+
+def _rewrite(path, content):
+    """It keeps the file's time, which would otherwise come from the real clock."""
+    mtime_ns = os.stat(path).st_mtime_ns if os.path.exists(path) else 0
+    with open(path, "wb", buffering=0) as file:
+        file.write(content)
+    os.utime(path, ns=(mtime_ns, mtime_ns))

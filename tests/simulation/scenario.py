@@ -1,0 +1,161 @@
+"""A seed's cluster, its blocks, and the work of its clients."""
+
+import trio
+
+from kvcached.address import Scope
+from kvcached.block import PAGE_BYTES
+from kvcached.config.schema import GIB, ClusterConfig, Config, KvConfig, SecurityConfig
+from kvcached.endpoint import Endpoint
+from tests.simulation.client import Client
+from tests.simulation.machine import ROOMY_SSD_BYTES
+from tests.simulation.model import Block
+from tests.simulation.wiring import PLUGIN_NAME
+
+_MODELS = ("a", "b")
+_SIZES = (64, 1000, PAGE_BYTES, PAGE_BYTES + 4, 3 * PAGE_BYTES)
+_ACTIONS = 80
+
+
+def draw_configs(world, root):
+    endpoints = [Endpoint(f"n{n}.invalid", 7091) for n in range(world.pick(1, 2, 2, 2, 3))]
+    security = SecurityConfig(require_mtls=len(endpoints) > 1 and world.chance(0.25))
+    timeout_ms, configs = world.pick(1000, 2000), []
+    for number, endpoint in enumerate(endpoints):
+        home = root / f"n{number}"
+        tight_bytes = world.pick(24, 64) * PAGE_BYTES
+        kv = KvConfig(
+            uds=home / "kv.sock",
+            admin_listen=None,
+            ram_gib=world.pick(12, 20, 40) * PAGE_BYTES / GIB,
+            ram_path=world.pick(None, home / "tmpfs" / "arena"),
+            ram_high_watermark=world.pick(0.5, 0.9, 1.0),
+            ssd_dir=home / "disk" / "ssd",
+            index_dir=home / "disk" / "index",
+            ssd_gib=world.pick(0, *[tight_bytes] * 3, *[ROOMY_SSD_BYTES] * 4) / GIB,
+            ssd_ttl_secs=world.pick(0, 0, 0, 0, 1),
+            transport=PLUGIN_NAME,
+            quic_listen=endpoint,
+            peer_timeout_ms=timeout_ms,
+            policy="learned" if world.chance(0.05) else "lru",
+            index=PLUGIN_NAME,
+            plugins={"files": {"io_uring": False, "direct_io": False}},
+        )
+        peers = tuple(other for other in endpoints if other != endpoint)
+        cluster = ClusterConfig(node_id=home.name, peers=peers)
+        configs.append(Config(kv=kv, cluster=cluster, security=security))
+    return configs
+
+
+def draw_chain(world, model, name, label, sizes, start=()):
+    """Blocks that continue `start`. A few share a file name with another block."""
+    scope = start[0].scope if start else Scope(model=name, dtype="uint8", block_size=16)
+    layers, chain = start[0].layers if start else world.pick(1, 2, 4), list(start)
+    for size in sizes:
+        digest = world.dice.randbytes(32)
+        if chain and world.chance(0.05):
+            digest = chain[-1].digest[:8] + digest[8:]
+        chain.append(Block(f"{label}.{len(chain)}", digest, scope, layers, size))
+        model.blocks[digest] = chain[-1]
+    return chain
+
+
+class Workload:
+    def __init__(self, world, model, machines, faults):
+        self._world = world
+        self._model = model
+        self._machines = machines
+        self._faults = faults
+        self._actions_left = _ACTIONS
+        self._chains = []
+        for number in range(world.pick(3, 6, 10)):
+            sizes = world.dice.choices(_SIZES, k=world.dice.randint(1, 5))
+            start = world.dice.choice(self._chains)[:2] if number and world.chance(0.3) else ()
+            name = start[0].scope.model if start else world.dice.choice(_MODELS)
+            self._chains.append(draw_chain(world, model, name, f"{name}{number}", sizes, start))
+        self._weights = {
+            self._put: 10,
+            self._get: 8,
+            self._view: 2,
+            self._get_unpinned: 3,
+            self._hint: 2,
+            self._flush: world.pick(0.5, 2),
+            self._clear: world.pick(0, 0.5, 1.5),
+            self._retain: world.pick(0, 2),
+            self._transfer: world.pick(0, 2) if len(machines) > 1 else 0,
+        }
+
+    async def run(self):
+        async with trio.open_nursery() as nursery:
+            for machine in self._machines:
+                for _ in range(self._world.pick(2, 3, 4)):
+                    nursery.start_soon(self._work, machine)
+
+    async def _work(self, machine):
+        world = self._world
+        client = Client(world, self._model, machine, self._faults.of_clients)
+        try:
+            while self._actions_left:
+                self._actions_left -= 1
+                self._faults.maybe_begin(machine)
+                (action,) = world.dice.choices(list(self._weights), self._weights.values())
+                # While its daemon cannot start, a client gives up and tries something else.
+                with trio.move_on_after(1):
+                    await machine.serving()
+                if machine.is_serving:
+                    await action(client, world.dice.choice(self._chains))
+                if pause := world.pick(0, 0, 0, 0.001, 0.02, 0.15):
+                    await trio.sleep(pause)
+        finally:
+            client.close()
+
+    def _layer(self, chain):
+        return self._world.pick(None, self._world.dice.randrange(chain[0].layers))
+
+    async def _put(self, client, chain):
+        start = self._world.pick(0, 0, 0, self._world.dice.randrange(len(chain)))
+        parent = chain[start - 1].digest if start else None
+        await client.do(Client.put, chain[start:], parent, self._world.pick(None, None, 1, 2))
+
+    async def _get(self, client, chain):
+        seconds = self._world.pick(0, 0.003, 0.3, 0.3, 3)
+        await client.do(
+            self._world.pick(Client.get, Client.read), chain, self._layer(chain), seconds
+        )
+
+    async def _view(self, client, chain):
+        await client.do(Client.view, chain)
+
+    async def _get_unpinned(self, client, chain):
+        if self._world.chance(0.5):
+            await client.do(Client.get_slowly, chain)
+        else:
+            await client.do(Client.get_unpinned, chain, self._layer(chain))
+
+    async def _hint(self, client, chain):
+        if self._world.chance(0.3):
+            await client.do(Client.report_gpu, chain, self._world.chance(0.7))
+        else:
+            await client.do(self._world.pick(Client.prefetch, Client.match), chain)
+
+    async def _flush(self, client, chain):
+        if await client.do(Client.flush) and self._world.chance(0.15):
+            self._faults.restart(client.machine)
+
+    async def _clear(self, client, chain):
+        model = self._world.pick(None, chain[0].scope.model, chain[0].scope.model)
+        if client.machine.config.security.require_mtls and self._world.chance(0.6):
+            await client.do(Client.clear_cluster, model, self._machines)
+        elif await client.do(Client.clear, model) and self._world.chance(0.15):
+            self._faults.restart(client.machine)
+
+    async def _retain(self, client, chain):
+        if self._world.chance(0.25):
+            await client.do(Client.release, chain)
+        else:
+            await client.do(Client.retain, chain[:2], self._world.pick(0.2, 1000))
+
+    async def _transfer(self, client, chain):
+        other = self._world.dice.choice([m for m in self._machines if m is not client.machine])
+        await client.do(
+            Client.transfer, self._world.dice.choice(chain), other, self._world.chance(0.5)
+        )

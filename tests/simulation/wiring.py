@@ -1,0 +1,117 @@
+"""What `daemon.serve` is given in place of its outward parts, and the sizes that a seed shrinks."""
+
+import functools
+import gc
+from functools import partial
+
+import trio
+
+from kvcached import daemon, plugins
+from kvcached.backends import ram
+from kvcached.backends.ssd import threads
+from kvcached.cluster import followers, publisher, records
+from kvcached.core.store import Limits
+from kvcached.services import (
+    callers,
+    checksums,
+    flush,
+    loader,
+    node,
+    reader,
+    saver,
+    status,
+    sweep,
+    tiers,
+)
+from kvcached.services.local import table
+from kvcached.services.peers import read_through, service
+from kvcached.transports import credentials
+from kvcached.transports.engine import Credentials
+from kvcached.transports.peer import PeerTransport
+from kvcached.wire import directory, frame
+from tests.simulation.network import SimulatedEngine
+from tests.simulation.system import wall_ns
+from tests.simulation.world import PROCESS
+
+PLUGIN_NAME = "simulated"
+
+_DIRECTORY_BUCKETS = 16
+_NO_CREDENTIALS = Credentials(b"", b"", None)
+_load_plugin = functools.cache(plugins.load_plugin)
+_version = functools.cache(status.version)
+
+# With a few small blocks, only small batches end in the middle of anything.
+_KNOBS = [
+    (checksums, "_INLINE_BYTES", 0),
+    (threads, "_TURN_SECONDS", -1),
+    (sweep, "_ENTRIES_A_STEP", 3),
+    (flush, "_SCAN_BATCH", 4),
+    (saver, "_TRIM_BATCH", 2),
+    (saver, "_DELETE_BATCH", 2),
+    (loader, "_GROUP_BLOCKS", 2),
+    (reader, "_PIECE_BYTES", 8192),
+    (read_through, "_PIECE_BYTES", 8192),
+    (frame, "MAX_FRAME_BLOCKS", 2),
+    (publisher, "_CHANGES_AN_UPDATE", 3),
+    (service, "Publisher", partial(publisher.Publisher, log_changes=4)),
+]
+
+
+def replacements(world):
+    return [*_outward_parts(), *_savings(), *(knob for knob in _KNOBS if world.chance(0.4))]
+
+
+def _outward_parts():
+    def open_node(*args, real=daemon.open_node):
+        opened = real(*args)
+        PROCESS.get().adopt(opened)
+        return opened
+
+    def kv_methods(tiers, cluster):
+        PROCESS.get().cluster = cluster
+        return []
+
+    async def serve_grpc(*args, task_status):
+        await PROCESS.get().take_calls(task_status=task_status)
+
+    async def do_nothing(*args, task_status=trio.TASK_STATUS_IGNORED):
+        task_status.started()
+
+    return [
+        (daemon, "open_node", open_node),
+        (daemon, "kv_methods", kv_methods),
+        (daemon.grpc, "serve", serve_grpc),
+        (daemon, "reload_on_signal", do_nothing),
+        (daemon, "feed_watchdog", do_nothing),
+        (daemon, "notify_ready", lambda: PROCESS.get().machine.notice_ready()),
+        # Each connection stands for a process of its own.
+        (callers, "_identify", lambda accepted: object()),
+        (gc, "freeze", lambda: None),
+        (plugins, "load_plugin", _find_plugin),
+        (credentials, "load", lambda files: _NO_CREDENTIALS),
+        (credentials, "throwaway", lambda: _NO_CREDENTIALS),
+        (credentials, "watch", do_nothing),
+        (node, "TierManager", partial(tiers.TierManager, wall_ns=wall_ns)),
+    ]
+
+
+def _savings():
+    """Smaller tables and fewer idle turns, which change no decision."""
+    return [
+        (node, "Limits", partial(Limits, gpu_blocks=16)),
+        (table, "_HEARTBEAT_SECONDS", 30),
+        (records, "BUCKETS", _DIRECTORY_BUCKETS),
+        (records, "bucket_of", lambda record: record[0] % _DIRECTORY_BUCKETS),
+        (publisher, "BUCKETS", _DIRECTORY_BUCKETS),
+        (followers, "Poll", partial(directory.Poll, buckets=range(_DIRECTORY_BUCKETS))),
+        (status, "version", _version),
+        (ram, "available_memory", lambda: 1 << 30),
+    ]
+
+
+def _find_plugin(group, name):
+    if name != PLUGIN_NAME:
+        return _load_plugin(group, name)
+    if group == plugins.INDEX:
+        return lambda settings: PROCESS.get().machine.index
+    return partial(PeerTransport, make_engine=SimulatedEngine)
