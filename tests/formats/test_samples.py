@@ -7,25 +7,20 @@ Never replace a sample. For a new format version, add one:
 import shutil
 import sys
 import tarfile
-from pathlib import Path
 
 import pytest
 
 from kvcached import Tier
-from tests.local.blocks import chain
+from tests.formats.samples import CLEARED, FOLDER, SAVED, SETTINGS, WARM, unpack
 from tests.support import Daemon
 
-SETTINGS = {"ram_gib": 2**-14, "ssd_gib": 2**-10, "ssd_ttl_secs": 0}
-SAVED, WARM, CLEARED = chain("saved", 3, 600), chain("warm", 2, 300), chain("cleared", 1, 100)
-SAMPLES = sorted(Path(__file__).parent.glob("*.tar.gz"))
+SAMPLES = sorted(FOLDER.glob("*.tar.gz"))
 
 
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.name)
 @pytest.mark.parametrize("lost", ["", "index", "ram"])
 def test_a_sample_opens_whole(make_daemon, sample, lost):
-    daemon = make_daemon(start=False, ram_path="ram/arena", **SETTINGS)
-    with tarfile.open(sample) as archive:
-        archive.extractall(daemon.folder, filter="data")
+    daemon = unpack(make_daemon, sample)
     if lost:
         shutil.rmtree(daemon.folder / lost)
     cache = daemon.start().client(timeout=30)
@@ -39,7 +34,7 @@ def test_a_sample_opens_whole(make_daemon, sample, lost):
 
 
 def write_sample(path):
-    with Daemon(ram_path="ram/arena", **SETTINGS) as daemon:
+    with Daemon(**SETTINGS) as daemon:
         cache = daemon.client()
         cache.put(*CLEARED)
         cache.flush()
