@@ -22,7 +22,6 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=600, help="CPU time for each")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--work", type=Path, default=Path(".cache/fuzz"), help="corpora and logs")
-    parser.add_argument("--findings", type=Path, default=FINDINGS, help="where failing inputs go")
     options = parser.parse_args()
     if unknown := set(options.targets) - set(TARGETS):
         parser.error(f"no fuzzer is called {unknown.pop()!r}: choose from {', '.join(TARGETS)}")
@@ -32,7 +31,7 @@ def main() -> int:
 
 
 def _fuzz(name: str, options: argparse.Namespace) -> bool:
-    corpus, findings = options.work / name, options.findings / name
+    corpus, findings = options.work / name, FINDINGS / name
     log = corpus.with_suffix(".log")
     for folder in (corpus, findings):
         folder.mkdir(parents=True, exist_ok=True)
