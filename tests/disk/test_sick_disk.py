@@ -47,12 +47,14 @@ def test_a_read_only_disk_is_shown_everywhere(make_daemon, tmp_path):
     with mounted(tmp_path, "tmpfs") as path:
         daemon = make_daemon(ssd_dir=path / "ssd")
         cache = with_cold_blocks(daemon)
+        assert fetch(daemon, "/healthz/ssd").text == "ok\n"
         beside(path, "mount", "-o", "remount,ro")
         assert_out(cache, "Read-only")
         with pytest.raises(KvcachedError, match="clear mark was not saved"):
             cache.clear(model="other")
-        routes = [fetch(daemon, route) for route in ("/healthz", "/readyz")]
-        assert [each.status_code for each in routes] == [200, 200]
+        routes = [fetch(daemon, route) for route in ("/healthz", "/readyz", "/healthz/ssd")]
+        assert [each.status_code for each in routes] == [200, 200, 503]
+        assert "Read-only" in routes[2].text
         assert 'ssd_state{state="out_of_service"} 1' in fetch(daemon, "/metrics").text
         assert "Read-only" in run_cli("stats", "--config", daemon.config_path).stdout
         checks = json.loads(run_cli("doctor", "--json", "--config", daemon.config_path).stdout)

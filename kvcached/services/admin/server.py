@@ -23,6 +23,7 @@ from kvcached.services.callers import Account, Callers
 from kvcached.services.listeners import Refusals, accept, listen_tcp
 from kvcached.services.status import Status
 from kvcached.services.tiers import TierManager
+from kvcached.stats import SsdState
 
 logger = logging.getLogger(__name__)
 
@@ -116,9 +117,15 @@ def _routes(tiers: TierManager, status: Status) -> dict[str, Callable[[], Answer
         content = (files(__package__) / "page" / name).read_bytes()
         return lambda: (200, media_type, content)
 
+    def ssd_health() -> Answer:
+        if tiers.health and not tiers.health.is_readable:
+            return 503, _TEXT, f"{tiers.health.complaint}\n".encode(errors="replace")
+        return 200, _TEXT, f"{tiers.health.state if tiers.health else SsdState.OFF}\n".encode()
+
     return {
         "/metrics": lambda: (200, f"{_TEXT}; version=0.0.4", generate_latest(registry)),
         "/healthz": lambda: (200, _TEXT, b"ok\n"),
+        "/healthz/ssd": ssd_health,
         "/readyz": lambda: (
             (200, _TEXT, b"ready\n") if status.is_ready else (503, _TEXT, b"starting or stopping\n")
         ),
