@@ -21,6 +21,7 @@ _BACKLOG = 1024
 _MAX_LINGERING = 16
 _LINGER_SECONDS = 1.0
 _REQUEST_BYTES = 65536
+_PATH_CHECK_SECONDS = 1.0
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
@@ -44,43 +45,89 @@ def listen_tcp(endpoint: Endpoint, key: str) -> socket.socket:
     return listener
 
 
+class _UnixListener(socket.socket):
+    def __init__(self, path: Path, key: str, kind: socket.SocketKind) -> None:
+        super().__init__(socket.AF_UNIX, kind | socket.SOCK_NONBLOCK)
+        self._path, self._key = path, key
+        # Held open so that the inode's number cannot pass to a successor's socket.
+        self._file = -1
+        self._is_lost = False
+
+    def take_path(self) -> None:
+        """Listen at the path, as a new socket under the same descriptor. Raises `StartupError`."""
+        path = self._path
+        try:
+            with socket.socket(socket.AF_UNIX, self.type | socket.SOCK_NONBLOCK) as fresh:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                _remove_if_stale(path, self._key, self.type)
+                fresh.bind(os.fspath(path))
+                # Nobody can connect before `listen`, so the mode of `bind` is never in force.
+                path.chmod(SOCKET_MODE)
+                fresh.listen(_BACKLOG)
+                file = os.open(path, os.O_PATH)
+                os.dup2(fresh.fileno(), self.fileno(), inheritable=False)
+        except OSError as error:
+            raise StartupError(
+                f"cannot listen on {path} ({error.strerror or error}): "
+                f"set {self._key} to a short path in a folder that this user can write to"
+            ) from None
+        self._close_file()
+        self._file = file
+
+    def keep_path(self) -> None:
+        """Make the file again if something, such as a cleaner of /tmp, has removed it."""
+        if self._has_path():
+            return
+        try:
+            self.take_path()
+        except StartupError as error:
+            if not self._is_lost:
+                log.error("new callers cannot reach this daemon: %s", error)
+            self._is_lost = True
+        else:
+            self._is_lost = False
+            log.warning("%s was removed, and has been made again", self._path)
+
+    def leave_path(self) -> None:
+        if self._has_path():
+            with contextlib.suppress(OSError):
+                self._path.unlink()
+        self._close_file()
+
+    def _has_path(self) -> bool:
+        try:
+            return os.path.samestat(self._path.lstat(), os.fstat(self._file))
+        except OSError:
+            return False
+
+    def _close_file(self) -> None:
+        if self._file >= 0:
+            os.close(self._file)
+
+
 @contextlib.contextmanager
 def listen_unix(
     path: Path, key: str, kind: socket.SocketKind = socket.SOCK_STREAM
 ) -> Iterator[socket.socket]:
     """A non-blocking listener with mode 0660. Replaces a dead socket's file; removes its own."""
-    with socket.socket(socket.AF_UNIX, kind | socket.SOCK_NONBLOCK) as listener:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            _remove_if_stale(path, key, kind)
-            listener.bind(os.fspath(path))
-            # Nobody can connect before `listen`, so the mode that `bind` chose is never in force.
-            path.chmod(SOCKET_MODE)
-            # Held open so that the inode's number cannot pass to a successor's socket.
-            ours = os.open(path, os.O_PATH)
-            listener.listen(_BACKLOG)
-        except OSError as error:
-            raise StartupError(
-                f"cannot listen on {path} ({error.strerror or error}): "
-                f"set {key} to a short path in a folder that this user can write to"
-            ) from None
+    with _UnixListener(path, key, kind) as listener:
+        listener.take_path()
         try:
             yield listener
         finally:
-            with contextlib.suppress(OSError):
-                if os.path.samestat(path.lstat(), os.fstat(ours)):
-                    path.unlink()
-            os.close(ours)
+            listener.leave_path()
 
 
 async def accept(listener: socket.socket) -> socket.socket:
     """The next connection. Outlasts a shortage of descriptors, and callers that gave up."""
     while True:
-        await trio.lowlevel.wait_readable(listener)
+        with trio.move_on_after(_PATH_CHECK_SECONDS):
+            await trio.lowlevel.wait_readable(listener)
         try:
             return listener.accept()[0]
         except BlockingIOError:
-            pass
+            if isinstance(listener, _UnixListener):
+                listener.keep_path()
         except OSError as error:
             if error.errno in _SHORTAGES:
                 log.warning("cannot accept a connection: %s", error.strerror)
