@@ -17,7 +17,7 @@ _SEAL = struct.Struct("<8sQ")
 _LEAD = struct.Struct("<II")  # version, length of the metadata
 _META_AT = _SEAL.size + _LEAD.size
 # Packed metadata starts with the address, the layer count, the size and the payload's checksum.
-_IDENTITY_BYTES = 56
+_IDENTITY = struct.Struct("<8sQII32sIIQQ")
 
 
 def file_bytes(size: int) -> int:
@@ -40,10 +40,12 @@ def unpack_header(page: bytes | memoryview) -> BlockMeta:
 
 def describes(page: bytes | memoryview, meta: BlockMeta) -> bool:
     """Whether `page` is an intact header for the bytes that `meta` names."""
-    try:
-        return _packed_meta(page)[:_IDENTITY_BYTES] == pack_meta(meta)[:_IDENTITY_BYTES]
-    except FormatError:
+    if len(page) != HEADER_BYTES:
         return False
+    found, seal = _IDENTITY.unpack_from(page), checksum(page[_SEAL.size :])
+    length = min(found[3], HEADER_BYTES - _META_AT)
+    identity = *meta.address, meta.layers, meta.size, meta.checksum
+    return found == (MAGIC, seal, VERSION, length, *identity)
 
 
 def _packed_meta(page: bytes | memoryview) -> bytes:
