@@ -40,18 +40,20 @@ def _fuzz(name: str, options: argparse.Namespace) -> bool:
     command = [
         *(sys.executable, "-m", "fuzz.engine", name, str(options.seconds)),
         *(f"-max_len={_MAX_INPUT_BYTES}", f"-artifact_prefix={findings}/", "-print_final_stats=1"),
+        "-rss_limit_mb=8192",  # tracemalloc leaks about 2 KiB for each trace that is read.
         "-report_slow_units=1200",  # It counts wall time; the engine limits CPU time.
         *(f"-dict={_TOKENS}", str(corpus), str(findings)),
     ]
     with log.open("wb") as output:
         status = subprocess.run(command, stdout=output, stderr=output, check=False).returncode
     text = log.read_text(errors="replace")
-    if status:
+    spent = re.findall(r"cpu_seconds: (\d+)", text)
+    if status or not spent:
         print(f"{name}: FAILED. The end of {log}:", *text.splitlines()[-50:], sep="\n", flush=True)
         return False
     inputs = int(re.findall(r"number_of_executed_units: (\d+)", text)[-1])
     edges = int(re.findall(r" cov: (\d+)", text)[-1])
-    totals = f"{options.seconds:g} s of CPU time, {inputs:,} inputs, {edges} edges"
+    totals = f"{spent[-1]} s of CPU time, {inputs:,} inputs, {edges} edges"
     print(f"{name}: no finding in {totals}", flush=True)
     return True
 

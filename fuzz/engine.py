@@ -20,10 +20,11 @@ def main() -> None:
     logging.disable(logging.WARNING)
     # libFuzzer's own limits count wall time, which means little on a shared machine.
     signal.signal(signal.SIGVTALRM, _hang)
-    end = time.process_time() + float(seconds)
+    start = time.process_time()
 
     def run(data: bytes) -> None:
-        if time.process_time() > end:
+        if (spent := time.process_time() - start) > float(seconds):
+            print(f"stat::cpu_seconds: {spent:.0f}", flush=True)
             os.kill(os.getpid(), signal.SIGUSR1)  # libFuzzer prints its totals and exits.
         signal.setitimer(signal.ITIMER_VIRTUAL, _HANG_CPU_SECONDS)
         target.check(data)

@@ -29,13 +29,13 @@ _type_info = cache(inspect.type_info)
 
 def build(kind: type[local.Message], choices: Choices) -> Any:
     """A message that is within the bounds of its type."""
-    return _value(_type_info(kind), choices)
+    return _value(_type_info(kind), choices, choices.among(range(_LONGEST_LIST)))
 
 
-def _value(kind: inspect.Type, choices: Choices) -> object:
+def _value(kind: inspect.Type, choices: Choices, usual_length: int) -> object:
     match kind:
         case inspect.StructType():
-            return kind.cls(*[_value(field.type, choices) for field in kind.fields])
+            return kind.cls(*[_value(field.type, choices, usual_length) for field in kind.fields])
         case inspect.IntType() | inspect.FloatType():
             pool = _INTEGERS if isinstance(kind, inspect.IntType) else _FLOATS
             return choices.among(_within(pool, kind.ge, kind.gt, kind.le))
@@ -44,14 +44,17 @@ def _value(kind: inspect.Type, choices: Choices) -> object:
         case inspect.BytesType():
             return choices.among([b"", *(scope.pack() for scope in _SCOPES)])
         case inspect.ListType():
-            return [_value(kind.item_type, choices) for _ in range(_length(choices))]
+            return [
+                _value(kind.item_type, choices, usual_length)
+                for _ in range(_length(choices, usual_length))
+            ]
         case inspect.DictType():
-            keys = [choices.among(_TEXTS) for _ in range(_length(choices))]
-            return {key: _value(kind.value_type, choices) for key in keys}
+            keys = [choices.among(_TEXTS) for _ in range(_length(choices, usual_length))]
+            return {key: _value(kind.value_type, choices, usual_length) for key in keys}
         case inspect.TupleType():
-            return tuple(_value(item, choices) for item in kind.item_types)
+            return tuple(_value(item, choices, usual_length) for item in kind.item_types)
         case inspect.UnionType():
-            return _value(choices.among(kind.types), choices)
+            return _value(choices.among(kind.types), choices, usual_length)
         case inspect.LiteralType():
             return choices.among(kind.values)
         case inspect.EnumType():
@@ -65,8 +68,9 @@ def _value(kind: inspect.Type, choices: Choices) -> object:
     raise NotImplementedError(f"no values for {kind}: add some")
 
 
-def _length(choices: Choices) -> int:
-    return choices.among(range(_LONGEST_LIST))
+def _length(choices: Choices, usual: int) -> int:
+    """Mostly the same throughout a message, whose lists must often match."""
+    return choices.among([*[usual] * 3 * _LONGEST_LIST, *range(_LONGEST_LIST)])
 
 
 @cache

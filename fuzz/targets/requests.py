@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import trio
 
@@ -43,11 +43,13 @@ def seeds() -> Iterator[bytes]:
     def send(request: local.Message) -> bytes:
         return bytes([_PACKED, 0]) + piece(local.pack(request)[4:])
 
-    def put(first: int) -> bytes:
+    def reserve(first: int) -> bytes:
         digests = [digest(first + number) for number in range(4)]
         parent = digest(first - 1) if first > 1 else None
-        reserve = local.Reserve(SCOPE.pack(), digests, [2 * PAGE_BYTES] * 4, 0, 2, parent)
-        return send(reserve) + bytes([_FINISH_PUT, 0])
+        return send(local.Reserve(SCOPE.pack(), digests, [2 * PAGE_BYTES] * 4, 0, 2, parent))
+
+    def put(first: int) -> bytes:
+        return reserve(first) + bytes([_FINISH_PUT, 0])
 
     chain = [digest(number) for number in range(1, 13)]
     read = send(local.Pin(chain, 1, False, True, True, 1.0))
@@ -55,7 +57,7 @@ def seeds() -> Iterator[bytes]:
     yield put(1) + send(local.Flush(1)) + put(5) + bytes([_WAIT, 0]) + put(9) + read + uses
     yield put(1) + send(local.Retain(1, chain, 0, 5)) + send(local.EndRetention(1, chain, 0))
     for number in range(len(_KINDS)):
-        yield put(1) + bytes([_BUILT, 1, number, 3, 0, 1, 2, 0, 1, 1, 1, 1])
+        yield put(1) + reserve(5) + bytes([_BUILT, 0, number, 4, 2, 0, 1, 2, 0, 1, 1, 1, 1])
 
 
 def check(data: bytes) -> None:
@@ -141,7 +143,9 @@ async def _serve(choices: Choices) -> None:
         retention_log=_UnwrittenLog(nowhere),
         retain_bytes=_RAM_BYTES,
     )
-    ingest = Ingest(tiers, Window(-1), Status(tiers))
+    # Looking the version up would take a third of the time.
+    with patch("kvcached.services.status.version", str):
+        ingest = Ingest(tiers, Window(-1), Status(tiers))
     Commands(Config(), tiers, PeerService(Config(), tiers, _TRANSPORT), ingest)
     clients = [_Client(number, store, ingest) for number in (1, 2)]
     async with trio.open_nursery() as nursery:
