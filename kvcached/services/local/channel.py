@@ -14,6 +14,8 @@ MESSAGE_SECONDS = 10.0
 """For the first message to arrive, and for any other to end once it has begun."""
 SEND_SECONDS = 30.0
 _RECEIVE_BYTES = 65536
+# A request often comes behind a report of uses and a release, and should not wait a turn for each.
+_MESSAGES_A_TURN = 3
 
 
 class Channel:
@@ -25,10 +27,14 @@ class Channel:
         self.share = share
         self._parser = local.Parser(local.REQUESTS)
         self._has_spoken = False
+        self._taken_this_turn = 0
 
     async def receive(self) -> local.Message:
         if (message := self._parser.next()) is not None:
-            await trio.lowlevel.checkpoint()
+            self._taken_this_turn += 1
+            if self._taken_this_turn > _MESSAGES_A_TURN:
+                self._taken_this_turn = 1
+                await trio.lowlevel.checkpoint()
         elif self._has_spoken and not self._parser.unread_bytes:
             message = await self._read()
         if message is None:
@@ -52,6 +58,7 @@ class Channel:
 
     async def _read(self) -> local.Message | None:
         await trio.lowlevel.wait_readable(self.socket)
+        self._taken_this_turn = 1
         with contextlib.suppress(BlockingIOError):
             if not (data := self.socket.recv(_RECEIVE_BYTES)):
                 raise ConnectionResetError
