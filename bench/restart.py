@@ -58,7 +58,7 @@ def restart(gib: float, size: int, kills: int) -> Iterator[Row]:
     what = f"{gib:g} GiB in blocks of {size // KIB} KiB"
     figure = f"{min(served):,} of {contents.count:,}, at worst in {kills} kills"
     yield Row(f"Served after kill -9, {what}", figure, "all", min(served) == contents.count)
-    figure = f"median {median(waits):.2f} s, longest {max(waits):.2f} s"
+    figure = f"median {median(waits):.2f} s of {', '.join(f'{wait:.2f}' for wait in waits)}"
     yield Row(f"First hit, {what}", figure, f"{TARGET_SECONDS:g} s", max(waits) <= TARGET_SECONDS)
 
 

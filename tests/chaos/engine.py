@@ -15,6 +15,7 @@ import time
 import traceback
 from collections import Counter
 from itertools import count
+from queue import Empty, SimpleQueue
 
 from kvcached import Client, FlushError, Unavailable
 from tests.chaos.chains import LAYERS, SHARED_CHAINS, SHARED_MODEL, Chain, content, size_of
@@ -35,7 +36,8 @@ class Engine:
         self._own = []
         self._calls = {}
         self._thawed_at = self._hurry_until = 0.0
-        self._may_work, self._woken = threading.Event(), threading.Event()
+        self._may_work = threading.Event()
+        self._wakeups = SimpleQueue()  # Unlike an event, it is safe in nested signal handlers.
         self._may_work.set()
         self._working = Counter()
 
@@ -64,12 +66,12 @@ class Engine:
 
     def _hurry(self, *_):
         self._hurry_until = time.monotonic() + HURRY_SECONDS
-        self._woken.set()
+        self._wakeups.put(None)
 
     def _rest_or_go_on(self, *_):
         if self._may_work.is_set():
             self._may_work.clear()
-            self._woken.set()
+            self._wakeups.put(None)
         else:
             self._may_work.set()
 
@@ -91,8 +93,8 @@ class Engine:
             if name == "slow":
                 time.sleep(rng.uniform(0, 4 * self._pause))
             elif time.monotonic() > self._hurry_until:
-                self._woken.wait(rng.uniform(0, 2 * self._pause))
-                self._woken.clear()
+                with contextlib.suppress(Empty):
+                    self._wakeups.get(timeout=rng.uniform(0, 2 * self._pause))
 
     def _put_shared(self, rng):
         self._put(Chain.named(SHARED_MODEL, rng.randrange(SHARED_CHAINS)))

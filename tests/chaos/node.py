@@ -53,7 +53,6 @@ class Node:
 
     def hurry(self):
         """Load is light between faults and heavy around them, where it finds the most."""
-        self.listen()
         for seat in self.seats:
             seat.hurry()
 
@@ -104,12 +103,18 @@ class Node:
                 self.record.find(f"crash: the engine {seat.name} ended with status {status}")
                 self.replace_engine(position, is_native=True)
 
-    def await_engines(self):
-        wait_until(lambda: self.listen() or all(s.is_started for s in self.seats), "the engines")
+    def await_mortal_engines(self):
+        """The positions of the engines that are at work and may be killed, once there is one."""
+
+        def at_work():
+            self.listen()
+            return [n for n, seat in enumerate(self.seats) if n and seat.is_started]
+
+        return wait_until(at_work, "an engine to start")
 
     @contextlib.contextmanager
     def at_rest(self):
-        self.await_engines()
+        wait_until(lambda: self.listen() or all(s.is_started for s in self.seats), "the engines")
         for seat in self.seats:
             seat.rest_or_go_on()
         wait_until(lambda: self.listen() or all(s.is_resting for s in self.seats), "a rest")
@@ -133,18 +138,18 @@ class Node:
     def _audit(self, held):
         """`held` are committed blocks that a warm daemon had when it ended."""
         flushed = self.promises.flushed if self.kind == "cold" else set()
-        cleared = list(self.promises.cleared)
-        owed = list(held | flushed)
+        cleared, owed = list(self.promises.cleared), list(held | flushed)
+        # The engines are back already and may push blocks out, so the quick look comes first.
         places = dict(zip(owed, self.cache.locate(owed), strict=True))
-        # The engines are back already, and their puts may have pushed some blocks out.
-        stats = self.cache.stats()
-        excused = stats.dropped + stats.ssd_evictions if held else 0
+        excused = self._count_evictions()
         blocks = dict(zip(owed, self.cache.get(owed), strict=True))
-        self.listen()
+        self.listen()  # Some may have been cleared meanwhile.
         held, flushed = held & self.promises.committed, flushed & self.promises.flushed
-        if (lost := sum(not places[digest] for digest in held)) > excused:
-            self.record.find(f"lost commit: {lost} of {len(held)} blocks on {self.kind}")
-        if lost_flushed := sum(not places[digest] for digest in flushed):
+        lost = sum(not places[digest] for digest in held)
+        unread = sum(not blocks[digest] for digest in held)
+        if lost > excused or unread > self._count_evictions():
+            self.record.find(f"lost commit: {unread} of {len(held)} blocks on {self.kind}")
+        if lost_flushed := sum(not (places[digest] and blocks[digest]) for digest in flushed):
             self.record.find(f"lost flush: {lost_flushed} of {len(flushed)} blocks")
         if wrong := sum(block not in (None, content(d)) for d, block in blocks.items()):
             self.record.find(f"wrong bytes: {wrong} blocks after a restart of {self.kind}")
@@ -155,11 +160,15 @@ class Node:
             self.record.find(f"lost clear: {returned} blocks are back on {self.kind}")
         self.record.count(
             commits_audited=len(held),
-            commits_evicted_before_audit=min(lost, excused),
+            commits_evicted_before_audit=lost,
             flushes_audited=len(flushed),
             clears_audited=len(cleared),
             audited_blocks_read=sum(block is not None for block in blocks.values()),
         )
+
+    def _count_evictions(self):
+        stats = self.cache.stats()
+        return stats.dropped + stats.ssd_evictions
 
     def _new_seat(self, *, is_native):
         return Seat(self.daemon, next(self._names), is_native=is_native, **self._engine)

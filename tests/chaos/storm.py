@@ -9,7 +9,7 @@ import resource
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 
 from tests.chaos.chains import LAYERS, Chain
@@ -23,10 +23,11 @@ KILLS = ("daemon_kills", "client_kills", "etcd_kills")
 # Of each 50 kills. After them the cluster rests and is checked for leaks.
 _ROUND = {"daemon_kills": 15, "client_kills": 32, "etcd_kills": 3}
 _OTHER_FAULTS = {"daemon_freezes": 6, "client_freezes": 6, "etcd_freezes": 1, "daemon_stops": 1}
+_LOG_BYTES = 20_000
 
 
 class Storm:
-    def __init__(self, stack, record, seed, transport="quic", pause=0.4, engine=None):
+    def __init__(self, stack, record, seed, transport="quic", pause=0.3, engine=None):
         self._record, self._rng, self._pause = record, random.Random(seed), pause
         self._etcd = stack.enter_context(EtcdServer())
         cluster = {"etcd_endpoints": [self._etcd.url]}
@@ -54,6 +55,16 @@ class Storm:
                 node.check_leaks()
                 node.check_health()
 
+    @contextmanager
+    def logs_on_trouble(self):
+        findings, is_sound = len(self._record.findings), False
+        try:
+            yield
+            is_sound = len(self._record.findings) == findings
+        finally:
+            for node in [] if is_sound else self.nodes:
+                print(f"--- the end of {node.kind}'s log\n{node.daemon.log[-_LOG_BYTES:]}")
+
     def _suffer(self, node, faults, seed):
         rng = random.Random(seed)
         rng.shuffle(faults)
@@ -64,11 +75,10 @@ class Storm:
             time.sleep(rng.uniform(0, 2 * self._pause) * (1 if node else 6))
             if node:
                 node.check_health()
-                node.await_engines()
+                node.await_mortal_engines()
                 # Another node's engines too, so that peers are fetching.
                 for busy in {node, rng.choice(self.nodes)}:
-                    for seat in list(busy.seats):
-                        seat.hurry()
+                    busy.hurry()
                 time.sleep(rng.uniform(0.1, 1) * HURRY_SECONDS)
             getattr(self, f"_{fault}")(node, rng)
             self._record.count(**{fault: 1})
@@ -85,7 +95,7 @@ class Storm:
         node.restart(kill=False)
 
     def _client_kills(self, node, rng):
-        node.replace_engine(rng.randrange(1, len(node.seats)), is_native=rng.random() < 0.5)
+        node.replace_engine(rng.choice(node.await_mortal_engines()), is_native=rng.random() < 0.5)
 
     def _etcd_kills(self, _, rng):
         self._etcd.kill()
@@ -131,6 +141,12 @@ def _rounds(kills):
         yield {"daemon_kills": rest // 2, "client_kills": rest - rest // 2}
 
 
+def _summarise(record):
+    for name, amount in sorted(record.counts.items()):
+        print(f"{amount:>15,} {name.replace('_', ' ')}")
+    print("Longest calls:", ", ".join(f"{n} {s} s" for n, s in record.longest_calls.most_common()))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--kills", type=int, default=1000)
@@ -140,13 +156,12 @@ def main():
     record, started = Record(on_finding=lambda text: print(text, flush=True)), time.monotonic()
     with ExitStack() as stack:
         storm = Storm(stack, record, options.seed, options.transport)
+        stack.callback(_summarise, record)
         for faults in _rounds(options.kills):
-            storm.round(faults)
+            with storm.logs_on_trouble():
+                storm.round(faults)
             kills, seconds = sum(record.counts[kind] for kind in KILLS), time.monotonic() - started
             print(f"{kills} kills, {len(record.findings)} findings, {seconds:.0f} s", flush=True)
-    for name, amount in sorted(record.counts.items()):
-        print(f"{amount:>15,} {name.replace('_', ' ')}")
-    print("Longest calls:", ", ".join(f"{n} {s} s" for n, s in record.longest_calls.most_common()))
     used = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     print(f"Processor time: {sum(usage.ru_utime + usage.ru_stime for usage in used):.0f} s")
     return bool(record.findings)

@@ -22,7 +22,8 @@ def test_a_short_storm_breaks_no_promise():
         for node in storm.nodes:
             await_promises(node)
         faults = {"daemon_kills": 3, "client_kills": 9, "daemon_freezes": 1, "client_freezes": 1}
-        storm.round({**faults, "etcd_kills": 1})
+        with storm.logs_on_trouble():
+            storm.round({**faults, "etcd_kills": 1})
     assert record.findings == []
     assert all(record.counts[name] for name in ("blocks_read", "commits_audited", "leak_checks"))
 

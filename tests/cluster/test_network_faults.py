@@ -1,10 +1,13 @@
 """Real daemons and a real etcd, each on a host of its own, with mTLS."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from kvcached.transports.pki import init_pki
 from tests.cluster.etcd_server import EtcdServer
-from tests.cluster.helpers import chain, join, meet
+from tests.cluster.helpers import PATIENT_MS, chain, join, meet
 from tests.support import netns, wait_until
 
 
@@ -103,3 +106,26 @@ def test_a_frozen_holder_is_a_miss_or_a_read_from_another(make_daemon):
     read_until_whole(c, on_both)
     daemons[0].thaw()
     read_until_whole(c, only_on_a)
+
+
+@pytest.mark.parametrize("transport", ["quic", "tcp"])
+def test_a_fetch_that_is_paused_while_its_holder_churns_keeps_its_bytes(make_daemon, transport):
+    common = {"transport": transport, "peer_timeout_ms": PATIENT_MS, "ssd_gib": 0, "start": False}
+    daemons = [make_daemon(ram_gib=1 / 16, **common), make_daemon(**common)]
+    holder, reader = join(daemons)
+    filler = chain("filler", count=64, size=1 << 20)
+    with ThreadPoolExecutor(1) as thread:
+        for turn, delay in enumerate([0.001, 0.003, 0.01, 0.03]):
+            data = chain(f"paused {turn}", count=12, size=1 << 20).put(holder).seen_by(reader)
+            read = thread.submit(reader.get, data.digests)
+            time.sleep(delay)
+            daemons[1].freeze()
+            holder.clear()
+            holder.put(filler.scope, filler.digests, filler.blocks)
+            daemons[1].thaw()
+            for got, stored in zip(read.result(), data.blocks, strict=True):
+                assert got in (None, stored)
+            holder.clear()
+    # The checksum would hide a slot that was reused too soon, so it must not have been needed.
+    assert reader.stats().checksum_failures == 0
+    wait_until(lambda: holder.stats().ram_used_bytes == 0, "the holder's pins to end")

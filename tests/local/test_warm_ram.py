@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -114,6 +115,71 @@ def test_an_arena_that_does_not_fit_is_replaced_under_its_old_clients(warm, aren
         assert cache.get(digests) == [None, None]
         assert cache.put(*chain("other", 256)) == 256
         assert views == blocks
+
+
+def test_an_idle_client_gives_up_its_leases_by_itself(warm):
+    old, data = warm.client(timeout=30), chain("m", 1, MIB)
+    old.put(*data)
+    with old.view(data[1]):
+        warm.freeze()  # It never hears of the release.
+    warm.restart(kill=True)
+    new = warm.client(timeout=30)
+    assert new.clear() == 1
+    wait_until(lambda: new.stats().ram_used_bytes == 0, "the old lease to end")
+
+
+@pytest.mark.parametrize("name", ["arena", "arena.ledger"])
+def test_a_file_that_is_removed_under_the_daemon_costs_only_the_warm_start(warm, arena, name):
+    cache, before, after = warm.client(timeout=30), chain("before", 2), chain("after", 2)
+    cache.put(*before)
+    (arena.parent / name).unlink()
+    cache.put(*after)
+    assert warm.client().get(before[1] + after[1]) == before[2] + after[2]
+    with cache.view(before[1]) as views:
+        wait_until(lambda: "the next start will have empty RAM" in warm.log)
+        warm.restart(kill=True)
+        assert cache.get(before[1] + after[1]) == [None] * 4
+        assert cache.put(*chain("other", 4, MIB)) == 4
+        assert views == before[2]
+    warm.restart(kill=True)
+    assert cache.stats().warm_blocks == 4
+
+
+def test_an_arena_that_was_replaced_by_other_bytes_serves_none_of_them(warm, arena):
+    cache, data = warm.client(timeout=30), chain("m", 2)
+    cache.put(*data)
+    (other := arena.with_name("other")).write_bytes(os.urandom(4 * MIB))
+    other.replace(arena)
+    assert cache.get(data[1]) == data[2]
+    warm.restart(kill=True)
+    assert cache.get(data[1]) == [None, None]
+    assert cache.stats().checksum_failures == 2
+
+
+def test_a_full_tmpfs_costs_no_stored_block_and_puts_resume(make_daemon, tmp_path):
+    mount = ["mount", "-t", "tmpfs", "-o", "size=5m", "none", tmp_path]
+    if subprocess.run(mount, capture_output=True, check=False).returncode:
+        pytest.skip("mounting needs root")
+    try:
+        warm = make_daemon(ram_path=tmp_path / "arena", ram_gib=4 / 1024, ssd_gib=0)
+        cache, before, during = warm.client(timeout=30), chain("before", 8), chain("during", 64)
+        cache.put(*before)
+        with pytest.raises(OSError, match="No space"):
+            (tmp_path / "filler").write_bytes(bytes(2 * MIB))
+        assert cache.put(*during) == 64
+        assert "enlarge its file system" in warm.log
+        assert cache.get(before[1] + during[1]) == before[2] + during[2]
+        with pytest.raises(Unavailable, match="No space"):
+            cache.put(*chain("refused", 200))
+        assert cache.stats().reserved_bytes == 0
+        warm.restart(kill=True)
+        assert cache.get(before[1]) == before[2]
+        (tmp_path / "filler").unlink()
+        assert cache.put(*during) == 64
+        warm.restart(kill=True)
+        assert cache.get(during[1]) == during[2]
+    finally:
+        subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
 def test_what_is_not_ours_to_replace_is_left_alone(warm, make_daemon, arena):
