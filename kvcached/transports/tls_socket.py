@@ -20,8 +20,10 @@ from kvcached.transports.engine import ALPN, SERVER_NAME, Buffer
 # Other tasks get a turn after this many bytes.
 _TURN_BYTES = 2 << 20
 _CHUNK_BYTES = 128 << 10
+# The longest record of TLS 1.3, with its header.
+_RECORD_BYTES = (16 << 10) + 256 + 5
 # Shared by all connections: it is emptied before any other task runs.
-_SCRATCH = memoryview(bytearray(_CHUNK_BYTES))
+_SCRATCH = memoryview(bytearray(256 << 10))
 
 
 class TlsSocket:
@@ -82,15 +84,19 @@ class TlsSocket:
         await self._flush()
 
     async def receive_into(self, buffers: Sequence[memoryview]) -> None:
-        tls, incoming = self._tls, self._incoming
+        read, incoming = self._tls.read, self._incoming
         for view in buffers:
             if self._head and view:
                 view[:1], view, self._head = self._head, view[1:], b""
-            while view:
-                if not (incoming.pending or tls.pending()):
+            while left := len(view):
+                # A read that fails for half a record is slow. OpenSSL itself holds at most one
+                # record, so a long view needs more from the socket in any case.
+                if incoming.pending < _RECORD_BYTES and (
+                    left >= 2 * _RECORD_BYTES or not (incoming.pending or self._tls.pending())
+                ):
                     await self._fill(self._stall_seconds)
                 try:
-                    count: int = tls.read(len(view), view)  # type: ignore[assignment]
+                    count: int = read(left, view)  # type: ignore[assignment]
                 except ssl.SSLWantReadError:
                     continue
                 if not count:
