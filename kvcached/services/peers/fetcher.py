@@ -30,6 +30,7 @@ class Flight:
     """The fetch of one block, which is `done` when it is in RAM or nobody is left to ask."""
 
     peer: Peer
+    """The one that is being asked."""
     done: trio.Event = attrs.field(factory=trio.Event)
     on_done: list[Callable[[Address], None]] = attrs.field(factory=list)
     """Called before any other task can run, and so before any can evict the block."""
@@ -131,7 +132,7 @@ class Fetcher:
             wanted = {}
             for address in missing:
                 if holder := self._peers.holder(address, among, now):
-                    wanted[address] = holder
+                    wanted[address], flights[address].peer = holder, holder.peer
                 else:
                     self._end(address)
             if not wanted:
