@@ -2,12 +2,14 @@
 
 import math
 import os
+from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
 import trio
 
 from kvcached.services.warm.cells import SUFFIX
+from kvcached.transports import responder
 from kvcached.wire import ledger
 from kvcached.wire.table import IN_SSD
 from tests.simulation.client import Client
@@ -17,24 +19,16 @@ from tests.simulation.world import Broken
 
 # Past the longest back-off and the longest wait for a stalled peer.
 _PATIENCE_SECONDS = 100
-# Tasks that begin with a request or a transfer, and must end with it.
-_PASSING_TASKS = (
-    "_converse",
-    "._save",
-    "._load",
-    "._bring",
-    "._ask",
-    "._probe",
-    "._hold",
-    "inform",
-)
 
 
 class Audit:
+    """Make it while the daemons are idle, so that it knows which tasks they always have."""
+
     def __init__(self, world, model, machines):
         self._world = world
         self._model = model
         self._machines = machines
+        self._idle_tasks = {machine: _tasks(machine) for machine in machines}
 
     def heal(self):
         self._machines[0].network.heal()
@@ -62,8 +56,9 @@ class Audit:
             if not await machine.process.stop():
                 self._world.fail(Broken.HANG, f"{machine.name} does not stop")
         await trio.sleep(0.001)
-        if tasks := sorted(task.name for m in self._machines for task in m.process.tasks()):
-            self._world.fail(Broken.LEAK, f"tasks outlive their daemon: {tasks}")
+        for machine in self._machines:
+            if tasks := sorted(task.name for task in machine.process.tasks()):
+                self._world.fail(Broken.LEAK, f"tasks outlive {machine.name}: {tasks}")
 
     async def _eventually(self, kind, machine, check):
         """`check` returns what is wrong, if anything."""
@@ -109,7 +104,6 @@ class Audit:
         process = machine.process
         store, network = process.node.tiers.store, machine.network
         catalog, arena = store.catalog, store.arena
-        passing = sorted(t.name for t in process.tasks() if t.name.endswith(_PASSING_TASKS))
         listed = [b for b in range(1, catalog.end) if catalog.tiers[b] & IN_SSD]
         wanted = sorted(name_of(catalog.digest(block)) for block in listed)
         files = [Path(path).name[:16] for path in self._block_files(machine)]
@@ -121,7 +115,7 @@ class Audit:
             "slots with no block": arena.slots - store.ram_blocks,
             "GPU entries": store.gpu_blocks,
             "fetches": len(process.cluster.fetcher.flights),
-            "tasks": passing,
+            "tasks": dict(_tasks(machine) - self._idle_tasks[machine]),
             "files with no block": files,
             # Each peer has a poll open in each direction, and perhaps swaps clear marks.
             "streams": max(
@@ -149,6 +143,12 @@ class Audit:
 
 def open_descriptors():
     return len(os.listdir("/proc/self/fd"))
+
+
+def _tasks(machine):
+    """By name. Those that answer a peer come and go, and are counted as streams."""
+    names = sorted(task.name for task in machine.process.tasks())
+    return Counter(name for name in names if not name.startswith(responder.__name__))
 
 
 def _peers(machine):

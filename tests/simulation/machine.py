@@ -1,190 +1,18 @@
-"""A machine, and the daemons that live and die on it, each of them the real `daemon.serve`."""
+"""A machine, and what outlasts its daemons: disk, clock and warm RAM."""
 
-import contextlib
-import ctypes
 import math
-import mmap
-import traceback
 
 import trio
 
-from kvcached import daemon
 from kvcached.block import PAGE_BYTES
-from kvcached.errors import StartupError
-from kvcached.libc import address_of, libc
-from kvcached.services.process import STOP_SECONDS
 from kvcached.services.pulse import Pulse
-from kvcached.wire.table import IN_RAM, STORED
 from tests.simulation.disk import Disk
 from tests.simulation.index import LoggedIndex
-from tests.simulation.world import PROCESS, Broken
+from tests.simulation.process import Process
 
 ROOMY_SSD_BYTES = 4 << 20
 
 _WALL_ORIGIN_NS = 1_800_000_000 * 10**9
-_MAP_FIXED = 0x10
-_UNWIND_SECONDS = 60
-COUNTERS = (
-    "puts",
-    "spills",
-    "promotions",
-    "dropped",
-    "ssd_evictions",
-    "expired",
-    "cleared",
-    "write_failures",
-    "read_failures",
-    "checksum_failures",
-    "bytes_pushed",
-    "bytes_pulled",
-    "peer_hits",
-    "peer_misses",
-    "peer_errors",
-    "ssd_outages",
-    "index_rebuilds",
-)
-
-
-class Process:
-    """One run of the daemon.
-
-    trio cannot stop a task without unwinding it. So a kill cuts the process off from its disk,
-    its peers, its clients and its arena in one instant, and what it does after that reaches nobody.
-    """
-
-    def __init__(self, machine):
-        self.machine = machine
-        self.node = self.cluster = None
-        self.is_ready = self.is_stopping = self.is_dead = self.lacked_ledger = False
-        self.fuse = math.inf
-        """It is killed after this many more task steps and system calls."""
-        self.held = {}
-        """For each stored digest, an object that lasts as long as it is stored without a break."""
-        self.ever_held = set()
-        self.in_ram_at_death = None
-        self.calls, self._calls = trio.open_memory_channel(math.inf)
-        self._world = machine.world
-        self._scope = trio.CancelScope()
-        self._ended = trio.Event()
-        self._entered_ram = {}
-
-    async def run(self):
-        PROCESS.set(self)
-        try:
-            with self._scope:
-                await daemon.serve(self.machine.config)
-        except Exception as error:
-            self._judge(error)
-        finally:
-            if not self.is_dead:
-                self._note_ram()
-            self._cut_off()
-            self._ended.set()
-
-    async def await_end(self):
-        """Whatever keeps a killed daemon from unwinding would also keep it from stopping."""
-        with trio.CancelScope(shield=True):
-            while not self.is_dead:
-                await self.machine.changed.wait()
-            while not self._ended.is_set():
-                with trio.move_on_after(_UNWIND_SECONDS):
-                    return await self._ended.wait()
-                self._world.fail(Broken.HANG, f"{self.machine.name} cannot be cancelled")
-                for task in self.tasks():
-                    task._cancel_status._scope.cancel()  # trio has no public way past a shield.
-
-    def tasks(self):
-        found, waiting = [], [trio.lowlevel.current_root_task()]
-        while waiting:
-            task = waiting.pop()
-            waiting += [child for nursery in task.child_nurseries for child in nursery.child_tasks]
-            if task.context.get(PROCESS) is self:
-                found.append(task)
-        return found
-
-    def adopt(self, node):
-        self.node = node
-        # First, because the ledger's listener makes system calls, in which the daemon can die.
-        node.tiers.store.listeners.insert(0, self._notice_change)
-
-    async def take_calls(self, *, task_status):
-        """In place of the gRPC server: runs the handlers that clients put in `calls`."""
-        async with trio.open_nursery() as nursery:
-            task_status.started()
-            async for call in self._calls:
-                nursery.start_soon(call)
-
-    def burn_fuse(self, *, is_between_steps):
-        self.fuse -= 1
-        if self.fuse <= 0 and not self.is_dead:
-            self._note_ram()
-            moment = "at an await" if is_between_steps else "in a system call"
-            self._world.struck(f"kill {moment}", self.machine.name)
-            if not self.is_ready:
-                self._world.struck("kill during start-up", self.machine.name)
-            self.kill()
-
-    def kill(self):
-        if not self.is_dead:
-            if self.node:
-                with contextlib.suppress(ValueError):  # It has closed its arena already.
-                    _make_private(self.node.ram.buffer)
-            self._cut_off()
-            self._scope.cancel()
-
-    async def stop(self):
-        """SIGTERM, with the real daemon's limit on how long that may take."""
-        self.is_stopping = True
-        self._scope.cancel()
-        with trio.move_on_after(STOP_SECONDS):
-            while not self.is_dead:
-                await self.machine.changed.wait()
-            return True
-        self.kill()
-        return False
-
-    def _cut_off(self):
-        if self.is_dead:
-            return
-        self.is_dead = True
-        # Now, because the errors that it meets while it unwinds are not the daemon's.
-        stats = self.is_ready and self.node.tiers.stats()
-        for name in COUNTERS if stats else ():
-            self._world.reached(name, getattr(stats, name))
-        self.machine.network.drop(self, is_noticed=self._world.chance(0.5))
-        self.machine.disk.changed.fire()
-        self.machine.changed.fire()
-
-    def _judge(self, error):
-        while isinstance(error, ExceptionGroup):
-            error = error.exceptions[0]
-        if self.is_dead:
-            return
-        if isinstance(error, StartupError) and self.machine.disk.odds:
-            self._world.reached("start refused")
-        else:
-            text = "".join(traceback.format_exception(error))
-            self._world.fail(Broken.ERROR, f"{self.machine.name} ended with\n{text}")
-
-    def _note_ram(self):
-        """What entered RAM in the present step has not been acknowledged to anyone."""
-        if self.is_ready:
-            catalog, step = self.node.tiers.store.catalog, self._world.steps
-            entered = self._entered_ram.items()
-            blocks = [b for b, at in entered if at < step and catalog.tiers[b] & IN_RAM]
-            self.in_ram_at_death = {catalog.digest(b): catalog.first_puts[b] for b in blocks}
-
-    def _notice_change(self, block, before, after):
-        digest = self.node.tiers.store.catalog.digest(block)
-        if after & ~before & IN_RAM:
-            self._entered_ram[block] = self._world.steps
-        elif before & ~after & IN_RAM:
-            del self._entered_ram[block]
-        if after & STORED and not before & STORED:
-            self.held[digest] = object()
-            self.ever_held.add(digest)
-        elif before & STORED and not after & STORED:
-            del self.held[digest]
 
 
 class Machine:
@@ -261,7 +89,8 @@ class Machine:
     def lose_index(self):
         self.world.struck("lost index", self.name)
         self.index.wipe()
-        self.disk.wipe_index_dir()
+        if self.config.kv.ssd_bytes:  # Otherwise that folder has the only copy of the clear marks.
+            self.disk.wipe_index_dir()
 
     def damage_arena(self):
         path, dice = self.config.kv.ram_path, self.world.dice
@@ -276,10 +105,3 @@ class Machine:
                 (byte,) = file.read(1)
                 file.seek(at)
                 file.write(bytes([byte ^ 1 << dice.randrange(8)]))
-
-
-def _make_private(buffer):
-    """Put blank memory under a mapping, so that its owner can no longer change the file."""
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
-    address, length = ctypes.c_void_p(address_of(buffer)), ctypes.c_size_t(len(buffer))
-    libc.mmap(address, length, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, ctypes.c_long(0))

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import trio
+from trio.testing import wait_all_tasks_blocked
 
 from tests.simulation import system, wiring
 from tests.simulation.audit import Audit, open_descriptors
@@ -71,8 +72,9 @@ async def _live(world, configs, story):
             nursery.start_soon(machine.run)
         for machine in machines:
             await machine.serving()
-        await story(world, model, machines, nursery)
+        await wait_all_tasks_blocked()
         audit = Audit(world, model, machines)
+        await story(world, model, machines, nursery)
         audit.heal()
         await audit.run()
 

@@ -14,6 +14,7 @@ from kvcached.services.local.locks import SessionLocks
 from kvcached.services.local.session import Session
 from kvcached.services.marks_file import MarksFile
 from kvcached.services.peers import receiver
+from kvcached.services.peers.fetcher import Fetcher
 from kvcached.services.reader import Reader
 from kvcached.services.warm import recovery
 from tests.simulation import __main__ as command
@@ -52,6 +53,11 @@ async def _never_return(real, self, *args):
     await trio.sleep_forever()
 
 
+async def _linger(real, self, *args):
+    await real(self, *args)
+    await trio.sleep_forever()
+
+
 def _back_off_for_good(real, self, now):
     return self._backed_off_until > 0
 
@@ -67,6 +73,7 @@ _BUGS = {
     "puts wait for eviction": (Ingest, "_reserve", _wait_for_room, Broken.LATE),
     "a dead client keeps its pins": (Session, "release_all", _do_nothing, Broken.LEAK),
     "a broken fetch keeps its slot": (receiver.Receiver, "abort", _do_nothing, Broken.LEAK),
+    "a fetch's task never ends": (Fetcher, "_bring", _linger, Broken.LEAK),
     "evicted files stay": (Store, "discard_copy", _do_nothing, Broken.LEAK),
     "a peer is never forgiven": (Peer, "is_backed_off", _back_off_for_good, Broken.UNHEALED),
     "flush never ends": (Ingest, "_flush", _never_return, Broken.HANG),

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from tests.simulation.faults import FAULTS
-from tests.simulation.machine import COUNTERS
+from tests.simulation.process import COUNTERS
 from tests.simulation.run import simulate
 
 _SEEDS = 60

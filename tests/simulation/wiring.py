@@ -6,7 +6,7 @@ from functools import partial
 
 import trio
 
-from kvcached import daemon, plugins
+from kvcached import credentials, daemon, plugins
 from kvcached.backends import ram
 from kvcached.backends.ssd import threads
 from kvcached.cluster import followers, publisher, records
@@ -25,8 +25,7 @@ from kvcached.services import (
 )
 from kvcached.services.local import table
 from kvcached.services.peers import read_through, service
-from kvcached.transports import credentials
-from kvcached.transports.engine import Credentials
+from kvcached.transports import own_keys
 from kvcached.transports.peer import PeerTransport
 from kvcached.wire import directory, frame
 from tests.simulation.network import SimulatedEngine
@@ -36,7 +35,7 @@ from tests.simulation.world import PROCESS
 PLUGIN_NAME = "simulated"
 
 _DIRECTORY_BUCKETS = 16
-_NO_CREDENTIALS = Credentials(b"", b"", None)
+_NO_CREDENTIALS = credentials.Credentials(b"", b"", None)
 _load_plugin = functools.cache(plugins.load_plugin)
 _version = functools.cache(status.version)
 
@@ -89,7 +88,8 @@ def _outward_parts():
         (gc, "freeze", lambda: None),
         (plugins, "load_plugin", _find_plugin),
         (credentials, "load", lambda files: _NO_CREDENTIALS),
-        (credentials, "throwaway", lambda: _NO_CREDENTIALS),
+        (own_keys, "throwaway", lambda: _NO_CREDENTIALS),
+        (own_keys, "warn_if_out_of_date", lambda *args: None),
         (credentials, "watch", do_nothing),
         (node, "TierManager", partial(tiers.TierManager, wall_ns=wall_ns)),
     ]
