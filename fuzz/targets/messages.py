@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 
@@ -18,7 +18,7 @@ _PATTERN_BYTES = 4
 
 def seeds() -> Iterator[bytes]:
     for side, decoder in enumerate(_DECODERS):
-        for kind in decoder.type.__args__:
+        for kind in get_args(decoder.type):
             packed = local.pack(build(kind, Choices(bytes(range(1, 99)))))
             yield bytes([_STREAM, side, 0, 2, 30, 7]) + 2 * packed
             yield bytes([_BODY, side]) + packed[4:]

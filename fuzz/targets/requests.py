@@ -4,7 +4,7 @@ import mmap
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 from unittest.mock import Mock, patch
 
 import trio
@@ -34,7 +34,7 @@ from kvcached.wire import local
 _RAM_BYTES = 16 * PAGE_BYTES
 _BUILT, _PACKED, _FINISH_PUT, _WAIT = range(4)
 _MAX_STEPS = 64
-_KINDS = local.REQUESTS.type.__args__
+_KINDS = get_args(local.REQUESTS.type)
 # A node with no peers never calls it, except for the stats.
 _TRANSPORT = Mock(Transport, engine="none", counters=dict)
 

@@ -52,6 +52,10 @@ class Caller:
         self._send()
         return number
 
+    def finish(self, number, data):
+        self._h2.send_data(number, data, end_stream=True)
+        self._send()
+
     def outcome(self, number):
         """The status and its message, or "data" for a reply."""
         while number not in self._outcomes:
@@ -130,19 +134,21 @@ def test_a_reply_that_is_never_read_counts_until_it_is_given_up(make_daemon, gre
 
 def test_a_flood_of_lookups_gets_a_few_steps_a_turn(shared, greedy):
     """Counted, not timed: each lookup is one miss, and the bystander reads the counter."""
-    request = prefixed(HashList(values=[bytes(32)] * 1280).SerializeToString())
+    request = prefixed(HashList(values=[bytes(32)] * 7000).SerializeToString())
     callers = [Caller(greedy.dial(shared.listen)) for _ in range(20)]
     (bystander,) = greedy.sessions(shared, 1)
     seen = [bystander.call(local.GetStats()).stats["misses"]]
+    for caller in callers:
+        caller.start(BATCH_LOOKUP, request[:-1], end=False)
     shared.freeze()
     for caller in callers:
-        caller.start(BATCH_LOOKUP, request)
-    # More than the turns that the flood takes, all sent beforehand so that each takes one.
+        caller.finish(1, request[-1:])
+    # All sent beforehand, so that no turn of the loop passes without one.
     bystander.send(*[local.GetStats()] * 3000)
     shared.thaw()
     seen += [bystander.reply().stats["misses"] for _ in range(3000)]
     steps = [after - before for before, after in pairwise(seen)]
-    assert 0 < sorted(filter(None, steps))[-2] <= 3 * STEPS_A_TURN * 128
+    assert 0 < max(steps[1:]) <= 2 * STEPS_A_TURN * 128
     assert all(caller.outcome(1) == "data" for caller in callers)
 
 
