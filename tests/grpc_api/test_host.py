@@ -15,7 +15,7 @@ from kvcached.config import Config, KvConfig, SecurityConfig
 from kvcached.endpoint import Endpoint
 from kvcached.errors import InvalidRequest, StartupError, Unavailable
 from kvcached.proto.kv_pb2 import Hash
-from kvcached.services.grpc import host
+from kvcached.services.grpc import host, load
 from kvcached.services.grpc.rpc import GRPCError, Method, Status
 from kvcached.transports.pki import Authority
 from tests.support.grpc_client import channel
@@ -78,8 +78,8 @@ async def test_a_handlers_error_fails_only_its_call(hosted, error, code):
 
 
 async def test_bad_requests_get_a_cause(hosted):
-    largest = Hash(value=bytes(host.MAX_REQUEST_BYTES - 5)).SerializeToString()
-    assert len(largest) == host.MAX_REQUEST_BYTES
+    largest = Hash(value=bytes(load.MAX_REQUEST_BYTES - 5)).SerializeToString()
+    assert len(largest) == load.MAX_REQUEST_BYTES
     async with hosted(unary(who)) as server:
         assert (await call(server.tcp, b"\xff\xff")).code() == Code.INVALID_ARGUMENT
         assert (await call(server.tcp, path="/test/Other")).code() == Code.UNIMPLEMENTED
@@ -87,7 +87,7 @@ async def test_bad_requests_get_a_cause(hosted):
         assert (packed.code(), "compression" in packed.details()) == (Code.UNIMPLEMENTED, True)
         oversized = await call(server.tcp, largest + b"\0")
         assert oversized.code() == Code.RESOURCE_EXHAUSTED
-        assert str(host.MAX_REQUEST_BYTES) in oversized.details()
+        assert str(load.MAX_REQUEST_BYTES) in oversized.details()
         assert await call(server.tcp, largest) == b"\0\0"
 
 

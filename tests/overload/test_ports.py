@@ -12,7 +12,7 @@ import pytest
 
 from kvcached.proto.kv_pb2 import HashList
 from kvcached.services.callers import STEPS_A_TURN
-from kvcached.services.grpc import host
+from kvcached.services.grpc import load
 from kvcached.wire import local
 from tests.overload.greedy import is_served, serve_with
 from tests.support import wait_until
@@ -87,8 +87,8 @@ def look_up(daemon, count):
 
 def test_one_caller_cannot_take_every_call(make_daemon, greedy):
     limits = {
-        "services__grpc__host__MAX_CALLS": 120,
-        "services__grpc__host__MAX_CALLS_A_CALLER": 60,
+        "services__grpc__load__MAX_CALLS": 120,
+        "services__grpc__load__MAX_CALLS_A_CALLER": 60,
     }
     daemon = make_daemon(command=serve_with(**limits))
 
@@ -107,21 +107,21 @@ def test_one_caller_cannot_take_every_call(make_daemon, greedy):
 def test_one_caller_s_stalled_requests_leave_room_for_large_ones(shared, greedy):
     caller, allowed = (
         Caller(greedy.dial(shared.listen)),
-        host.MAX_BYTES_A_CALLER // host.MAX_REQUEST_BYTES,
+        load.MAX_BYTES_A_CALLER // load.MAX_REQUEST_BYTES,
     )
     for _ in range(allowed + 1):
-        last = caller.start(BATCH_LOOKUP, prefixed(b"", host.MAX_REQUEST_BYTES), end=False)
+        last = caller.start(BATCH_LOOKUP, prefixed(b"", load.MAX_REQUEST_BYTES), end=False)
     assert caller.outcome(last) == (EXHAUSTED, "too many large requests at once: retry")
     assert caller.outcome(caller.start(BATCH_LOOKUP, prefixed(b""))) == "data"
     assert not look_up(shared, 2000).entries
-    too_long = caller.start(BATCH_LOOKUP, prefixed(b"", host.MAX_REQUEST_BYTES + 1), end=False)
+    too_long = caller.start(BATCH_LOOKUP, prefixed(b"", load.MAX_REQUEST_BYTES + 1), end=False)
     assert "split it" in caller.outcome(too_long)[1]
 
 
 def test_a_reply_that_is_never_read_counts_until_it_is_given_up(make_daemon, greedy):
     limits = {
         "services__grpc__host__SEND_SECONDS": 1,
-        "services__grpc__host__MAX_BYTES_A_CALLER": 50_000,
+        "services__grpc__load__MAX_BYTES_A_CALLER": 50_000,
     }
     daemon = make_daemon(command=serve_with(**limits))
     request = prefixed(HashList(values=[bytes(32)] * 1000).SerializeToString())

@@ -9,7 +9,7 @@ import functools
 import logging
 import socket
 import ssl
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any, cast
 
 import trio
@@ -25,20 +25,14 @@ from h2.exceptions import H2Error
 from kvcached.config import Config
 from kvcached.endpoint import Endpoint
 from kvcached.errors import InvalidRequest, Unavailable
-from kvcached.services.callers import Account, Callers
+from kvcached.services.callers import Callers
+from kvcached.services.grpc.load import CallerLoad, Load
 from kvcached.services.grpc.rpc import Caller, GRPCError, Method, Status
 from kvcached.services.grpc.tls import MutualTls
 from kvcached.services.listeners import accept, listen_tcp, listen_unix
 
 log = logging.getLogger(__name__)
 
-MAX_REQUEST_BYTES = 4 << 20
-MAX_BYTES_IN_FLIGHT = 64 << 20
-MAX_CALLS = 4096
-MAX_BYTES_A_CALLER = 32 << 20
-MAX_CALLS_A_CALLER = 1024
-SMALL_REQUEST_BYTES = 16 << 10
-"""Such requests, health checks among them, are bounded only by the number of calls."""
 MAX_CONNECTIONS = 256
 """For each listener, so that remote callers cannot crowd out local ones."""
 RECEIVE_SECONDS = 10.0
@@ -89,16 +83,11 @@ async def serve(
                 host.accepting.cancel()
 
 
-class _Account(Account):
-    calls = bytes_in_flight = 0
-
-
 class _Host:
     def __init__(self, methods: Iterable[Method]) -> None:
         self.accepting = trio.CancelScope()
         self._methods = list(methods)
-        self._calls: dict[trio.CancelScope, Method] = {}
-        self._bytes_in_flight = 0
+        self._load = Load()
 
     async def run(self, listeners: dict[socket.socket, MutualTls | None]) -> None:
         with trio.CancelScope(shield=True):
@@ -112,17 +101,17 @@ class _Host:
 
     async def _drain(self) -> None:
         deadline = trio.current_time() + DRAIN_SECONDS
-        for scope, method in self._calls.items():
+        for scope, method in self._load.calls.items():
             scope.deadline = trio.current_time() if method.streams else deadline
         with trio.move_on_at(deadline + 0.5):
-            while self._calls:
+            while self._load.calls:
                 await trio.sleep(0.01)
 
     async def _accept(
         self, listener: socket.socket, tls: MutualTls | None, connections: trio.Nursery
     ) -> None:
         callers, is_local = (
-            Callers("gRPC", MAX_CONNECTIONS, _Account),
+            Callers("gRPC", MAX_CONNECTIONS, CallerLoad),
             listener.family == socket.AF_UNIX,
         )
         with listener:
@@ -142,7 +131,7 @@ class _Host:
                 leave = functools.partial(callers.leave, account)
                 connections.start_soon(_converse, accepted, tls, handlers, leave)
 
-    def _handler(self, method: Method, caller: Caller, account: _Account) -> const.Handler:
+    def _handler(self, method: Method, caller: Caller, account: CallerLoad) -> const.Handler:
         return const.Handler(
             functools.partial(self._call, method, caller, account),
             const.Cardinality.UNARY_STREAM if method.streams else const.Cardinality.UNARY_UNARY,
@@ -151,52 +140,22 @@ class _Host:
         )
 
     async def _call(
-        self, method: Method, caller: Caller, account: _Account, stream: _Stream
+        self, method: Method, caller: Caller, account: CallerLoad, stream: _Stream
     ) -> None:
         """In asyncio: read the request, cross over to trio, send the reply."""
-        with self._counted(method, account) as scope, contextlib.ExitStack() as until_the_end:
+        if self.accepting.cancel_called:
+            raise _stopping()
+        with self._load.call(method, account) as scope, contextlib.ExitStack() as until_the_end:
             # grpclib's own `recv_message` would buffer a message of any length for any time.
             async with _within(RECEIVE_SECONDS, "the request did not arrive"):
                 length = _length(await _read(stream, 5))
-                until_the_end.enter_context(self._weighed(length, account))
+                until_the_end.enter_context(self._load.request(length, account))
                 request = _decode(method.request_type, await _read(stream, length))
             reply = await trio_asyncio.trio_as_aio(_handle)(method, request, caller, stream, scope)
             if not method.streams:
                 with contextlib.suppress(H2Error):
                     async with _within(SEND_SECONDS, "the reply was not read"):
                         await stream.send_message(reply)
-
-    @contextlib.contextmanager
-    def _counted(self, method: Method, account: _Account) -> Iterator[trio.CancelScope]:
-        if self.accepting.cancel_called:
-            raise _stopping()
-        if account.calls >= MAX_CALLS_A_CALLER:
-            raise _exhausted(f"this caller has {MAX_CALLS_A_CALLER} calls in progress: end some")
-        if len(self._calls) >= MAX_CALLS:
-            raise _exhausted(f"{MAX_CALLS} calls are in progress: retry")
-        scope = trio.CancelScope()
-        self._calls[scope] = method
-        account.calls += 1
-        try:
-            yield scope
-        finally:
-            del self._calls[scope]
-            account.calls -= 1
-
-    @contextlib.contextmanager
-    def _weighed(self, length: int, account: _Account) -> Iterator[None]:
-        if length > SMALL_REQUEST_BYTES and (
-            account.bytes_in_flight + length > MAX_BYTES_A_CALLER
-            or self._bytes_in_flight + length > MAX_BYTES_IN_FLIGHT
-        ):
-            raise _exhausted("too many large requests at once: retry")
-        self._bytes_in_flight += length
-        account.bytes_in_flight += length
-        try:
-            yield
-        finally:
-            self._bytes_in_flight -= length
-            account.bytes_in_flight -= length
 
 
 @contextlib.asynccontextmanager
@@ -211,9 +170,7 @@ async def _within(seconds: float, problem: str) -> AsyncIterator[None]:
 def _length(prefix: bytes) -> int:
     if prefix[0]:
         raise GRPCError(Status.UNIMPLEMENTED, "compression is not supported: turn it off")
-    if (length := int.from_bytes(prefix[1:], "big")) > MAX_REQUEST_BYTES:
-        raise _exhausted(f"a request of {length} bytes exceeds {MAX_REQUEST_BYTES}: split it")
-    return length
+    return int.from_bytes(prefix[1:], "big")
 
 
 def _decode(kind: type[Message], raw: bytes) -> Message:
@@ -262,10 +219,6 @@ def _as_status(error: Exception, method: Method) -> GRPCError:
         return GRPCError(Status.UNAVAILABLE, str(error))
     log.error("gRPC: %s failed", method.path, exc_info=error)
     return GRPCError(Status.INTERNAL, "internal error: see the daemon's log")
-
-
-def _exhausted(problem: str) -> GRPCError:
-    return GRPCError(Status.RESOURCE_EXHAUSTED, problem)
 
 
 def _stopping() -> GRPCError:
