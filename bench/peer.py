@@ -144,7 +144,7 @@ def main() -> None:
     add_list("--engine", choices=engines, default=engines)
     add_list("--mtu", type=int, default=[1500, 9000])
     add_list("--path", choices=PATHS, default=list(PATHS))
-    parser.add_argument("--rounds", type=int, default=19, help=f"of {ROUND_BLOCKS} fetches each")
+    parser.add_argument("--rounds", type=int, default=9, help=f"of {ROUND_BLOCKS} fetches each")
     parser.add_argument("--round-trips", action=argparse.BooleanOptionalAction, default=True)
     args = parser.parse_args()
     if args.rounds < 6:
