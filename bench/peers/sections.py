@@ -19,7 +19,7 @@ from bench.peers.workload import Workload
 # The other benchmarks, each a function from a folder on the SSD to rows of the targets' table.
 _ELSEWHERE = {
     "prompt": "bench.prompt:targets",
-    "ssd": "bench.local_ssd:targets",
+    "ssd": "bench.ssd_rates:targets",
     "quic": "bench.peer:targets",
     "busy": "bench.busy:targets",
     "million": "bench.million:targets",
