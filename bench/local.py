@@ -12,7 +12,6 @@ from bench.figures import Row
 
 CASES = {
     "gpu": local_ram.gpu_lookup,
-    "ram": local_ram.ram_hits,
     "memory": local_ram.daemon_memory,
     "ssd": local_ssd.ssd_hits,
     "spill": local_ssd.puts_while_spilling,

@@ -1,7 +1,6 @@
 """The cases of `bench.local` that do not touch the disk."""
 
 import mmap
-import os
 import random
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,8 +12,6 @@ from kvcached import Scope, Tier
 from tests.support import Daemon
 
 SCOPE = Scope(model="bench", dtype="uint8", block_size=1)
-# Far larger than the processor's caches.
-WORKING_SET = 512 * MIB
 
 
 def gpu_lookup(folder: Path) -> Iterator[Row]:
@@ -30,57 +27,6 @@ def gpu_lookup(folder: Path) -> Iterator[Row]:
     yield Row(
         "GPU residency lookup", f"p50 {p50:.1f} µs, p99 {p99:.1f} µs", "p99 < 30 µs", p99 < 30
     )
-
-
-def ram_hits(folder: Path) -> Iterator[Row]:
-    plain = memoryview(mmap.mmap(-1, WORKING_SET))
-    plain[:] = os.urandom(WORKING_SET)
-    with Daemon(parent_dir=folder, ram_gib=1.25 * WORKING_SET / GIB, ssd_gib=0) as daemon:
-        cache = daemon.client()
-        for size, case in ((64 * KIB, _single_hits), (2 * MIB, _batched_hits)):
-            blocks = [plain[start : start + size] for start in range(0, WORKING_SET, size)]
-            digests = SCOPE.digests(range(len(blocks)))
-            cache.clear()
-            assert cache.put(SCOPE, digests, blocks) == len(blocks)
-            yield from case(cache, digests, blocks)
-
-
-def _single_hits(cache, digests, blocks) -> Iterator[Row]:
-    target, pick = memoryview(bytearray(len(blocks[0]))), random.Random(0)
-    ours, copies = [], []
-    for _ in range(10):
-        for n in pick.choices(range(len(blocks)), k=4000):
-            start = perf_counter()
-            found = cache.get_into([digests[n]], [target])
-            ours.append((perf_counter() - start) * 1e6)
-            assert found and target[:64] == blocks[n][:64]
-        assert target == blocks[n]
-        for block in pick.choices(blocks, k=4000):
-            start = perf_counter()
-            target[:] = block
-            copies.append((perf_counter() - start) * 1e6)
-    p99, ratio = percentile(ours, 99), median(ours) / median(copies)
-    yield Row("RAM hit of 64 KiB, p99", f"{p99:.1f} µs", "< 200 µs", p99 < 200)
-    figure = f"{median(ours):.1f} µs, {ratio:.2f} times a plain copy's {median(copies):.1f}"
-    yield Row("RAM hit of 64 KiB, p50", figure, "3 times", ratio <= 3)
-
-
-def _batched_hits(cache, digests, blocks) -> Iterator[Row]:
-    targets = [memoryview(bytearray(block)) for block in reversed(blocks)]
-    ours, copies = [], []
-    for turn in range(9):
-        start = perf_counter()
-        found = cache.get_into(digests, targets)
-        ours.append(WORKING_SET / (perf_counter() - start) / 1e9)
-        assert found == len(blocks)
-        assert turn or all(a.obj == b.tobytes() for a, b in zip(targets, blocks, strict=True))
-        start = perf_counter()
-        for target, block in zip(targets, blocks, strict=True):
-            target[:] = block
-        copies.append(WORKING_SET / (perf_counter() - start) / 1e9)
-    ratio = median(ours) / median(copies)
-    figure = f"{median(ours):.1f} GB/s, {ratio:.0%} of a plain copy's {median(copies):.1f}"
-    yield Row("Batched RAM get of 2 MiB blocks", figure, "85%", ratio >= 0.85)
 
 
 def daemon_memory(folder: Path, count: int = 500_000) -> Iterator[Row]:

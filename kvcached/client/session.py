@@ -7,7 +7,7 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from queue import Empty
+from queue import Empty, SimpleQueue
 
 from kvcached.client.connection import Broken, Connection, Reply, expected
 from kvcached.client.mapping import Mapping
@@ -74,7 +74,10 @@ class Session:
         self._closed = threading.Event()
         self._idle = [first]
         self._connections = {first}
-        self._vacancies = threading.BoundedSemaphore(MAX_CONNECTIONS)
+        # A semaphore, but several times quicker than `threading`'s.
+        self._vacancies: SimpleQueue[None] = SimpleQueue()
+        for _ in range(MAX_CONNECTIONS):
+            self._vacancies.put(None)
         # Held from draining the outbox to owning a connection, so that a thread's reports always
         # reach the daemon before its next request.
         self._posting = threading.Lock()
@@ -110,8 +113,11 @@ class Session:
         """Each one's final reply, which may be `Failed`. The daemon works during `meanwhile`."""
         deadline = deadline or time.monotonic() + self.timeout
         data = b"".join(map(local.pack, requests))
-        if not self._vacancies.acquire(timeout=max(0, deadline - time.monotonic())):
-            raise Unavailable(f"all {MAX_CONNECTIONS} connections to {self.path} stayed busy")
+        try:
+            self._vacancies.get(timeout=max(0, deadline - time.monotonic()))
+        except Empty:
+            busy = f"all {MAX_CONNECTIONS} connections to {self.path} stayed busy"
+            raise Unavailable(busy) from None
         connection = None
         try:
             if not self._posting.acquire(timeout=max(0, deadline - time.monotonic())):
@@ -132,7 +138,7 @@ class Session:
             self.close()
             raise
         finally:
-            self._vacancies.release()
+            self._vacancies.put(None)
             if connection:
                 self._give_back(connection)
 

@@ -15,8 +15,8 @@ from kvcached.client.table import Stop
 from kvcached.errors import InvalidRequest
 from kvcached.wire import local
 
-# Nothing overlaps the first piece's reservation and the last one's commit, so pieces are short.
-_MAX_PIECE_BLOCKS = 64
+# The daemon's work for such a piece holds its event loop for a millisecond or two.
+_MAX_PIECE_BLOCKS = 256
 _MAX_PIECE_BYTES = 16 << 20
 
 

@@ -10,7 +10,7 @@ import attrs
 
 from kvcached.abc import Use
 from kvcached.address import Address, Scope
-from kvcached.block import PAGE_BYTES, BlockMeta, check_shape, padded
+from kvcached.block import PAGE_BYTES, BlockMeta, Tier, check_shape, padded
 from kvcached.core.catalog import NewChain
 from kvcached.core.room import Room
 from kvcached.core.series import Series
@@ -115,8 +115,9 @@ class Admission:
             run += chain
         if from_peer:
             store.recency.touch(run, now)
+            store.on_fetched(new + chain, Tier.REMOTE)
         else:
-            store.record_use(Use.PUT, run, len(put.digests) - len(run), now, when)
+            store.record_use(Use.PUT, run, len(put.digests) - len(run), now, when, fresh=len(chain))
             store.counters.puts += len(new) + len(chain)
         if chain:
             store.ram_victims.add_chain(chain, now)

@@ -89,6 +89,9 @@ class Store:
         self.footprint = footprint
         self.garbage = Garbage()
         self.listeners: list[Listener] = []
+        self.ssd_listeners: list[Listener] = []
+        """They hear only of blocks that reach or leave the SSD, so they cost a put nothing."""
+        self.on_fetched: Callable[[Sequence[int], Tier], None] = lambda blocks, origin: None
         self.use_listeners: list[Callable[[Use, Sequence[int], int, float], None]] = []
         """They hear what `Policy.used` hears."""
         self.peer_holds: Callable[[Address], bool] = lambda address: False
@@ -123,13 +126,24 @@ class Store:
         self.arena.unpin(lease.offset // PAGE_BYTES)
 
     def record_use(
-        self, use: Use, run: Sequence[int], missing: int, now: float, when: float | None = None
+        self,
+        use: Use,
+        run: Sequence[int],
+        missing: int,
+        now: float,
+        when: float | None = None,
+        *,
+        fresh: int = 0,
     ) -> None:
-        """Count a run of stored blocks as used, at `when` if the report is late."""
-        self.recency.touch(run, now if when is None else when)
+        """Count a run of stored blocks as used, at `when` if the report is late.
+
+        Its last `fresh` blocks are from `add_chain`, which has given them their time.
+        """
+        older = run[: len(run) - fresh + 1] if fresh else run
+        self.recency.touch(older, now if when is None else when)
         if self.saved_in_ram.first:
             tiers = self.catalog.tiers
-            self.saved_in_ram.extend(b for b in reversed(run) if tiers[b] & STORED == STORED)
+            self.saved_in_ram.extend(b for b in reversed(older) if tiers[b] & STORED == STORED)
         self.policy.used(use, run, missing, now)
         for listener in self.use_listeners:
             listener(use, run, missing, now)
@@ -206,6 +220,7 @@ class Store:
         self.counters.promotions += len(blocks)
         self.saved_in_ram.extend(blocks[::-1])
         self._flip_ram(blocks)
+        self.on_fetched(blocks, Tier.SSD)
         self.ram_victims.add_all(blocks, now)
 
     def evict_saved(self, blocks: Sequence[int], now: float) -> None:
@@ -350,3 +365,6 @@ class Store:
         after = self.catalog.tiers[entry]
         for listener in self.listeners:
             listener(entry, before, after)
+        if (before ^ after) & IN_SSD:
+            for listener in self.ssd_listeners:
+                listener(entry, before, after)

@@ -10,7 +10,6 @@ from kvcached.block import Tier
 from kvcached.core.flat import integers
 from kvcached.core.store import Store
 from kvcached.stats import Stats
-from kvcached.wire.table import IN_RAM, IN_SSD
 
 BOUNDS_SECONDS = (
     *(5e-6, 1e-5, 2e-5, 3e-5, 5e-5, 1e-4, 2e-4, 5e-4, 1e-3, 2e-3, 5e-3),
@@ -52,7 +51,7 @@ class Usage:
 
     def follow(self) -> None:
         """Note from now on where blocks come from."""
-        self._store.listeners.append(self._notice_change)
+        self._store.on_fetched = self._note_origin
         self._store.use_listeners.append(self._notice_use)
 
     def record_read(
@@ -96,12 +95,11 @@ class Usage:
         stats.ram_hits, stats.ssd_hits, stats.remote_hits = self.hits.values()
         stats.read_misses, stats.tokens_saved = self.misses, self.tokens_saved
 
-    def _notice_change(self, block: int, before: int, after: int) -> None:
-        if after & ~before & IN_RAM:
-            # A new block is a peer's, unless a client's put claims it next.
-            self._origins[block] = Tier.SSD if before & IN_SSD else Tier.REMOTE
+    def _note_origin(self, blocks: Sequence[int], origin: int) -> None:
+        origins = self._origins
+        for block in blocks:
+            origins[block] = origin
 
     def _notice_use(self, use: Use, run: Sequence[int], missing: int, now: float) -> None:
         if use == Use.PUT:
-            for block in run:
-                self._origins[block] = 0
+            self._note_origin(run, 0)

@@ -56,7 +56,7 @@ class Indexer:
         self.on_rebuilt: Callable[[], None] = lambda: None
 
     async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        self._store.listeners.append(self._notice_change)
+        self._store.ssd_listeners.append(self._notice_change)
         self._store.recency.on_record_outdated = self.rewrite
         task_status.started()
         back_off = BackOff(first_seconds=1, longest_seconds=60, forget_seconds=600)
@@ -114,8 +114,6 @@ class Indexer:
         stats.index_trouble, stats.index_rebuilds = self._trouble, self._rebuilds
 
     def _notice_change(self, block: int, before: int, after: int) -> None:
-        if not (before ^ after) & IN_SSD:
-            return
         if after & IN_SSD:
             self.rewrite(block)
         elif block in self._outdated or not self._is_overlooking:

@@ -49,7 +49,7 @@ class Loader:
         self._nursery: trio.Nursery
         self.loads: dict[int, tuple[int, trio.Event]] = {}
         """Each read's slot and end. It succeeded if its block then owns that slot."""
-        store.listeners.append(self._cancel_if_gone)
+        store.ssd_listeners.append(self._cancel_if_gone)
         health.listeners.append(self._give_up_if_out)
 
     @property

@@ -44,7 +44,7 @@ class Saver:
         self._claiming = trio.StrictFIFOLock()
         self._garbage_arrived = Pulse()
         self._nursery: trio.Nursery
-        store.listeners.append(self._notice_garbage)
+        store.ssd_listeners.append(self._notice_garbage)
         # What is in flight is pinned, so it must leave puts most of the arena.
         self._max_bytes = min(
             _MAX_BYTES_IN_FLIGHT, store.limits.ram_bytes // 8, store.limits.ssd_bytes // 4

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use twox_hash::XxHash3_64;
 
 use crate::buffer::Buffer;
-use crate::{gil, streaming};
+use crate::{crew, gil, streaming};
 
 /// Smaller batches are copied sooner than a contended GIL is handed back.
 const DETACH_BYTES: usize = 256 << 10;
@@ -39,13 +39,16 @@ pub struct Copier {
 }
 
 impl Copier {
-    /// Runs a batch of `bytes`, without the GIL if that pays. Its stores are visible on return.
-    pub fn batch<T: Send>(
+    /// Calls `work` for each item, without the GIL if that pays. Its stores are visible on return.
+    pub fn batch<I: Sync, T: Send + Default + Clone>(
         py: Python<'_>,
-        bytes: usize,
+        items: &[I],
+        span_of: impl Fn(&I) -> Option<&Span> + Sync,
         destination: Destination,
-        work: impl FnOnce(&Self) -> T + Send,
-    ) -> T {
+        work: impl Fn(&Self, &I) -> T + Sync,
+    ) -> Vec<T> {
+        let spans = || items.iter().filter_map(&span_of);
+        let bytes: usize = spans().map(|span| span.length).sum();
         let streaming = streaming::available()
             && match destination {
                 Destination::Arena => bytes >= 1 << 20,
@@ -53,11 +56,19 @@ impl Copier {
                 Destination::FreshMemory => false,
             };
         let run = || {
-            let result = work(&Self { streaming });
-            if streaming {
-                streaming::fence();
-            }
-            result
+            let mut results = vec![T::default(); items.len()];
+            // With one thread, the last of several blocks for one buffer is what stays there.
+            let threads = crew::threads_for(bytes);
+            let threads = if threads > 1 && targets_overlap(spans()) { 1 } else { threads };
+            crew::share(threads, items, &mut results, |items, results| {
+                for (item, result) in items.iter().zip(results) {
+                    *result = work(&Self { streaming }, item);
+                }
+                if streaming {
+                    streaming::fence();
+                }
+            });
+            results
         };
         if bytes < DETACH_BYTES { run() } else { gil::released(py, run) }
     }
@@ -91,6 +102,12 @@ impl Copier {
     }
 }
 
+fn targets_overlap<'a>(spans: impl Iterator<Item = &'a Span>) -> bool {
+    let mut targets: Vec<_> = spans.map(|span| (span.target.addr(), span.length)).collect();
+    targets.sort_unstable();
+    targets.windows(2).any(|pair| pair[0].0 + pair[0].1 > pair[1].0)
+}
+
 /// Copies each block to its offset and returns the checksums. The offset `skip` gives 0 instead.
 #[pyfunction]
 pub fn copy_in(
@@ -110,10 +127,9 @@ pub fn copy_in(
             _ => Some(Span { source, target: arena.require(offset.try_into()?, length)?, length }),
         });
     }
-    let bytes = spans.iter().flatten().map(|span| span.length).sum();
-    Ok(Copier::batch(py, bytes, Destination::Arena, |copier| {
+    Ok(Copier::batch(py, &spans, Option::as_ref, Destination::Arena, |copier, span| {
         // SAFETY: `arena` and `blocks` hold every span.
-        spans.iter().map(|it| it.map_or(0, |span| unsafe { copier.copy_and_hash(&span) })).collect()
+        span.map_or(0, |span| unsafe { copier.copy_and_hash(&span) })
     }))
 }
 
@@ -135,10 +151,8 @@ pub fn copy_out(
         let source = arena.require(offset, target.len())?;
         spans.push(Span { source, target: target.start(), length: target.len() });
     }
-    let bytes = spans.iter().map(|span| span.length).sum();
     // SAFETY: `arena` and `targets` hold every span.
-    Copier::batch(py, bytes, Destination::Caller, |copier| {
-        spans.iter().for_each(|it| unsafe { copier.copy(it) })
-    });
+    let copy = |copier: &Copier, span: &Span| unsafe { copier.copy(span) };
+    Copier::batch(py, &spans, |span| Some(span), Destination::Caller, copy);
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 mod buffer;
 mod copy;
+mod crew;
 mod digest;
 mod gil;
 mod hits;

@@ -198,7 +198,7 @@ impl SharedTable {
         (life.load(Relaxed) & OWNER_DIED == 0).then_some(Pulse { epoch, heartbeat })
     }
 
-    /// Copies blocks up to the first that changed meanwhile, and returns how many did not.
+    /// Copies blocks, and returns how many leading ones did not change meanwhile.
     ///
     /// # Safety
     /// Every span must stay mapped, and its target writable.
@@ -208,14 +208,12 @@ impl SharedTable {
         plan: &[(Block, Span)],
         destination: Destination,
     ) -> usize {
-        let bytes = plan.iter().map(|(_, span)| span.length).sum();
-        Copier::batch(py, bytes, destination, |copier| {
-            let copy = |(block, span): &&(Block, Span)| {
-                unsafe { copier.copy(span) };
-                self.entries()[block.number as usize].is_still(block.generation)
-            };
-            plan.iter().take_while(copy).count()
-        })
+        let copy = |copier: &Copier, (block, span): &(Block, Span)| {
+            unsafe { copier.copy(span) };
+            self.entries()[block.number as usize].is_still(block.generation)
+        };
+        let intact = Copier::batch(py, plan, |(_, span)| Some(span), destination, copy);
+        intact.into_iter().take_while(|&is_intact| is_intact).count()
     }
 
     fn entries(&self) -> &[Entry] {

@@ -94,3 +94,17 @@ def test_read_only_memory_is_not_written():
         copy_in(NOISE, [0], [NOISE[:4]])
     with pytest.raises(BufferError):
         copy_out(NOISE, [0], [NOISE[:4]])
+
+
+def test_a_batch_large_enough_for_several_threads_is_copied_exactly():
+    size, count = (256 << 10) + 64, 96
+    noise = memoryview(random.Random(1).randbytes(size + count))
+    blocks = [noise[start : start + size] for start in range(count)]
+    arena = memoryview(mmap.mmap(-1, count * padded(size)))
+    offsets = [HELD, *range(padded(size), len(arena), padded(size))]
+    assert copy_in(arena, offsets, blocks) == [0, *map(checksum, blocks[1:])]
+    apart = [bytearray(size) for _ in blocks[1:]]
+    copy_out(arena, offsets[1:], list(map(memoryview, apart)))
+    assert apart == list(map(bytes, blocks[1:]))
+    copy_out(arena, offsets[1:], [memoryview(apart[0])] * len(apart))
+    assert apart[0] == bytes(blocks[-1])
