@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 _ROOT = Path(__file__).parents[1]
-_CPU_SECONDS = 120
+_CPU_SECONDS = 300
 
 
 class Bug(NamedTuple):

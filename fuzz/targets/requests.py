@@ -8,6 +8,7 @@ from typing import Any, get_args
 from unittest.mock import Mock, patch
 
 import trio
+from msgspec.structs import replace
 
 from fuzz.parts import FIRST_PUT_NS, SCOPE, Choices, digest, parse, payload, piece, run
 from fuzz.values import build
@@ -32,9 +33,10 @@ from kvcached.testing import FaultyDisk
 from kvcached.wire import local
 
 _RAM_BYTES = 16 * PAGE_BYTES
-_BUILT, _PACKED, _FINISH_PUT, _WAIT = range(4)
+_BUILT, _PACKED, _FINISH_PUT, _WAIT, _ABOUT_TICKET = _STEPS = range(5)
 _MAX_STEPS = 64
 _KINDS = get_args(local.REQUESTS.type)
+_TICKET_FIELDS = (local.Commit, "ticket"), (local.Release, "ticket"), (local.Reserve, "follows")
 # A node with no peers never calls it, except for the stats.
 _TRANSPORT = Mock(Transport, engine="none", counters=dict)
 
@@ -56,6 +58,8 @@ def seeds() -> Iterator[bytes]:
     uses = send(local.Uses([(local.GET, [1, 2], 1, 0, 0.001)]))
     yield put(1) + send(local.Flush(1)) + put(5) + bytes([_WAIT, 0]) + put(9) + read + uses
     yield put(1) + send(local.Retain(1, chain, 0, 5)) + send(local.EndRetention(1, chain, 0))
+    for number in range(len(_TICKET_FIELDS)):
+        yield reserve(1) + bytes([_ABOUT_TICKET, 0, number, 4])
     for number in range(len(_KINDS)):
         yield put(1) + reserve(5) + bytes([_BUILT, 0, number, 4, 2, 0, 1, 2, 0, 1, 1, 1, 1])
 
@@ -81,10 +85,7 @@ class _Client:
         self._ingest = ingest
         self._memory = store.arena.memory
         self._places: dict[int, list[tuple[int, bytes]]] = {}
-        self._last_put = local.Commit(0, [])
-
-    async def finish_put(self) -> None:
-        await self.send(self._last_put)
+        self.last_put = local.Commit(0, [])
 
     async def send(self, request: Any) -> None:
         if not (handler := self._ingest.handlers.get(type(request))):
@@ -121,7 +122,7 @@ class _Client:
                 request.digests, request.sizes, reply.offsets, strict=False
             )
         ]
-        self._last_put = local.Commit(reply.ticket, [checksum(data) for _, data in blocks])
+        self.last_put = local.Commit(reply.ticket, [checksum(data) for _, data in blocks])
         self._places[reply.ticket] = [block for block in blocks if block[0] != local.HELD]
         for offset, data in self._places[reply.ticket]:
             self._memory[offset : offset + len(data)] = data
@@ -155,7 +156,7 @@ async def _serve(choices: Choices) -> None:
         nursery.start_soon(ingest.run)
         for _ in range(_MAX_STEPS):
             if choices:
-                await _step(choices, choices.among(range(4)), choices.among(clients))
+                await _step(choices, choices.among(_STEPS), choices.among(clients))
                 for client in clients:
                     client.check_places()
         for client in clients:
@@ -171,11 +172,14 @@ async def _serve(choices: Choices) -> None:
 async def _step(choices: Choices, step: int, client: _Client) -> None:
     if step == _BUILT:
         await client.send(build(choices.among(_KINDS), choices))
+    elif step == _ABOUT_TICKET:
+        kind, field = choices.among(_TICKET_FIELDS)
+        await client.send(replace(build(kind, choices), **{field: client.last_put.ticket}))
     elif step == _PACKED:
         parser, body = local.Parser(local.REQUESTS), choices.piece()
         parser.feed(len(body).to_bytes(4, "little") + body)
         await client.send(parse(lambda _: parser.next(), body))
     elif step == _FINISH_PUT:
-        await client.finish_put()
+        await client.send(client.last_put)
     else:
         await trio.sleep(2)
