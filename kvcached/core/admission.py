@@ -11,7 +11,7 @@ import attrs
 from kvcached.abc import Use
 from kvcached.address import Address, Scope
 from kvcached.block import PAGE_BYTES, BlockMeta, Tier, check_shape, padded
-from kvcached.core.catalog import NewChain
+from kvcached.core.catalog import MIN_BULK_BLOCKS, NewChain
 from kvcached.core.room import Room
 from kvcached.core.series import Series
 from kvcached.core.store import Store
@@ -102,7 +102,11 @@ class Admission:
         when = put.series.use_time(now)
         # Blocks after the last one that the catalog knows go in together, which is far quicker.
         start = known[-1] + 1 if known else 0
-        if HELD in slots[start:] or len({put.parent, *digests}) <= len(digests):
+        if (
+            len(digests) - start < MIN_BULK_BLOCKS
+            or HELD in slots[start:]
+            or len({put.parent, *digests}) <= len(digests)
+        ):
             start = len(digests)
         run, new = self._publish_singly(put, slots[:start], checksums, when)
         chain: list[int] = []

@@ -10,6 +10,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from kvcached.address import DIGEST_BYTES, Address, Scope
@@ -17,8 +18,10 @@ from kvcached.block import BlockMeta
 from kvcached.core.flat import integers
 from kvcached.core.scopes import ScopeTable
 from kvcached.wire import table
-from kvcached.wire.table import DIGEST_OFFSET, ENTRY, ENTRY_FROM_DIGEST, IN_RAM, STORED, Layout
+from kvcached.wire.table import DIGEST_OFFSET, ENTRY, IN_RAM, STORED, Layout
 
+MIN_BULK_BLOCKS = 4
+"""Fewer are handled sooner one by one."""
 _ENTRY_BYTES = ENTRY.size
 _unpack_entry = ENTRY.unpack_from
 _DIGEST_WORDS = slice(DIGEST_OFFSET // 8, (DIGEST_OFFSET + DIGEST_BYTES) // 8)
@@ -89,14 +92,13 @@ class Catalog:
             entry = self._next[entry]
         return found
 
-    def known_positions(self, digests: Iterable[bytes]) -> list[int]:
+    def known_positions(self, digests: Sequence[bytes]) -> list[int]:
         """Which of these digests have an entry."""
-        heads, mask, entries_of = self._heads, self._mask, self.entries_of
-        return [
-            position
-            for position, digest in enumerate(digests)
-            if heads[xxh3_64_intdigest(digest) & mask] and entries_of(digest)
-        ]
+        positions: Iterable[int] = range(len(digests))
+        if len(digests) >= MIN_BULK_BLOCKS:
+            # In one gather, the misses in the processor's caches overlap.
+            positions = np.asarray(self._heads)[self._buckets(digests)].nonzero()[0].tolist()
+        return [position for position in positions if self.entries_of(digests[position])]
 
     def find(self, digest: bytes, layer: int) -> int:
         """The block in RAM or on SSD that covers this address, or 0."""
@@ -130,27 +132,31 @@ class Catalog:
         return entry
 
     def enter_chain(self, chain: NewChain, parent: int, now: float) -> list[int]:
-        """Number a chain's blocks and show them to clients, writing each entry once."""
+        """Number a chain's blocks and show them to clients, a column at a time."""
         blocks = self._take_numbers(len(chain.digests))
-        layer, layers, first_put_ns = chain.layer, chain.layers, chain.first_put_ns
-        scope = self.scopes.acquire(chain.scope, len(blocks))
-        heads, mask, entries, generations = self._heads, self._mask, self._entries, self.generations
-        checksums, first_puts, touches = self.checksums, self.first_puts, self.touches
-        scopes, pack = self.scope_numbers, ENTRY_FROM_DIGEST.pack_into
-        for block, digest, size, slot, checksum in zip(blocks, *chain[:4], strict=True):
-            checksums[block], first_puts[block] = checksum, first_put_ns
-            scopes[block], touches[block] = scope, now
-            bucket = xxh3_64_intdigest(digest) & mask
-            generations[block] = odd = generations[block] + 1
-            start = block * _ENTRY_BYTES + DIGEST_OFFSET
-            pack(entries, start, digest, layer, layers, size, IN_RAM, slot, heads[bucket])
-            generations[block] = odd + 1
+        at, generations = np.array(blocks), np.asarray(self.generations)
+        np.asarray(self.checksums)[at] = np.array(chain.checksums, np.uint64)
+        np.asarray(self.first_puts)[at] = chain.first_put_ns
+        np.asarray(self.scope_numbers)[at] = self.scopes.acquire(chain.scope, len(blocks))
+        np.asarray(self.touches)[at] = now
+        generations[at] += 1
+        words = np.frombuffer(self._entries, np.uint64).reshape(self.capacity, -1)
+        digests = np.frombuffer(b"".join(chain.digests), np.uint64)
+        words[at, _DIGEST_WORDS] = digests.reshape(len(blocks), -1)
+        np.asarray(self.first_layers)[at] = chain.layer
+        np.asarray(self.layer_counts)[at] = chain.layers
+        np.asarray(self.sizes)[at] = chain.sizes
+        np.asarray(self.pages)[at] = chain.slots
+        np.asarray(self.tiers)[at] = IN_RAM
+        generations[at] += 1
+        heads, following = self._heads, self._next
+        for block, bucket in zip(blocks, self._buckets(chain.digests).tolist(), strict=True):
+            following[block] = heads[bucket]
             heads[bucket] = block
         if parent:
             self.adopt(parent, blocks[0])
-        parents, first_children = self.parents, self._first_children
-        for above, block in pairwise(blocks):
-            parents[block], first_children[above] = above, block
+        np.asarray(self.parents)[at[1:]] = at[:-1]
+        np.asarray(self._first_children)[at[:-1]] = at[1:]
         return blocks
 
     def is_bare_tail(self, tail: Sequence[int]) -> bool:
@@ -174,6 +180,10 @@ class Catalog:
     def discard_if_unused(self, entry: int) -> None:
         if not (self.tiers[entry] or self._first_children[entry]):
             self._unlink((entry,))
+
+    def _buckets(self, digests: Sequence[bytes]) -> NDArray[np.int64]:
+        hashes = np.fromiter(map(xxh3_64_intdigest, digests), np.uint64, len(digests))
+        return hashes.view(np.int64) & self._mask
 
     def _take_numbers(self, count: int) -> list[int]:
         numbers = self._unused[-count:].tolist()[::-1]

@@ -53,8 +53,8 @@ class Victims:
         states, children = self._states, self._children
         for block in blocks[:-1]:
             states[block], children[block] = _INNER, 1
+        states[blocks[-1]] = _INNER
         self.add(blocks[0], now)
-        states[blocks[-1]] = states[blocks[-1]] or _INNER
         self._offer_if_leaf(blocks[-1], now)
 
     def add_all(self, blocks: Sequence[int], now: float) -> None:

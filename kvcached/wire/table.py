@@ -36,7 +36,6 @@ OWNER_DIED = 0x4000_0000
 # generation, digest, first layer, layers, size, tiers, first page in the arena, next in the bucket
 ENTRY = struct.Struct("=Q32sIIIIII")
 DIGEST_OFFSET = 8
-ENTRY_FROM_DIGEST = struct.Struct("=32sIIIIII")
 LAYER, LAYERS, SIZE, TIERS, PAGE, NEXT = range(10, 16)  # indexes of 32-bit words
 
 IN_GPU = 1 << Tier.GPU
