@@ -36,7 +36,11 @@ _RAM_BYTES = 16 * PAGE_BYTES
 _BUILT, _PACKED, _FINISH_PUT, _WAIT, _ABOUT_TICKET = _STEPS = range(5)
 _MAX_STEPS = 64
 _KINDS = get_args(local.REQUESTS.type)
-_TICKET_FIELDS = (local.Commit, "ticket"), (local.Release, "ticket"), (local.Reserve, "follows")
+_TICKET_FIELDS: list[tuple[type[local.Message], str]] = [
+    (local.Commit, "ticket"),
+    (local.Release, "ticket"),
+    (local.Reserve, "follows"),
+]
 # A node with no peers never calls it, except for the stats.
 _TRANSPORT = Mock(Transport, engine="none", counters=dict)
 
