@@ -70,3 +70,11 @@ def test_the_commands_in_examples_have_those_options():
             for option in (word.partition("=")[0] for word in words if word.startswith("--")):
                 assert option in helps[command].stdout, f"{page.name}: {command} {option}"
     assert helps
+
+
+def test_the_tests_that_the_guarantees_name_exist():
+    page = (ROOT / "docs/guarantees.md").read_text()
+    named = re.findall(r"\[([\w ]+)\]\(\.\./(tests/[^)]+)\)", page)
+    for words, path in named:
+        assert f"def test_{words.replace(' ', '_')}(" in (ROOT / path).read_text(), words
+    assert named
