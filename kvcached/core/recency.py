@@ -15,8 +15,9 @@ from kvcached.wire.table import IN_SSD
 _MAX_PENDING_WALKS = 1024
 # About a millisecond's worth. Past the bound above, each use takes a few steps itself.
 _WALK_STEPS = 4096
-_WALK_STEPS_A_USE = 128
+_WALK_STEPS_A_USE = 64
 _MAX_RECORD_LAG_SECONDS = 60.0
+_WHEN = itemgetter(1)
 
 
 class Recency:
@@ -56,7 +57,8 @@ class Recency:
         while self._begun or self._walks:
             if not self._begun:
                 # The latest goes first, which spares the others whatever they share with it.
-                self._begun, self._walks = sorted(self._walks.items(), key=itemgetter(1)), {}
+                count = min(len(self._walks), 2 * _MAX_PENDING_WALKS)
+                self._begun = sorted((self._walks.popitem() for _ in range(count)), key=_WHEN)
             block, when = self._begun.pop()
             while (steps := steps - 1) >= 0 and block and touches[block] < when:
                 touches[block] = when
