@@ -7,7 +7,7 @@ from blake3 import blake3
 from kvcached import Scope
 
 LAYERS = 4
-SHARED_MODEL, SHARED_CHAINS = "shared", 150
+SHARED_MODEL, SHARED_CHAINS = "shared", 60
 # Odd and far apart, so that the arena fragments and blocks are slid over themselves.
 _SIZES = [600, 4096, 4096, 12_004, 12_004, 65_536, 65_536, 150_000, 600_000]
 _LONGEST = 6

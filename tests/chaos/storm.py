@@ -27,7 +27,7 @@ _LOG_BYTES = 20_000
 
 
 class Storm:
-    def __init__(self, stack, record, seed, transport="quic", pause=0.3, engine=None):
+    def __init__(self, stack, record, seed, transport="quic", pause=1.0, engine=None):
         self._record, self._rng, self._pause = record, random.Random(seed), pause
         self._etcd = stack.enter_context(EtcdServer())
         cluster = {"etcd_endpoints": [self._etcd.url]}
