@@ -143,7 +143,8 @@ class Disk:
             os.unlink(path)
             self._files.pop(path, None)
         elif fault == "misdirected write":
-            _rewrite(path, _read(dice.choice(paths)))
+            other = _read(dice.choice(paths))[: len(content)]
+            _rewrite(path, other + content[len(other) :])
         elif content:
             # Most of a small block's file is padding, so aim at the start of a page.
             at = dice.randrange(len(content)) // PAGE_BYTES * PAGE_BYTES + dice.randrange(64)
