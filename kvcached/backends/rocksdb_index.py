@@ -13,6 +13,7 @@ import re
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import trio
@@ -40,6 +41,8 @@ class RocksIndex(Index):
     def __init__(self, settings: IndexSettings) -> None:
         self._path = settings.path.absolute()
         self._thread = trio.CapacityLimiter(1)
+        # malloc keeps freed memory for each thread, so writes from trio's many would make it creep.
+        self._writer = ThreadPoolExecutor(1, "index")
         self._never_stall = WriteOptions()
         self._never_stall.no_slowdown = True
         self._handles: list[Rdict] = []
@@ -68,7 +71,10 @@ class RocksIndex(Index):
             cursor.next()
 
     async def apply(self, changes: Sequence[tuple[bytes, bytes | None]]) -> None:
-        await trio.to_thread.run_sync(self._write, changes, limiter=self._thread)
+        def write() -> None:
+            self._writer.submit(self._write, changes).result()
+
+        await trio.to_thread.run_sync(write, limiter=self._thread)
 
     async def sync(self) -> None:
         await trio.to_thread.run_sync(self._sync_logs, abandon_on_cancel=True, limiter=self._thread)
@@ -239,7 +245,7 @@ def _options() -> Options:
     options.create_if_missing(True)
     options.create_missing_column_families(True)
     options.set_block_based_table_factory(tables)
-    options.set_write_buffer_size(4 * _MIB)
+    options.set_write_buffer_size(_MIB)
     options.set_max_write_buffer_number(3)
     options.set_max_total_wal_size(16 * _MIB)
     options.set_max_bytes_for_level_base(32 * _MIB)
