@@ -16,9 +16,10 @@ from typing import Any
 import attrs
 
 from bench import workloads
-from kvcached.abc import Policy, PolicySettings
+from kvcached.abc import Policy, PolicySettings, Tier
 from kvcached.core.learned import LearnedPolicy
 from kvcached.core.lru import LruPolicy
+from kvcached.services.saver import BATCH_BLOCKS
 from kvcached.simulator.replay import Cache, replay
 from kvcached.simulator.sizing import Study
 from kvcached.simulator.trace import Trace, read_trace
@@ -35,7 +36,9 @@ _TARGETS = {
     "coding": {1336: (37.57, 50.84), 3340: (67.28, 75.14), 6680: (88.42, 89.16)},
 }
 _SHAPE_REQUESTS, _SHAPE_BLOCKS = 6000, 1600
-_POLICY_CALLS = ("offer", "withdraw", "choose", "used", "forget", "tick")
+_POLICY_CALLS = ("offer", "withdraw", "choose", "streak", "used", "forget", "tick")
+# The daemon evicts this many blocks at a time, where the simulator would take a whole streak.
+_BATCHES = {Tier.RAM: BATCH_BLOCKS, Tier.SSD: 4 * BATCH_BLOCKS}
 
 Row = tuple[str, bool]
 
@@ -83,8 +86,8 @@ def cost(folder: Path, names: list[str]) -> Iterator[Row]:
             share = 100 * stopwatch.seconds / len(sample.requests)
             yield (
                 f"{policy.__name__}, two tiers of {label}, at 100 requests a second: {share:.1%} "
-                f"of a core (under 10%); longest call {1000 * stopwatch.longest:.1f} ms",
-                share < 0.1,
+                f"of a core (under 10%); longest call {1000 * stopwatch.longest:.1f} ms (under 10)",
+                share < 0.1 and stopwatch.longest < 0.01,
             )
 
 
@@ -121,6 +124,12 @@ class _Stopwatch:
         policy = self._factory(settings)
         for name in _POLICY_CALLS:
             setattr(policy, name, self._timed(getattr(policy, name)))
+        streak = policy.streak
+
+        def short_streak(tier: Tier, block: int, limit: int) -> int:
+            return min(streak(tier, block, min(limit, _BATCHES[tier])), _BATCHES[tier])
+
+        policy.streak = short_streak  # type: ignore[method-assign]
         return policy
 
     def _timed(self, call: Callable[..., Any]) -> Callable[..., Any]:

@@ -30,6 +30,12 @@ class Blocks(Protocol):
     @property
     def capacity(self) -> int: ...
 
+    @property
+    def is_flushing(self) -> bool:
+        """Whether a caller is waiting for blocks in RAM to be on the SSD as well."""
+
+    def is_in_ram(self, block: int) -> bool: ...
+
     def address(self, block: int) -> Address: ...
 
     def parent(self, block: int) -> int:

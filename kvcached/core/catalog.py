@@ -72,6 +72,8 @@ class Catalog:
         self._next_siblings = integers("I", capacity)
         self._previous_siblings = integers("I", capacity)
         self._unused = array("I")
+        self.flushes = 0
+        """How many are under way."""
         self.end = 1
         """Every entry in use has a lower number."""
 
@@ -261,6 +263,13 @@ class Catalog:
         )
 
     # The rest is `kvcached.abc.Blocks`.
+
+    @property
+    def is_flushing(self) -> bool:
+        return self.flushes > 0
+
+    def is_in_ram(self, block: int) -> bool:
+        return self.tiers[block] & table.IN_RAM != 0
 
     def address(self, block: int) -> Address:
         return Address(self.digest(block), self.first_layers[block])

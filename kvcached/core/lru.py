@@ -43,7 +43,11 @@ class LruPolicy(Policy):
         return limit
 
     def used(self, use: Use, run: Sequence[int], missing: int, now: float) -> None:
-        for leaves in self._leaves.values():
-            if leaves:
-                for block in leaves.among(run):
-                    leaves.set(block, self._last_used(block))
+        for tier, leaves in self._leaves.items():
+            for block in self.among(tier, run):
+                leaves.set(block, self._last_used(block))
+
+    def among(self, tier: Tier, run: Sequence[int]) -> list[int]:
+        """Those of `run` that are candidates."""
+        leaves = self._leaves[tier]
+        return list(leaves.among(run)) if leaves else []

@@ -84,6 +84,13 @@ class Flusher:
 
     async def save(self, snapshot: Snapshot, stall_seconds: float) -> None:
         """Return once every block would survive a power cut, or raise `FlushError`."""
+        self._store.catalog.flushes += 1
+        try:
+            await self._save(snapshot, stall_seconds)
+        finally:
+            self._store.catalog.flushes -= 1
+
+    async def _save(self, snapshot: Snapshot, stall_seconds: float) -> None:
         health = self._health
         await self.await_service(len(snapshot), stall_seconds)
         with health.until_out():

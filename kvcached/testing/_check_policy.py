@@ -29,10 +29,14 @@ class _Forest:
     """Implements `Blocks`, and calls the policy as the daemon would."""
 
     capacity = _CAPACITY
+    is_flushing = False
 
     def __init__(self) -> None:
         self.known: dict[int, _Block] = {}
         self.offered: dict[Tier, set[int]] = {tier: set() for tier in _TIERS}
+
+    def is_in_ram(self, block: int) -> bool:
+        return Tier.RAM in self.known[block].tiers
 
     def address(self, block: int) -> Address:
         return self.known[block].address
@@ -97,6 +101,7 @@ def check_policy(
         held = [block for block, entry in forest.known.items() if entry.tiers]
         free = sorted(set(range(1, _CAPACITY)) - set(forest.known))
         action, tier = dice.random(), dice.choice(_TIERS)
+        forest.is_flushing = step // 100 % 7 == 6
         filling = step // 250 % 2 == 0
         if action < (0.4 if filling else 0.1) and free:
             at_start_up = step < 20

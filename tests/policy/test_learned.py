@@ -1,5 +1,6 @@
 """What the learned policy gains, and that it sees through the way reports arrive."""
 
+import math
 import random
 from collections import deque
 
@@ -7,15 +8,18 @@ import attrs
 import pytest
 
 from bench import workloads
+from bench.replay import daemon_settings, live_hit_ratio
 from kvcached.abc import Use
 from kvcached.address import Scope
 from kvcached.block import PAGE_BYTES
 from kvcached.core.admission import Admission, Put
-from kvcached.core.learned import LearnedPolicy, history
+from kvcached.core.learned import LearnedPolicy, history, learner
+from kvcached.core.learned.clock import Clock, Wait
 from kvcached.core.lru import LruPolicy
 from kvcached.core.store import Limits, Store
 from kvcached.simulator.replay import Cache, replay
 from kvcached.testing import check_policy
+from tests.support import Daemon
 
 CHAT = workloads.chat(1200)
 BLOCKS = 900
@@ -131,6 +135,41 @@ def test_its_memory_is_bounded(monkeypatch, segments, ghosts):
     kept = made[0]._history.segments.values()
     assert len(kept) <= segments
     assert sum(len(segment.blocks) for segment in kept) <= 240 + 8 + ghosts
+
+
+def test_it_keeps_learning_when_its_record_wraps_around(monkeypatch, learned_on_chat):
+    monkeypatch.setattr(history, "MAX_SEGMENTS", 800)
+    monkeypatch.setattr(learner, "SPELLS", 1800)
+    assert hits(CHAT, LearnedPolicy) == pytest.approx(learned_on_chat, abs=0.03)
+
+
+def test_a_small_ssd_is_not_filled_with_what_ram_holds():
+    trace = workloads.zipf(800, 240)
+    two_tiers = replay(trace, LearnedPolicy, Cache.of_blocks(120, 120)).ratio
+    assert two_tiers == pytest.approx(hits(trace, LearnedPolicy, 240), abs=0.015)
+
+
+def test_a_flush_to_a_full_ssd_does_not_evict_its_own_blocks():
+    settings = daemon_settings("learned", ram_blocks=200, ssd_blocks=300)
+    with Daemon(**settings) as daemon:
+        cache = daemon.client(timeout=60)
+        live_hit_ratio(cache, workloads.zipf(150, 400), speed=math.inf)
+        assert cache.stats().ssd_evictions
+        cache.flush()
+
+
+def test_the_clock_goes_by_requests_only_if_clients_come_back_in_turn():
+    def ticks_of_a_pause(waits):
+        clock = Clock()
+        for second in range(100):
+            clock.count_request(second)
+            clock.compare(*waits)
+        before = clock.ticks
+        clock.count_request(119)
+        return clock.ticks - before
+
+    assert ticks_of_a_pause([Wait(30, 10), Wait(30, 40)]) == pytest.approx(20, rel=0.1)
+    assert ticks_of_a_pause([Wait(10, 30), Wait(40, 30)]) < 2
 
 
 def test_blocks_from_a_peer_do_not_go_first():

@@ -1,125 +1,95 @@
 """One tier's candidates, and which of them scores least."""
 
-from array import array
-from collections.abc import Callable
-from heapq import heapify, heappop, heappush
+from collections.abc import Iterable
+from math import inf
 
 import numpy as np
 
-from kvcached.core.learned.hazard import Floats, Ints
+from kvcached.core.learned.scores import Scores
 
-_SHORTLIST_ROWS = 32
-# Scores drift with age, and the more there are, the older: a longer list may be sorted less often.
-_ROWS_SORTED_PER_REQUEST = 64
+# Scores drift with age, and the more there are, the older: many may be updated less often.
+_ROWS_UPDATED_PER_REQUEST = 256
+_HELD = 1000.0
 
 
 class Candidates:
-    """Leaves grouped by segment. Those that have none go first, the longest unused ahead."""
+    """Leaves, grouped by the row of their segment."""
 
-    def __init__(self, scores: Callable[[Ints], Floats], last_used: Callable[[int], float]) -> None:
+    def __init__(self, scores: Scores, rows: int) -> None:
         self._scores = scores
-        self._last_used = last_used
         self._row_of: dict[int, int] = {}
         self._leaves: dict[int, dict[int, None]] = {}
-        self._moved: dict[int, None] = {}
-        self._strays: dict[int, tuple[float, int]] = {}
-        self._stray_heap: list[tuple[float, int]] = []
-        self._shortlist: list[tuple[float, int]] = []
-        self._cutoff = -np.inf
-        """Rows that were left off the shortlist scored at least this."""
-        self._scored: dict[int, float] = {}
-        self._newcomers: dict[int, None] = {}
-        self._sorted_at = self._chosen_row = self._chosen_at = 0
+        self._ranks = np.full(rows, inf, np.float32)
+        """The score of each row that has leaves."""
+        self._is_held = np.zeros(rows, np.bool_)
+        self._end = 1
+        self._updated_at = 0
+        self._least_row, self._least_score = 0, -inf
+
+    def leaves(self, row: int) -> Iterable[int]:
+        return self._leaves.get(row, ())
 
     def add(self, block: int, row: int) -> None:
         self._row_of[block] = row
-        if not row:
-            entry = self._strays[block] = (self._last_used(block), block)
-            heappush(self._stray_heap, entry)
-            if len(self._stray_heap) > 2 * len(self._strays) + 64:
-                self._stray_heap = list(self._strays.values())
-                heapify(self._stray_heap)
-        elif row in self._leaves:
+        if row in self._leaves:
             self._leaves[row][block] = None
+            return
+        self._leaves[row] = {block: None}
+        if row == self._least_row:  # Most choices go on with the segment that was chosen last.
+            self._ranks[row] = self._least_score
         else:
-            self._leaves[row] = {block: None}
-            if row not in self._scored:
-                self._newcomers[row] = None
+            self._end = max(self._end, row + 1)
+            self.note_score(row)
 
-    def remove(self, block: int) -> None:
-        row = self._row_of.pop(block, None)
-        if row:
-            leaves = self._leaves[row]
-            del leaves[block]
-            if not leaves:
-                del self._leaves[row]
-        elif row == 0:
-            del self._strays[block]
+    def remove(self, block: int) -> bool:
+        """False if it was not here."""
+        if not (row := self._row_of.pop(block, 0)):
+            return False
+        leaves = self._leaves[row]
+        del leaves[block]
+        if not leaves:
+            del self._leaves[row]
+            self._ranks[row] = inf
+        return True
 
-    def note_move(self, row: int) -> None:
-        """Some of the segment's blocks may now belong to another."""
+    def note_score(self, row: int) -> None:
+        """The row's score has changed."""
+        if row == self._least_row:
+            self._least_row = 0
         if row in self._leaves:
-            self._moved.update(self._leaves[row])
+            score = self._ranks[row] = self._scores.of(row) + _HELD * self._is_held.item(row)
+            if score < self._least_score:
+                self._least_row = 0
 
-    def note_adoption(self, run: "array[int]") -> None:
-        """These blocks have joined a segment, perhaps from none."""
-        if self._row_of:
-            self._moved.update(dict.fromkeys(self._row_of.keys() & run))
+    def hold_row_of(self, block: int) -> bool:
+        """Rank its row last, until `release_rows`. False if it is held already."""
+        row = self._row_of[block]
+        if self._is_held.item(row):
+            return False
+        self._is_held[row] = True
+        self.note_score(row)
+        return True
 
-    def note_renewal(self, row: int) -> None:
-        """The row's score so far no longer applies."""
-        self._scored.pop(row, None)
-        if row in self._leaves:
-            self._newcomers[row] = None
+    def release_rows(self) -> None:
+        self._is_held[:] = False
+        self._update()
 
-    def regroup(self, row_of: memoryview) -> None:
-        """Put the blocks that have moved under their new segments."""
-        for block in self._moved:
-            if block in self._row_of:
-                self.remove(block)
-                self.add(block, row_of[block])
-        self._moved.clear()
+    def streak(self, block: int, most: int) -> int:
+        """How many of the `most` blocks of its segment from `block` up rank alike."""
+        return most
 
     def least(self, requests: int) -> int | None:
-        # Most choices take the next block of the segment that was chosen last.
-        leaves = self._leaves.get(self._chosen_row)
-        if leaves and requests == self._chosen_at and not (self._newcomers or self._strays):
-            return next(iter(leaves))
-        while self._strays:
-            entry = self._stray_heap[0]
-            if self._strays.get(entry[1]) is entry:
-                return entry[1]
-            heappop(self._stray_heap)
-        is_stale = (requests - self._sorted_at) * _ROWS_SORTED_PER_REQUEST >= len(self._leaves)
-        if is_stale or len(self._shortlist) > len(self._leaves) + 1024:
-            self._sort(requests)
-        elif self._newcomers:
-            self._enlist(np.fromiter(self._newcomers, np.intp))
-        while self._leaves:
-            if not self._shortlist or self._shortlist[0][0] > self._cutoff:
-                self._sort(requests)
-            score, row = self._shortlist[0]
-            if self._scored.get(row) == score:
-                if row in self._leaves:
-                    self._chosen_row, self._chosen_at = row, requests
-                    return next(iter(self._leaves[row]))
-                del self._scored[row]
-            heappop(self._shortlist)
-        return None
+        if not self._leaves:
+            return None
+        if (requests - self._updated_at) * _ROWS_UPDATED_PER_REQUEST >= len(self._leaves):
+            self._updated_at = requests
+            self._update()
+        if self._least_row not in self._leaves:
+            self._least_row = int(self._ranks[: self._end].argmin())
+            self._least_score = self._ranks.item(self._least_row)
+        return next(iter(self._leaves[self._least_row]))
 
-    def _sort(self, requests: int) -> None:
-        rows = np.fromiter(self._leaves, np.intp, len(self._leaves))
-        scores = self._scores(rows)
-        kept = max(_SHORTLIST_ROWS, len(rows) // 16)
-        order = scores.argpartition(kept)[:kept] if len(rows) > kept else slice(None)
-        self._shortlist = sorted(zip(scores[order].tolist(), rows[order].tolist(), strict=True))
-        self._cutoff = self._shortlist[-1][0] if len(rows) > kept else np.inf
-        self._scored = {row: score for score, row in self._shortlist}
-        self._newcomers.clear()
-        self._sorted_at = requests
-
-    def _enlist(self, rows: Ints) -> None:
-        for score, row in zip(self._scores(rows).tolist(), rows.tolist(), strict=True):
-            self._scored[row] = score
-            heappush(self._shortlist, (score, row))
-        self._newcomers.clear()
+    def _update(self) -> None:
+        rows = (self._ranks[: self._end] != inf).nonzero()[0]
+        self._ranks[rows] = self._scores.of_all(rows) + _HELD * self._is_held.take(rows)
+        self._least_row = 0

@@ -1,142 +1,193 @@
-"""What the model is told about each segment of a request."""
+"""What the model is told about each segment of a request: a row of numbers, its traits.
 
-import math
+Each is centred near 0 and scaled. The larger its scale, the less evidence it takes for the model to
+rely on it.
+"""
+
 from collections.abc import Iterator
-from functools import lru_cache
+from math import log2
 
-from kvcached.core.learned.clock import Clock
-from kvcached.core.learned.hazard import BINS, HazardModel, Term, age_bin
+from kvcached.abc import Use
+from kvcached.core.learned.ages import BINS
+from kvcached.core.learned.clock import Clock, Wait
 from kvcached.core.learned.request import Request
-from kvcached.core.learned.segment import Past, Segment
+from kvcached.core.learned.rhythm import Rhythm
+from kvcached.core.learned.segment import Past, Segment, Visit
+
+_LENGTH_BANDS, _FRESH_BANDS = 10, 8
+LABEL_VALUES = 256
+# The columns of the traits: numbers first, then the positions of things in the model's tables.
+NUMBERS = slice(28 + _LENGTH_BANDS + _FRESH_BANDS)
+LEFT_BEHIND = slice(4)
+HAS_RHYTHM, USUAL_GAP = NUMBERS.stop, NUMBERS.stop + 1
+LABELS = slice(USUAL_GAP + 1, USUAL_GAP + 3)
+TRAITS = LABELS.stop
 
 # A segment is a prefix that others use too, the conversation so far, new, or the last block.
 _SHARED, _HISTORY, _NEW, _TAIL = range(4)
-_HASH_BUCKETS = 128
+_KINDS = [[0.0] * 4 + [1.5 * (kind == other) for other in range(4)] for kind in range(4)]
+_NO_BANDS = [0.0] * (_LENGTH_BANDS + _FRESH_BANDS)
+# Lengths are counted in a unit that gives the mean request this many, up to a limit.
+_UNITS_PER_REQUEST, _MAX_UNIT_TOKENS = 8, 512
 _POPULAR_FORKS = 32
-_PACE_SMOOTHING = 0.3
-_SHORTEST, _LONGEST = 2.0**-20, 2.0**24
+_TURN_RATE = 0.3
+_MEAN_MEMORY = 20_000
 
-_BIAS = Term("bias", 1.0)
-_AGE = Term("age", 0.3, 1)
-_AGE_IN_SECONDS = Term("age in seconds", 0.03, reach=BINS)
-_SCOPE = Term("scope", 0.03)
-_ORIGIN = Term("origin", 0.01)
-_GAP = Term("last gap", 0.05)
-_RHYTHM = Term("age against the last gap", 0.03, reach=8)
-_PACE = Term("age against the usual gap", 0.03, reach=8)
-_KIND = Term("kind", 0.3)
-_KIND_AGE = Term("kind by age", 0.03, 1)
-_KIND_EPOCH = Term("kind by coarse age", 0.1, 4)
-_USES = Term("uses", 0.1)
-_FORKS = Term("forks", 0.03)
-_FRESH = Term("new tokens", 0.1)
-_FRESH_EPOCH = Term("new tokens by coarse age", 0.05, 4)
-_TURN = Term("turn", 0.1)
-_TURN_EPOCH = Term("turn by coarse age", 0.03, 4)
-_LENGTH = Term("length", 0.1)
-_LENGTH_EPOCH = Term("length by coarse age", 0.05, 3)
-_PASSED_BY = Term("passed by", 1.0)
-_SILENT = Term("nothing to say", 1e-12)
-TERMS = 20
+
+class _Mean:
+    def __init__(self) -> None:
+        self.value, self._count = 0.0, 0
+
+    def add(self, value: float) -> None:
+        self._count = min(self._count + 1, _MEAN_MEMORY)
+        self.value += (value - self.value) / self._count
 
 
 class Features:
-    def __init__(self, model: HazardModel, clock: Clock) -> None:
-        self._curve = model.curve
+    def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._own = lru_cache(maxsize=8192)(self._own_curves)
+        self._gap, self._tokens = _Mean(), _Mean()
 
-    def describe(self, request: Request) -> Iterator[tuple[Segment, list[int]]]:
-        """Bring the past of the request's segments up to date, and give each one's curves."""
-        curve, ticks, previous = self._curve, self._clock.ticks, request.previous
-        blocks = request.blocks + request.missing
-        # The next turn may rewrite the end of this one, so it need not repeat the very last block.
-        if previous and request.known_blocks >= max(2, previous.request_blocks - 1):
-            continued, turn, origin = previous, previous.turn + 1, previous.origin
-        else:
-            continued, turn, origin = None, 0, request.origin % _HASH_BUCKETS
-        fresh = _octave((blocks - request.known_blocks) * request.block_tokens, 24)
-        length, turns = _octave(blocks * request.block_tokens, 24), _octave(turn, 7)
-        common = [
-            curve(_BIAS),
-            curve(_AGE),
-            curve(_AGE_IN_SECONDS, -round(_half_octaves(self._clock.tick_seconds))),
-            curve(_SCOPE, request.scope % _HASH_BUCKETS),
-            curve(_ORIGIN, origin),
-        ]
+    def describe(self, request: Request) -> Iterator[tuple[Segment, list[float], float]]:
+        """Give the request's segments their new past. Yields each one's traits and weight."""
+        self._tokens.add(request.blocks * request.block_tokens)
+        unit_tokens = min(self._tokens.value / _UNITS_PER_REQUEST, _MAX_UNIT_TOKENS)
+        shape = _Shape(request, request.block_tokens / unit_tokens)
+        if request.is_finished and shape.earlier and shape.earlier.visit.wait and shape.visit.wait:
+            self._clock.compare(shape.earlier.visit.wait, shape.visit.wait)
         for segment, before in request.parts:
-            if not segment.blocks:
+            if not len(segment.blocks):
                 continue
-            kind = _kind(request, segment, before, continued is not None)
+            kind = shape.kind(segment, before)
             uses, forks = (before.uses, before.forks) if before else (0, 0)
-            forks += before is not None and (kind == _SHARED or continued is None)
-            pace, timing = self._timing(kind, before or continued)
-            segment.past = Past(request.number, ticks, blocks, turn, origin, uses + 1, forks, pace)
-            own = self._own(kind, _octave(uses, 8), _octave(forks, 8), fresh, turns, length)
-            yield segment, common + timing + own
+            forks += before is not None and (kind == _SHARED or not shape.is_next_turn)
+            source = before or shape.earlier
+            rhythm = Rhythm(request.ticks)
+            if source:
+                rhythm = source.rhythm.after(max(0.0, request.ticks - source.visit.ticks))
+            segment.past = Past(shape.visit, uses + 1, forks, rhythm)
+            size = len(segment.blocks) * shape.unit
+            traits = [
+                *_KINDS[kind],
+                *shape.numbers,
+                0.3 * log2(1 + uses),
+                0.3 * log2(1 + forks),
+                0.8 * (log2(1 + size) - 2),
+                *(_NO_BANDS if kind == _TAIL else shape.bands),
+                *self._timing(rhythm, request.ticks, is_typical=forks < _POPULAR_FORKS),
+                *shape.labels,
+            ]
+            # A prefix that everyone uses is never at risk, so there is little to learn from it.
+            yield segment, traits, size**0.25 / (1 + forks / 16)
 
-    def _own_curves(
-        self, kind: int, uses: int, forks: int, fresh: int, turns: int, length: int
-    ) -> list[int]:
-        curve = self._curve
+    def _timing(self, rhythm: Rhythm, ticks: float, *, is_typical: bool) -> list[float]:
+        """Six numbers, then `HAS_RHYTHM` and `USUAL_GAP`."""
+        if not rhythm.returns:
+            return [0.0] * 8
+        if is_typical:
+            self._gap.add(rhythm.last_gap)
+        typical = self._gap.value
         return [
-            curve(_KIND, kind),
-            curve(_KIND_AGE, kind),
-            curve(_KIND_EPOCH, kind),
-            curve(_USES, kind, uses),
-            curve(_FORKS, kind, forks),
-            curve(_FRESH, kind, fresh),
-            curve(_FRESH_EPOCH, kind, fresh),
-            curve(_TURN, kind, turns),
-            curve(_TURN_EPOCH, _family(kind), turns),
-            curve(_LENGTH, kind, length),
-            curve(_LENGTH_EPOCH, _family(kind), length // 2),
-            curve(_SILENT),  # Until it is passed by.
-        ]
-
-    def passed_by(self, request: Request) -> int | None:
-        """The curve for what is left of the earlier request that this one branches off.
-
-        An edit, a retry or a summary of the history leaves a branch that is seldom used again.
-        Branching off a popular prefix says nothing of its other users.
-        """
-        fork = request.previous
-        if fork is None or fork.forks >= _POPULAR_FORKS or request.blocks == request.known_blocks:
-            return None
-        is_deep = 2 * request.known_blocks > fork.request_blocks
-        return self._curve(_PASSED_BY, _octave(fork.forks, 3), is_deep)
-
-    def _timing(self, kind: int, past: Past | None) -> tuple[float | None, list[int]]:
-        """The pace with this return counted in, and the curves for how long returns have taken."""
-        curve = self._curve
-        if past is None:
-            return None, [curve(_GAP, kind, -1), curve(_SILENT), curve(_SILENT)]
-        gap = self._clock.ticks - past.ticks
-        pace = _half_octaves(gap + 1)
-        if past.pace is not None:
-            pace = past.pace + _PACE_SMOOTHING * (pace - past.pace)
-        return pace, [
-            curve(_GAP, kind, age_bin(gap) // 2),
-            curve(_RHYTHM, _family(kind), age_bin(gap)),
-            curve(_PACE, _family(kind), age_bin(2 ** (pace / 2))),
+            1.5,
+            0.2 * (log2(1 + max(0.0, ticks - rhythm.began)) - typical - 3),
+            0.5 * (rhythm.last_gap - typical),
+            0.5 * (rhythm.usual_gap - typical),
+            0.5 * (rhythm.mean_gap - typical),
+            rhythm.spread - 1,
+            1.0,
+            min(round(2 * rhythm.usual_gap), BINS - 1),
         ]
 
 
-def _kind(request: Request, segment: Segment, before: Past | None, is_next_turn: bool) -> int:
-    if before is None:
-        return _TAIL if segment is request.parts[-1][0] else _NEW
-    is_latest = request.previous is not None and before.request == request.previous.request
-    return _HISTORY if is_latest and (is_next_turn or before.forks < 2) else _SHARED
+def left_behind(request: Request) -> list[float] | None:
+    """`LEFT_BEHIND` for the rest of the earlier request that this one branches off.
+
+    An edit, a retry or a summary of the history leaves a branch that is seldom used again.
+    Branching off a popular prefix says nothing of its other users.
+    """
+    fork = request.previous
+    if fork is None or fork.forks >= _POPULAR_FORKS:
+        return None
+    if request.blocks == request.known_blocks:
+        return None if request.missing else [0.0, 0.0, 0.0, 2.0]
+    is_deep = 2 * request.known_blocks > fork.visit.blocks
+    return [5.0, 5.0 * is_deep, 2.5 * min(fork.forks.bit_length(), 3), 0.0]
 
 
-def _family(kind: int) -> int:
-    """A turn's new blocks come back when its history does, so the two learn together."""
-    return _HISTORY if kind == _NEW else kind
+class _Shape:
+    """What all the segments of a request have in common."""
+
+    def __init__(self, request: Request, unit: float) -> None:
+        self._request = request
+        self.unit = unit
+        """The length of one block."""
+        known, previous = request.known_blocks, request.previous
+        blocks = request.blocks
+        if request.use != Use.PUT or not request.is_finished:
+            blocks = max(blocks, request.expected_blocks)
+        if previous and request.may_repeat_more and blocks > request.blocks:
+            known = max(known, min(blocks, previous.visit.blocks))
+        length, fresh = log2(1 + blocks * unit), log2(1 + (blocks - known) * unit)
+        goes_on = previous and known >= 2 and 2 * known > previous.visit.blocks
+        self.earlier = previous if goes_on else None
+        """The past of the conversation that it goes on with."""
+        self.is_next_turn = False
+        turn, growth, rewriting, origin = 0, 0.0, 0.0, request.origin
+        against_earlier, wait = [0.0] * 6, None
+        if self.earlier:
+            last = self.earlier.visit
+            wait = Wait(max(0.0, request.seconds - last.seconds), abs(request.number - last.number))
+            lost = max(0, last.blocks - known)
+            # The next turn may rewrite the end of this one, so it need not repeat all of it.
+            if lost * min(unit, 1) <= 1:
+                self.is_next_turn, origin = True, last.origin
+            turn, rate = last.turn + 1, _TURN_RATE if last.turn else 1
+            growth = last.growth + rate * (fresh - last.growth)
+            rewriting = last.rewriting + rate * (min(lost, 2) - last.rewriting)
+            against_earlier = [
+                1.5 * self.is_next_turn,
+                0.4 * log2(1 + turn),
+                1.6 * (fresh - 1.5),
+                0.7 * (growth - 1.5),
+                1.3 * log2(1 + lost * unit),
+                1.3 * (rewriting - 1),
+            ]
+        self.visit = Visit(
+            request.number,
+            request.ticks,
+            request.seconds,
+            wait,
+            blocks,
+            turn,
+            origin,
+            growth,
+            rewriting,
+        )
+        self.numbers = [
+            *against_earlier,
+            1.1 * (fresh - 2),
+            0.8 * (length - 4),
+            0.35 * (log2(1 + known * unit) - 2),
+            0.7 * (blocks == known),
+            1.5 * bool(self.earlier),
+        ]
+        self.bands = _bands(length, _LENGTH_BANDS, 0.9)
+        self.bands += _bands(fresh, _FRESH_BANDS, 0.0 if self.earlier else 0.6)
+        half = LABEL_VALUES // 2
+        self.labels = origin % half, half + request.scope % half
+
+    def kind(self, segment: Segment, before: Past | None) -> int:
+        request = self._request
+        if before is None:
+            is_last = request.is_finished and segment is request.parts[-1][0]
+            return _TAIL if is_last and len(segment.blocks) == 1 else _NEW
+        is_latest = request.previous and before.visit.number == request.previous.visit.number
+        return _HISTORY if is_latest and (self.is_next_turn or before.forks < 2) else _SHARED
 
 
-def _half_octaves(value: float) -> float:
-    return 2 * math.log2(min(max(value, _SHORTEST), _LONGEST))
-
-
-def _octave(count: int, most: int) -> int:
-    return min(count.bit_length(), most)
+def _bands(octaves: float, count: int, scale: float) -> list[float]:
+    """The value shared out between the two nearest of `count` octaves, from the first up."""
+    bands = [0.0] * count
+    band, beyond = divmod(min(max(octaves - 1, 0), count - 1.001), 1)
+    bands[int(band) : int(band) + 2] = scale * (1 - beyond), scale * beyond
+    return bands

@@ -1,138 +1,139 @@
 """An online model of when a run of blocks is used again.
 
-For each bin of age, a logistic regression gives the hazard: the chance of reuse in that bin, given
-none before it.
+For each bin of age it gives the logarithm of the hazard: the rate of reuse in that bin, given none
+before it. That is the sum of a curve for all traffic, one that a small neural network draws from
+the segment's traits, one that is centred on its usual gap, and a level for each of its labels.
 """
 
-from bisect import bisect_left
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
-Ints = NDArray[np.intp]
+from kvcached.core.learned.ages import BINS, STARTS, WIDTHS, Floats, Ints
+from kvcached.core.learned.features import HAS_RHYTHM, LABEL_VALUES, LABELS, NUMBERS, USUAL_GAP
+from kvcached.core.learned.spells import Batch
 
-BINS = 48
-# Bin b holds the ages above EDGES[b], up to EDGES[b + 1]. Two bins make an octave.
-EDGES = [0.0, 2.0, 4.0] + [6 * 2 ** (step / 2) for step in range(BINS - 2)]
+MAX_BATCH = 128
+"""With more, NumPy's matrix products would wake other threads."""
+_HIDDEN = 24
+_STEP = 0.005
+# How many spells it takes to outweigh the belief that a weight should stay as it began.
+_PRIOR_SPELLS = 15
+_SCALE_MEMORY_STEPS = 100
+# Single steps are noisy, so predictions use the weights averaged over this many.
+_AVERAGED_STEPS = 30
+_MAX_LOG_HAZARD = 2.0
+_DIRECT_SCALE, _LABEL_SCALE = 0.6, 0.3
 
-_WIDTHS = np.diff(EDGES).astype(np.float64)
-_LOOKAHEAD = np.arange(20)
+
+def _waves(count: int, length: float, scale: float) -> Floats:
+    """Cosines, of which a random mix is a curve of about that scale, smooth over `length` bins."""
+    order = np.arange(count)[:, None]
+    heights = np.sqrt((5 - 2.5 * (order == 0)) * length / BINS)
+    heights *= np.exp(-((np.pi * order * length / BINS) ** 2) / 4)
+    waves: Floats = scale * heights * np.cos(np.pi * order * (np.arange(BINS) + 0.5) / BINS)
+    return waves.astype(np.float32)
+
+
+_LEVEL = np.ones((1, BINS), np.float32)
+_COMMON_SHAPES = np.vstack(
+    [2 * _LEVEL, _waves(4, 12, 3.5), _waves(11, 3.5, 1.2), _waves(BINS - 4, 1, 0.6)]
+)
+_OWN_SHAPES = np.vstack([_LEVEL, _waves(8, 4, 0.35)])
+_RHYTHM_SHAPES = _waves(18, 1.5, 0.8)
+# For each usual gap, where in the rhythm's curve each age lies.
+_RHYTHM_CELLS = np.clip(np.arange(BINS) - np.arange(BINS)[:, None] + BINS // 2, 4, BINS - 4)
 # Until it has learned better, the model expects reuse to fade with age, which ranks as LRU does.
-_PRIOR_LOGITS = np.log(_WIDTHS / (np.array(EDGES[:-1]) + 8) / 8)
-# A request's segments mostly share their fate. Steps sized for independent samples would follow
-# that noise, so they shrink this much faster.
-_SETTLING = 3.0
-_SOLVER_ROUNDS = 4
-_MAX_LOGIT_STEP = 2.0
-# A weight that sees no evidence for this many requests is about as uncertain as a new one.
-_FORGETTING_REQUESTS = 300_000
+_PRIOR = (np.log(WIDTHS / 64) - 0.8 * np.log(1 + STARTS / 8)).astype(np.float32)
 
 
-def age_bin(age: float) -> int:
-    return min(max(bisect_left(EDGES, age) - 1, 0), BINS - 1)
+class _Inputs(NamedTuple):
+    numbers: Floats
+    has_rhythm: Floats
+    usual_gaps: Ints
+    labels: Ints
+
+    @classmethod
+    def of(cls, traits: Floats) -> "_Inputs":
+        usual_gaps, labels = traits[:, USUAL_GAP].astype(np.intp), traits[:, LABELS].astype(np.intp)
+        return cls(traits[:, NUMBERS], traits[:, HAS_RHYTHM, None], usual_gaps, labels)
 
 
-class Term(NamedTuple):
-    """How one attribute enters the model: each of its values owns a curve over age."""
+class _Weights(NamedTuple):
+    first: Floats
+    """From the inputs to the hidden units, and then straight to the shapes."""
+    second: Floats
+    common: Floats
+    rhythm: Floats
+    labels: Floats
 
-    name: str
-    variance: float
-    """The prior's: how far one of its weights is expected to be from zero."""
-    bins_per_weight: int = BINS
-    reach: int = 0
-    """If not 0, the value ends with an age bin, and the curve spans this many on either side."""
+
+_SHAPES = [
+    (NUMBERS.stop, _HIDDEN + len(_OWN_SHAPES)),
+    (_HIDDEN, len(_OWN_SHAPES)),
+    (len(_COMMON_SHAPES),),
+    (len(_RHYTHM_SHAPES),),
+    (LABEL_VALUES,),
+]
+_ENDS = np.cumsum([np.prod(shape) for shape in _SHAPES])
+
+
+def _named(flat: Floats) -> _Weights:
+    return _Weights(*map(np.reshape, np.split(flat, _ENDS[:-1]), _SHAPES))
 
 
 class HazardModel:
-    """Weights with a Gaussian belief each, updated as a diagonal Kalman filter would.
-
-    Callers draw values from finite sets, which is what bounds the model's size.
-    """
+    """Fitted by RMSProp to the Poisson likelihood of the waits and reuses that it is shown."""
 
     def __init__(self) -> None:
-        self._curves: dict[tuple[object, ...], int] = {}
-        self._first_weight: dict[tuple[object, ...], int] = {}
-        self._weight_at = np.zeros((64, BINS), np.intp)
-        self._mean = np.zeros(0)
-        self._variance = np.zeros(0)
-        self._prior_variance = np.zeros(0)
+        self._initial = np.zeros(_ENDS[-1], np.float32)
+        hidden = _named(self._initial).first[:, :_HIDDEN]
+        hidden[:] = np.random.default_rng(0).normal(0, 1 / 6, hidden.shape)
+        self._latest, self._averaged = self._initial.copy(), self._initial.copy()
+        self._gradient, self._squares = np.zeros((2, _ENDS[-1]), np.float32)
+        self._views = [_named(flat) for flat in (self._latest, self._averaged, self._gradient)]
+        self._steps = 0
 
-    def curve(self, term: Term, *value: int) -> int:
-        """The number of the curve that `term` has for `value`."""
-        key = (term.name, value)
-        number = self._curves.get(key)
-        if number is None:
-            number = self._curves[key] = len(self._curves)
-            if number == len(self._weight_at):
-                self._weight_at = np.concatenate([self._weight_at, self._weight_at])
-            self._weight_at[number] = self._add_weights(term, value)
-        return number
+    def log_hazards(self, traits: Floats) -> Floats:
+        return _forward(self._views[1], _Inputs.of(traits))[0]
 
-    def _add_weights(self, term: Term, value: tuple[int, ...]) -> Ints:
-        bins, reach = np.arange(BINS), term.reach
-        if reach:
-            slots, count = np.clip(bins - value[-1], -reach, reach) + reach, 2 * reach + 1
-            value = value[:-1]
-        else:
-            slots, count = bins // term.bins_per_weight, -(-BINS // term.bins_per_weight)
-        first = self._first_weight.setdefault((term.name, value), len(self._mean))
-        if first == len(self._mean):
-            prior = np.full(count, term.variance)
-            self._mean = np.concatenate([self._mean, np.zeros(count)])
-            self._variance = np.concatenate([self._variance, prior])
-            self._prior_variance = np.concatenate([self._prior_variance, prior])
-        return first + slots
+    def train(self, batch: Batch, spells: int) -> None:
+        """Take one step on a batch that was drawn from that many spells."""
+        if not (total := batch.weights.sum()):
+            return
+        weights, _, gradient = self._views
+        inputs = _Inputs.of(batch.traits)
+        log_hazards, hidden, cells = _forward(weights, inputs)
+        errors = batch.waited * np.exp(np.minimum(log_hazards, _MAX_LOG_HAZARD)) - batch.reused
+        errors *= (batch.weights / total).astype(np.float32)[:, None]
+        by_shape = errors @ _OWN_SHAPES.T
+        by_unit = (by_shape @ weights.second.T) * (hidden > 0)
+        gradient.first[:] = inputs.numbers.T @ np.hstack((by_unit, _DIRECT_SCALE * by_shape))
+        gradient.second[:] = hidden.T @ by_shape
+        gradient.common[:] = _COMMON_SHAPES @ errors.sum(0)
+        by_cell = np.bincount(cells.ravel(), (errors * inputs.has_rhythm).ravel(), BINS)
+        gradient.rhythm[:] = _RHYTHM_SHAPES @ by_cell
+        by_label = (_LABEL_SCALE * by_shape[:, 0]).repeat(inputs.labels.shape[1])
+        gradient.labels[:] = np.bincount(inputs.labels.ravel(), by_label, LABEL_VALUES)
+        self._step(_PRIOR_SPELLS / (spells + 10))
 
-    def train(self, curves: Ints, bins: Ints, reused: Floats, elapsed_requests: int) -> None:
-        """Learn that the share `reused[i]` of a run with `curves[i]` came back in `bins[i]`."""
-        variance = self._variance
-        drift = min(1.0, elapsed_requests / _FORGETTING_REQUESTS)
-        variance += drift * (self._prior_variance - variance)
-
-        weights = self._weight_at[curves, bins[:, None]]
-        flat, terms = weights.ravel(), weights.shape[1]
-
-        def per_weight(per_sample: Floats) -> Floats:
-            sums = np.bincount(flat, per_sample.repeat(terms), len(variance))
-            return sums.astype(np.float64, copy=False)
-
-        hazard = _logistic(self._mean[weights].sum(1) + _PRIOR_LOGITS[bins])
-        curvature = hazard * (1 - hazard)
-        # Weights that fire together would each correct the whole error, so solve for their joint
-        # Newton step, by a few rounds of conjugate gradients.
-        scale = 1 / (1 / variance + per_weight(curvature))
-        residual = per_weight(reused - hazard)
-        step, direction, progress = np.zeros_like(scale), np.zeros_like(scale), 1.0
-        for _ in range(_SOLVER_ROUNDS):
-            before, progress = progress, (residual * residual * scale).sum()
-            if progress < 1e-12:
-                break
-            direction = residual * scale + direction * (progress / before)
-            effect = direction / variance + per_weight(curvature * direction[weights].sum(1))
-            length = progress / (direction * effect).sum()
-            step += length * direction
-            residual -= length * effect
-        self._mean += step / max(1.0, np.abs(step[weights].sum(1)).max() / _MAX_LOGIT_STEP)
-        information = per_weight(curvature / (1 + curvature * variance[weights].sum(1)))
-        variance /= 1 + variance * information * _SETTLING
-
-    def density(self, curves: Ints, bins: Ints) -> tuple[Floats, Floats]:
-        """Expected hits per tick of stay, if each run is kept for as long as suits it best.
-
-        The first is as of the start of each run's bin, and the second as of its end.
-        """
-        ahead = np.minimum(bins[:, None] + _LOOKAHEAD, BINS - 1)
-        weights = self._weight_at.take(curves[:, :, None] * BINS + ahead[:, None, :])
-        hazard = _logistic(self._mean.take(weights).sum(1) + _PRIOR_LOGITS[ahead])
-        unused = np.cumprod(1 - hazard, axis=1)
-        stay = (unused / (1 - hazard) * (1 - hazard / 2) * _WIDTHS[ahead]).cumsum(1)
-        at_start = ((1 - unused) / stay).max(1)
-        at_end = ((unused[:, :1] - unused[:, 1:]) / (stay[:, 1:] - stay[:, :1])).max(1)
-        return at_start, at_end
+    def _step(self, pull: float) -> None:
+        self._steps += 1
+        latest, gradient, squares = self._latest, self._gradient, self._squares
+        gradient += pull * (latest - self._initial)
+        # The small constant also keeps idle weights' squares from fading into slow subnormals.
+        squares += (gradient * gradient + 1e-12 - squares) / min(self._steps, _SCALE_MEMORY_STEPS)
+        latest -= _STEP * gradient / np.sqrt(squares)
+        self._averaged += (latest - self._averaged) / min(1 + self._steps / 8, _AVERAGED_STEPS)
 
 
-def _logistic(logit: Floats) -> Floats:
-    chance: Floats = 1 / (1 + np.exp(-np.minimum(np.maximum(logit, -20.0), 8.0)))
-    return chance
+def _forward(weights: _Weights, inputs: _Inputs) -> tuple[Floats, Floats, Ints]:
+    """The log hazards, the hidden units, and the cells of the rhythm's curve that were used."""
+    first = inputs.numbers @ weights.first
+    hidden = np.maximum(first[:, :_HIDDEN], 0)
+    mix = hidden @ weights.second + _DIRECT_SCALE * first[:, _HIDDEN:]
+    mix[:, 0] += _LABEL_SCALE * weights.labels.take(inputs.labels).sum(1)
+    cells = _RHYTHM_CELLS.take(inputs.usual_gaps, axis=0)
+    log_hazards = mix @ _OWN_SHAPES + (weights.common @ _COMMON_SHAPES + _PRIOR)
+    log_hazards += (weights.rhythm @ _RHYTHM_SHAPES).take(cells) * inputs.has_rhythm
+    return log_hazards, hidden, cells

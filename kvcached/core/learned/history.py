@@ -1,16 +1,19 @@
 """Which segment each block belongs to, and the ghosts of evicted blocks."""
 
-from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 
+import numpy as np
+
 from kvcached.abc.policy import Blocks
 from kvcached.core.flat import integers
-from kvcached.core.learned.segment import Past, Segment
-from kvcached.core.learned.survival import Survival
+from kvcached.core.learned.ages import Ints
+from kvcached.core.learned.segment import Fingerprints, Segment
 
 MAX_SEGMENTS = 1 << 16
 MAX_GHOSTS = 1 << 22
+ROWS = MAX_SEGMENTS + 128
+"""With room for what one report adds before `trim`. Row 0 is never used."""
 _GHOSTS_PER_HELD_BLOCK = 16
 _GHOSTS_ALWAYS_ALLOWED = 1 << 16
 
@@ -18,21 +21,43 @@ _GHOSTS_ALWAYS_ALLOWED = 1 << 16
 class History:
     """Segments in order of last use. The oldest go when there are too many, or too many ghosts.
 
-    `moved` is told the row of each segment that blocks have been cut from.
+    `on_move` is told the row of a segment that blocks have left. `on_end` is told of a segment
+    whose wait is over, for all or some of its blocks, and how many of them have not been reused.
     """
 
-    def __init__(self, blocks: Blocks, survival: Survival, moved: Callable[[int], None]) -> None:
+    def __init__(
+        self,
+        blocks: Blocks,
+        on_move: Callable[[int], None],
+        on_end: Callable[[Segment, int], None],
+    ) -> None:
         self.row_of = integers("I", blocks.capacity)
         """Each block's segment, or 0 for a block that has none."""
         self.segments: OrderedDict[int, Segment] = OrderedDict()
-        self.held_bytes = 0
-        self._position = integers("I", blocks.capacity)
-        self._blocks = blocks
-        self._survival = survival
-        self._moved = moved
+        self._position_of = integers("I", blocks.capacity)
+        self._rows = np.frombuffer(self.row_of, np.uint32)
+        self._positions = np.frombuffer(self._position_of, np.uint32)
+        self._parent = blocks.parent
+        self._on_move, self._on_end = on_move, on_end
         self._by_head: dict[int, Segment] = {}
-        self._held = 0
-        self._remembered = 0
+        self._free_rows: list[int] = []
+        self._held = self._remembered = 0
+
+    def rank(self, block: int) -> int:
+        """How many of its segment's blocks lead up to `block`, with itself."""
+        return self._position_of[block] - self.segments[self.row_of[block]].taken + 1
+
+    def count_known(self, run: Ints) -> int:
+        """How many leading blocks have a segment; 0 if others that have one come after a gap."""
+        rows = self._rows.take(run)
+        known = int(np.count_nonzero(rows))
+        return known if known in (0, len(run)) or not np.count_nonzero(rows[known:]) else 0
+
+    def head(self, segment: Segment) -> int:
+        """Its first block, or 0 if that is a ghost."""
+        block: int = segment.blocks.item(0)
+        is_held = self.row_of[block] == segment.row and self._position_of[block] == segment.taken
+        return block if is_held else 0
 
     def ancestry(self, block: int) -> Iterator[tuple[Segment, int]]:
         """The segments from `block` up to its chain's head, with how many of each lead to it."""
@@ -40,100 +65,104 @@ class History:
         while (row := self.row_of[block]) and row not in seen:
             seen.add(row)
             segment = self.segments[row]
-            yield segment, self._position[block] - segment.taken + 1
-            head = segment.blocks[0]
-            block = self._blocks.parent(head) if head else 0
+            yield segment, self.rank(block)
+            head = self.head(segment)
+            block = self._parent(head) if head else 0
 
-    def rank_in_segment(self, block: int) -> int:
-        """How many of its segment's blocks lead up to `block`, with itself."""
-        row = self.row_of[block]
-        return self._position[block] - self.segments[row].taken + 1 if row else 1
-
-    def recognise(self, fingerprints: "array[int]", start: int) -> tuple[Segment | None, int]:
-        """The segment that begins with `fingerprints[start]`, and for how long the two agree."""
-        segment = self._by_head.get(fingerprints[start])
+    def recognise(self, fingerprints: Fingerprints) -> tuple[Segment | None, int]:
+        """The segment that begins as `fingerprints` does, and for how long the two agree."""
+        segment = self._by_head.get(fingerprints.item(0))
         if segment is None:
             return None, 0
-        # Digests are chained, so two runs that agree at one position agree before it.
-        known = segment.fingerprints
-        agreed, limit = 1, min(len(known), len(fingerprints) - start)
-        while agreed < limit:
-            middle = (agreed + limit + 1) // 2
-            if known[middle - 1] == fingerprints[start + middle - 1]:
-                agreed = middle
-            else:
-                limit = middle - 1
-        return segment, agreed
+        common = min(len(fingerprints), len(segment.fingerprints))
+        return segment, int(
+            (fingerprints[:common] != segment.fingerprints[:common]).argmax()
+        ) or common
 
-    def create(self, depth: int, block_bytes: int, past: Past) -> Segment:
-        segment = Segment(self._survival.allocate(), depth, block_bytes, past)
-        self.segments[segment.row] = segment
+    def create(self, request: int) -> Segment:
+        row = self._free_rows.pop() if self._free_rows else len(self.segments) + 1
+        segment = self.segments[row] = Segment(row, request)
         return segment
 
-    def append(self, segment: Segment, fingerprints: "array[int]", run: "array[int]") -> None:
-        """Add blocks to the end of `segment`. They may still be listed in another."""
-        if not segment.blocks:
-            self._by_head[fingerprints[0]] = segment
-        row, row_of, position_of = segment.row, self.row_of, self._position
-        first = segment.taken + len(segment.blocks)
-        segment.fingerprints += fingerprints
-        segment.blocks += run
-        for position, block in enumerate(run, first):
-            if row_of[block] and block:
-                self.drop(block)
-            row_of[block] = row
-            position_of[block] = position
-        row_of[0] = 0
+    def append(self, segment: Segment, fingerprints: Fingerprints, run: Ints) -> None:
+        """Add blocks to the end of `segment`, with 0 for a ghost."""
+        rows, first = self._rows, segment.taken + len(segment.blocks)
+        if np.count_nonzero(earlier := rows.take(run)):
+            self._held -= int(np.count_nonzero(earlier))
+            for row in set(earlier.tolist()):
+                self._on_move(row)
+        if not len(segment.blocks):
+            self._by_head[fingerprints.item(0)] = segment
+        segment.fingerprints = np.concatenate((segment.fingerprints, fingerprints))
+        segment.blocks = np.concatenate((segment.blocks, run))
+        rows[run], self._positions[run] = segment.row, np.arange(first, first + len(run))
+        self.row_of[0] = 0
         self._remembered += len(run)
-        self._count_held(segment, len(run) - run.count(0))
-        self.segments.move_to_end(row)
+        self._held += int(np.count_nonzero(run))
 
-    def cut(self, segment: Segment, count: int) -> tuple["array[int]", "array[int]"]:
+    def cut(self, segment: Segment, count: int) -> tuple[Fingerprints, Ints]:
         """Take the first `count` fingerprints and blocks out of `segment`, as reused."""
-        fingerprints, run = segment.fingerprints[:count], segment.blocks[:count]
-        del segment.fingerprints[:count], segment.blocks[:count]
-        segment.taken += count
-        segment.depth += count
-        self._remembered -= count
-        self._count_held(segment, run.count(0) - count)
-        row_of = self.row_of
-        for block in run:
-            row_of[block] = 0
-        if self._by_head.get(fingerprints[0]) is segment:
-            del self._by_head[fingerprints[0]]
-        if segment.blocks:
-            self._by_head[segment.fingerprints[0]] = segment
-        else:
-            del self.segments[segment.row]
-        self._survival.reuse(segment.row, len(segment.blocks))
-        self._moved(segment.row)
-        return fingerprints, run
-
-    def remove(self, segment: Segment) -> tuple["array[int]", "array[int]"]:
-        """Take everything out of `segment`, and learn nothing from it."""
-        taken = self.cut(segment, len(segment.blocks))
-        self._survival.discard(segment.row)
+        taken = self._take_head(segment, count)
+        self._on_end(segment, len(segment.blocks))
         return taken
+
+    def split_last(self, segment: Segment) -> Segment:
+        """Give the last of its several blocks a segment of its own."""
+        last, position = self.create(segment.request), segment.taken + len(segment.blocks) - 1
+        last.fingerprints, last.blocks = (
+            segment.fingerprints[-1:].copy(),
+            segment.blocks[-1:].copy(),
+        )
+        segment.fingerprints, segment.blocks = segment.fingerprints[:-1], segment.blocks[:-1]
+        self._by_head[last.fingerprints.item(0)] = last
+        block = last.blocks.item(0)
+        if self.row_of[block] == segment.row and self._position_of[block] == position:
+            self.row_of[block], self._position_of[block] = last.row, 0
+            self._on_move(segment.row)
+        return last
 
     def drop(self, block: int) -> None:
         """Turn `block` into a ghost."""
-        row = self.row_of[block]
-        if row:
-            segment = self.segments[row]
-            segment.blocks[self._position[block] - segment.taken] = self.row_of[block] = 0
-            self._count_held(segment, -1)
+        if self.row_of[block]:
+            self.row_of[block] = 0
+            self._held -= 1
 
     def trim(self) -> None:
         allowed = min(max(_GHOSTS_PER_HELD_BLOCK * self._held, _GHOSTS_ALWAYS_ALLOWED), MAX_GHOSTS)
-        # Each request adds only a few segments, so a few removals keep up, and none takes long.
+        # Each report adds only a few segments, so a few removals keep up, and none takes long.
         for _ in range(32):
             if self._remembered - self._held <= allowed:
                 break
-            self.remove(next(iter(self.segments.values())))
+            self._remove_oldest()
         while len(self.segments) > MAX_SEGMENTS:
-            self.remove(next(iter(self.segments.values())))
+            self._remove_oldest()
 
-    def _count_held(self, segment: Segment, change: int) -> None:
-        segment.held += change
-        self._held += change
-        self.held_bytes += change * segment.block_bytes
+    def _remove_oldest(self) -> None:
+        segment = next(iter(self.segments.values()))
+        unused = len(segment.blocks)
+        self._take_head(segment, unused)
+        self._on_end(segment, unused)
+
+    def _take_head(self, segment: Segment, count: int) -> tuple[Fingerprints, Ints]:
+        fingerprints, run = segment.fingerprints[:count], segment.blocks[:count]
+        # A ghost's number may since have gone to another block, even one of this segment.
+        is_held = self._rows.take(run) == segment.row
+        if np.count_nonzero(is_held):
+            is_held &= self._positions.take(run) == np.arange(segment.taken, segment.taken + count)
+        run = run * is_held
+        self._rows[run] = 0
+        self._held -= int(np.count_nonzero(is_held))
+        self._remembered -= count
+        # Copies, because a view would keep the whole of a long array alive.
+        segment.fingerprints = segment.fingerprints[count:].copy()
+        segment.blocks = segment.blocks[count:].copy()
+        segment.taken += count
+        if self._by_head.get(head := fingerprints.item(0)) is segment:
+            del self._by_head[head]
+        if len(segment.blocks):
+            self._by_head[segment.fingerprints.item(0)] = segment
+        else:
+            del self.segments[segment.row]
+            self._free_rows.append(segment.row)
+        self._on_move(segment.row)
+        return fingerprints, run

@@ -1,81 +1,101 @@
 """Evicts the leaf with the fewest expected hits for the room and time that it takes."""
 
-from array import array
 from collections.abc import Sequence
 
 from kvcached.abc import Policy, PolicySettings, Tier, Use
 from kvcached.core.learned.candidates import Candidates
 from kvcached.core.learned.clock import Clock
-from kvcached.core.learned.features import TERMS, Features
-from kvcached.core.learned.hazard import HazardModel
-from kvcached.core.learned.history import MAX_SEGMENTS, History
+from kvcached.core.learned.features import Features, left_behind
+from kvcached.core.learned.history import ROWS, History
+from kvcached.core.learned.learner import Learner
 from kvcached.core.learned.request import Assembler, Request
-from kvcached.core.learned.survival import Survival
+from kvcached.core.learned.scores import Scores
+from kvcached.core.learned.ssd import SsdCandidates
+from kvcached.core.learned.unfinished import Unfinished
+from kvcached.core.lru import LruPolicy
 
-# A segment whose blocks have all been reused keeps its row until that has been learned from.
-_ROWS = 2 * MAX_SEGMENTS
-# How long a request's put is awaited, before the blocks that it matched are judged without it.
-_PUT_PATIENCE_TICKS = 32
-_SCORING_BATCH = 256
+# Each takes a few tenths of a millisecond.
+_STEPS_PER_TICK, _RATINGS_PER_TICK = 3, 6
+_GUESSES_PER_CHOICE = 8
 
 
 class LearnedPolicy(Policy):
-    """`used` keeps the books. Learning and scoring wait for `tick` and `choose` if they can."""
+    """`used` keeps the books. Training and rating wait for `tick` and `choose`.
+
+    Blocks that belong to no segment, the strays, go first, in LRU order.
+    """
 
     def __init__(self, settings: PolicySettings) -> None:
-        blocks, model = settings.blocks, HazardModel()
-        self._clock = Clock()
-        self._features = Features(model, self._clock)
-        self._survival = Survival(model, self._clock, _ROWS, TERMS)
-        self._history = History(blocks, self._survival, self._note_move)
-        self._assembler = Assembler(blocks, self._history, self._begin_request)
-        self._tiers = {
-            tier: Candidates(self._survival.scores, blocks.last_used)
-            for tier in (Tier.RAM, Tier.SSD)
-        }
-        self._blocks = blocks
+        blocks = self._blocks = settings.blocks
+        clock = self._clock = Clock()
+        scores = Scores(clock, ROWS)
+        self._ssd = SsdCandidates(scores, ROWS, settings)
+        self._tiers = {Tier.RAM: Candidates(scores, ROWS), Tier.SSD: self._ssd}
+        self._strays = LruPolicy(settings)
+        self._moved: set[int] = set()
+        self._learner = Learner(clock, scores, lambda s: self._history.head(s), self._note_score)
+        self._history: History = History(blocks, self._moved.add, self._learner.end)
+        self._assembler = Assembler(
+            blocks, self._history, clock, self._learner.protect, self._describe
+        )
+        self._unfinished = Unfinished(clock)
+        self._features = Features(clock)
         self._row_of = self._history.row_of
-        self._unscored: dict[int, None] = {}
+        self._guessable: dict[int, Request] = {}
+        """Unfinished requests that have read their hits, to be rated if a choice comes first."""
+        self._upkept_at: float | None = None
+        # It is called for every block, so it takes no detour.
+        self.forget = self._history.drop  # type: ignore[method-assign]
 
     def offer(self, tier: Tier, block: int, now: float) -> None:
         if not self._row_of[block]:
             self._welcome(block, now)
-        self._tiers[tier].add(block, self._row_of[block])
+        if row := self._row_of[block]:
+            self._tiers[tier].add(block, row)
+        else:
+            self._strays.offer(tier, block, now)
 
     def withdraw(self, tier: Tier, block: int) -> None:
-        self._tiers[tier].remove(block)
+        if not self._tiers[tier].remove(block):
+            self._strays.withdraw(tier, block)
 
     def choose(self, tier: Tier, now: float) -> int | None:
-        if self._unscored:
-            self.tick(now)
-        return self._tiers[tier].least(self._clock.requests)
+        # The choices of one batch share a time, and between them do one piece of upkeep.
+        if now != self._upkept_at:
+            self._upkept_at = now
+            for _ in range(min(len(self._guessable), _GUESSES_PER_CHOICE)):
+                request = self._guessable.popitem()[1]
+                if self._unfinished.guess_length(request):
+                    self._rate_soon(request)
+            self._learner.step()
+            self._learner.rate()
+        return self._strays.choose(tier, now) or self._tiers[tier].least(self._clock.requests)
 
     def streak(self, tier: Tier, block: int, limit: int) -> int:
-        return self._history.rank_in_segment(block)
+        if self._row_of[block]:
+            return self._tiers[tier].streak(block, min(self._history.rank(block), limit))
+        return self._strays.streak(tier, block, limit)
 
     def used(self, use: Use, run: Sequence[int], missing: int, now: float) -> None:
         if not run:
+            if use == Use.MATCH and missing:
+                self._unfinished.expect(missing)
             return
         for chain in self._assembler.chains(run):
             request = self._assembler.hear(use, chain, missing if chain[-1] == run[-1] else 0, now)
-            if request is not None:
-                self._watch(request, array("i", chain))
-
-    def forget(self, block: int) -> None:
-        self._history.drop(block)
+            if not request.is_finished:
+                self._follow(request)
+                self._history.trim()
+                self._regroup(chain, now)
+            if use == Use.GET:
+                for segment, _ in request.parts:
+                    self._ssd.note_read(segment.row)
 
     def tick(self, now: float) -> None:
-        self._survival.learn()
-        segments, unscored = self._history.segments, self._unscored
-        rows: list[int] = []
-        for _ in range(min(len(unscored), 16 * _SCORING_BATCH)):
-            row = unscored.popitem()[0]
-            if row in segments and segments[row].held:
-                rows.append(row)
-                if len(rows) == _SCORING_BATCH:
-                    break
-        if rows:
-            self._survival.rescore(rows)
+        for _ in range(_STEPS_PER_TICK):
+            self._learner.step()
+        for _ in range(_RATINGS_PER_TICK):
+            self._learner.rate()
 
     def _welcome(self, block: int, now: float) -> None:
         """Count what a peer or a prefetch has just brought as put, or it would go first."""
@@ -87,28 +107,52 @@ class LearnedPolicy(Policy):
             arrived[block], block = None, blocks.parent(block)
         self.used(Use.PUT, list(reversed(arrived)), 0, now)
 
-    def _begin_request(self, now: float) -> None:
-        self._clock.count_request(now)
-        self._unscored.update(dict.fromkeys(self._survival.advance()))
+    def _follow(self, request: Request) -> None:
+        if self._unfinished.update(request):
+            self._finish(request)
+        elif request.parts[-1][0].is_protected and not request.awaits_get:
+            self._guessable[request.number], self._upkept_at = request, None
+        for overdue in self._unfinished.overdue():
+            self._finish(overdue)
 
-    def _watch(self, request: Request, chain: "array[int]") -> None:
-        patience = _PUT_PATIENCE_TICKS if request.missing else 0
-        for segment, curves in self._features.describe(request):
-            self._survival.watch(segment.row, curves, len(segment.blocks), patience)
-            self._unscored.pop(segment.row, None)
-            if not patience:
-                self._unscored[segment.row] = None
-            for candidates in self._tiers.values():
-                candidates.note_renewal(segment.row)
-        if request.previous and (curve := self._features.passed_by(request)) is not None:
-            for segment in self._assembler.segments_left(request.previous.request):
-                self._survival.amend(segment.row, curve)
-                self._unscored[segment.row] = None
-        self._history.trim()
-        for candidates in self._tiers.values():
-            candidates.note_adoption(chain)
-            candidates.regroup(self._row_of)
+    def _finish(self, request: Request) -> None:
+        request.is_finished, self._upkept_at = True, None
+        self._guessable.pop(request.number, None)
+        self._assembler.split_tail(request)
+        self._rate_soon(request)
+        rest, request.fork, traits = request.fork, None, left_behind(request)
+        while rest:
+            self._learner.resume(rest, traits)
+            rest = rest.following if traits and request.blocks > request.known_blocks else None
 
-    def _note_move(self, row: int) -> None:
+    def _rate_soon(self, request: Request) -> None:
+        self._describe(request)
+        for segment, _ in request.parts:
+            if len(segment.blocks):
+                self._learner.rate_soon(segment)
+
+    def _describe(self, request: Request) -> None:
+        request.is_described, earlier = True, None
+        for segment, traits, weight in self._features.describe(request):
+            self._learner.watch(segment, traits, weight, request.ticks)
+            if earlier:
+                earlier.following = segment
+            earlier = segment
+
+    def _regroup(self, chain: Sequence[int], now: float) -> None:
+        """Put the candidates whose segment has changed under their new one."""
+        for tier, candidates in self._tiers.items():
+            moved = self._strays.among(tier, chain)
+            for row in self._moved:
+                moved += candidates.leaves(row)
+            for block in moved:
+                self.withdraw(tier, block)
+                if row := self._row_of[block]:
+                    candidates.add(block, row)
+                else:
+                    self._strays.offer(tier, block, now)
+        self._moved.clear()
+
+    def _note_score(self, row: int) -> None:
         for candidates in self._tiers.values():
-            candidates.note_move(row)
+            candidates.note_score(row)

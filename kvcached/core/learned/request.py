@@ -1,166 +1,195 @@
 """Puts requests back together from the matches, gets and puts that the daemon hears of."""
 
-from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from zlib import crc32
 
+import numpy as np
+
 from kvcached.abc.policy import Blocks, Use
+from kvcached.core.learned.ages import Ints
+from kvcached.core.learned.clock import Clock
 from kvcached.core.learned.history import History
-from kvcached.core.learned.segment import Past, Segment
+from kvcached.core.learned.segment import Fingerprints, Past, Segment
 from kvcached.core.steps import Steps
 
-MAX_OPEN_REQUESTS = 256
+MAX_OPEN_REQUESTS = 1024
 _MAX_SEGMENTS_PER_REQUEST = 64
-_NO_PAST = Past(0, 0.0, 0, 0, 0, 0, 0, None)
+_MAX_SEARCHED_REQUESTS = 128
 
 
 class Request(Steps):
     """One engine request, as far as it has been heard."""
 
-    def __init__(self, number: int, use: Use, block_tokens: int, scope: int) -> None:
+    def __init__(self, use: Use, clock: Clock, block_tokens: int, scope: int) -> None:
         super().__init__(use)
-        self.number = number
+        self.number = self.heard_at = clock.requests
+        self.ticks, self.seconds = clock.ticks, clock.seconds
         self.block_tokens = block_tokens
         self.scope = scope
         self.origin = 0
+        """The fingerprint at which its shared prefix ends."""
         self.parts: list[tuple[Segment, Past | None]] = []
         """Its segments, head first, each with its past before this request; None if it is new."""
         self.blocks = 0
         self.known_blocks = 0
         self.previous: Past | None = None
         """The past of its last known block."""
+        self.fork: Segment | None = None
+        """The segment that this block was taken from."""
+        self.tip_fingerprint = 0
+        self.puts = 0
+        self.awaits_get = False
+        """It has matched blocks that it has yet to read."""
+        self.expected_blocks = 0
+        """Its whole length, while more of it is expected."""
+        self.may_repeat_more = False
+        """What it lacks so far may be ghosts, which a match cannot tell from new blocks."""
+        self.is_described = self.is_finished = False
 
 
 class Assembler:
-    """Decides which request each report belongs to, and moves the blocks into its segments."""
+    """Decides which request each report belongs to, and moves the blocks into its segments.
 
-    def __init__(self, blocks: Blocks, history: History, on_begin: Callable[[float], None]) -> None:
-        self._on_begin = on_begin
-        self._count = 0
+    `on_segment` is told of each new segment. `describe` must give a past to all of a request's.
+    """
+
+    def __init__(
+        self,
+        blocks: Blocks,
+        history: History,
+        clock: Clock,
+        on_segment: Callable[[Segment, float], None],
+        describe: Callable[[Request], None],
+    ) -> None:
         self._blocks = blocks
         self._history = history
+        self._clock = clock
+        self._on_segment, self._describe = on_segment, describe
         self._open: OrderedDict[int, Request] = OrderedDict()
 
     def chains(self, run: Sequence[int]) -> Iterator[Sequence[int]]:
         """`run`, split wherever a block does not follow its predecessor."""
-        parents = list(map(self._blocks.parent, run[1:]))
         start = 0
-        if parents != list(run[:-1]):
-            for end, parent in enumerate(parents, 1):
-                if parent != run[end - 1]:
+        if not self._blocks.is_chain(run):
+            for end in range(1, len(run)):
+                if self._blocks.parent(run[end]) != run[end - 1]:
                     yield run[start:end]
                     start = end
-        yield run[start:]
+        yield run[start:] if start else run
 
-    def hear(self, use: Use, run: Sequence[int], missing: int, now: float) -> Request | None:
-        """The request that the chain `run` begins or extends; None if it tells nothing new."""
-        history, row_of = self._history, self._history.row_of
-        known = len(run)
-        while known and not row_of[run[known - 1]]:
-            known -= 1
-        anchor = self._blocks.parent(run[0])
+    def hear(self, use: Use, run: Sequence[int], missing: int, now: float) -> Request:
+        """The request that the chain `run` begins, extends or is part of."""
+        history, last = self._history, run[-1]
+        if (row := history.row_of[last]) and (
+            user := self._open.get(history.segments[row].request)
+        ):
+            is_latest = user.number == self._clock.requests
+            if user.is_repeated_by(use, last, missing, is_latest=is_latest):
+                user.use = use
+                user.awaits_get &= use == Use.MATCH or (use == Use.GET and last != user.tip)
+                return user
+        numbers = np.array(run, np.intp)
+        known, anchor = history.count_known(numbers), self._blocks.parent(run[0])
         request: Request | None = None
         reused: list[tuple[Segment, int]] = []
         for segment, count in history.ancestry(run[known - 1] if known else anchor):
-            user = self._open.get(segment.past.request)
-            if user is not None:
-                is_latest = user.number == self._count
-                is_inside = not reused and known == len(run)
-                if is_inside and user.is_repeated_by(use, run[-1], missing, is_latest=is_latest):
-                    user.use = use
-                    return None
-                if segment.blocks[count - 1] == user.tip and user.is_continued_by(use, anchor):
-                    request = user
-                    break
+            user = self._open.get(segment.request)
+            is_tip = user and segment.blocks.item(count - 1) == user.tip
+            if user and is_tip and user.is_continued_by(use, anchor):
+                request = user
+                break
             reused.append((segment, count))
-        if any(not row_of[block] for block in run[:known]):
-            known, reused, request = 0, [], None
-        request = request or self._begin(use, run[-1], now)
-        request.use, request.missing, request.tip = use, missing, run[-1]
+        if use == Use.PUT and anchor and not (known or history.row_of[anchor]):
+            request = self._ending_in(anchor)
+        request = request or self._begin(use, last, now)
+        request.use, request.missing, request.tip = use, missing, last
         for segment, count in reversed(reused):
-            self._add_known(request, segment.past, *history.cut(segment, count))
+            self._add_known(request, segment, count)
         if known < len(run):
-            self._add_put(request, array("i", run[known:]))
+            fingerprints = np.frombuffer(self._blocks.fingerprints(run[known:]), np.int64)
+            self._add_put(request, fingerprints, numbers[known:])
+        request.puts += use == Use.PUT
+        request.awaits_get = use == Use.MATCH
+        request.tip_fingerprint = request.parts[-1][0].fingerprints.item(-1)
+        request.is_described = request.is_finished = False
         return request
 
-    def segments_left(self, number: int) -> list[Segment]:
-        """Those that a recent request still has."""
-        request = self._open.get(number)
-        return [segment for segment, _ in request.parts if segment.blocks] if request else []
+    def split_tail(self, request: Request) -> None:
+        """The last block gets a segment of its own: it often holds what the next turn rewrites."""
+        segment, past = request.parts[-1]
+        is_crowded = len(request.parts) >= _MAX_SEGMENTS_PER_REQUEST
+        if past is None and len(segment.blocks) > 1 and not is_crowded:
+            tail = self._history.split_last(segment)
+            request.parts.append((tail, None))
+            self._on_segment(tail, request.ticks)
+
+    def _ending_in(self, evicted: int) -> Request | None:
+        """The recent request whose last block so far has gone before its next put came."""
+        [fingerprint] = self._blocks.fingerprints([evicted])
+        recent = islice(reversed(self._open.values()), _MAX_SEARCHED_REQUESTS)
+        return next((r for r in recent if r.tip_fingerprint == fingerprint), None)
 
     def _begin(self, use: Use, block: int, now: float) -> Request:
-        self._count += 1
-        self._on_begin(now)
+        self._clock.count_request(now)
         scope = self._blocks.scope(block)
-        request = Request(self._count, use, scope.block_size, crc32(scope.root))
+        request = Request(use, self._clock, scope.block_size, crc32(scope.root))
         self._open[request.number] = request
         if len(self._open) > MAX_OPEN_REQUESTS:
-            self._open.popitem(last=False)
+            oldest = self._open.popitem(last=False)[1]
+            if not oldest.is_described:
+                self._describe(oldest)
         return request
 
-    def _add_put(self, request: Request, run: "array[int]") -> None:
+    def _add_put(self, request: Request, fingerprints: Fingerprints, run: Ints) -> None:
         """Add blocks that have no segment: first the ghosts that have come back, then the new."""
-        history = self._history
-        fingerprints, start = self._blocks.fingerprints(run), 0
-        while start < len(run):
-            segment, count = history.recognise(fingerprints, start)
-            if segment is None or segment.past.request == request.number:
-                self._add_new(request, fingerprints[start:], run[start:])
+        while len(run):
+            segment, count = self._history.recognise(fingerprints)
+            if segment is None or segment.request == request.number:
+                request.may_repeat_more = False
+                self._extend(request, None, fingerprints, run)
                 return
-            history.cut(segment, count)
-            end = start + count
-            self._add_known(request, segment.past, fingerprints[start:end], run[start:end])
-            start = end
+            self._add_known(request, segment, count, run[:count])
+            fingerprints, run = fingerprints[count:], run[count:]
 
     def _add_known(
-        self, request: Request, past: Past, fingerprints: "array[int]", run: "array[int]"
+        self, request: Request, segment: Segment, count: int, returned: Ints | None = None
     ) -> None:
-        last, last_past = self._last_part(request)
-        crowded = len(request.parts) >= _MAX_SEGMENTS_PER_REQUEST
-        if last is None or not (crowded or (last_past is not None and _alike(last_past, past))):
-            last = self._add_part(request, run[-1], past)
-        self._history.append(last, fingerprints, run)
+        """Take blocks from the head of `segment`. Ghosts have `returned` under new numbers."""
+        if segment.past is None and segment.request in self._open:
+            self._describe(self._open[segment.request])
+        fingerprints, run = self._history.cut(segment, count)
+        past = request.previous = segment.past
+        request.fork = segment
+        rest = segment if len(segment.blocks) else segment.following
+        request.may_repeat_more = bool(rest and len(rest.blocks) and not self._history.head(rest))
+        request.known_blocks += count
+        if past and past.forks > 1:
+            request.origin = fingerprints.item(-1)
+        self._extend(request, past, fingerprints, run if returned is None else returned)
+
+    def _extend(
+        self, request: Request, past: Past | None, fingerprints: Fingerprints, run: Ints
+    ) -> None:
+        parts = request.parts
+        if parts and not len(parts[-1][0].blocks):  # Later requests have taken them all.
+            parts[:] = [part for part in parts if len(part[0].blocks)]
+        if parts and (_alike(parts[-1][1], past) or len(parts) >= _MAX_SEGMENTS_PER_REQUEST):
+            segment = parts.pop()[0]
+        else:
+            segment = self._history.create(request.number)
+            self._on_segment(segment, request.ticks)
+        parts.append((segment, past))
+        self._history.append(segment, fingerprints, run)
         request.blocks += len(run)
-        request.known_blocks += len(run)
-        request.previous = past
-        if past.forks > 1 and run[-1]:
-            request.origin = crc32(self._blocks.address(run[-1]).digest)
-
-    def _add_new(self, request: Request, fingerprints: "array[int]", run: "array[int]") -> None:
-        """The last block gets a segment of its own: it often holds what the next turn rewrites."""
-        history = self._history
-        tail, past = self._last_part(request)
-        if tail is not None and past is None:
-            request.parts.pop()
-            old_fingerprints, old_run = history.remove(tail)
-            fingerprints, run = old_fingerprints + fingerprints, old_run + run
-            request.blocks -= len(old_run)
-        if len(run) > 1:
-            body, past = self._last_part(request)
-            if body is None or past is not None:
-                body = self._add_part(request, run[-1], None)
-            history.append(body, fingerprints[:-1], run[:-1])
-            request.blocks += len(run) - 1
-        history.append(self._add_part(request, run[-1], None), fingerprints[-1:], run[-1:])
-        request.blocks += 1
-
-    def _last_part(self, request: Request) -> tuple[Segment | None, Past | None]:
-        """The request's last segment, unless later requests have taken all of it."""
-        if request.parts and request.parts[-1][0].blocks:
-            return request.parts[-1]
-        return None, None
-
-    def _add_part(self, request: Request, block: int, past: Past | None) -> Segment:
-        size = self._blocks.size(block or request.tip)
-        segment = self._history.create(request.blocks, size, _NO_PAST)
-        request.parts.append((segment, past))
-        return segment
 
 
-def _alike(one: Past, other: Past) -> bool:
+def _alike(one: Past | None, other: Past | None) -> bool:
+    if one is None or other is None:
+        return one is other
     return (
-        one.request == other.request
+        one.visit.number == other.visit.number
         and one.uses.bit_length() == other.uses.bit_length()
         and one.forks.bit_length() == other.forks.bit_length()
     )

@@ -1,43 +1,66 @@
-"""The unit that the policy remembers, scores and learns from."""
+"""The unit that the policy remembers, scores and learns from.
 
-from array import array
-from typing import NamedTuple
+There are tens of thousands, so they are kept from the garbage collector, whose walk would stall.
+"""
+
+import numpy as np
+from msgspec import Struct, field
+from numpy.typing import NDArray
+
+from kvcached.core.learned.ages import Ints
+from kvcached.core.learned.clock import Wait
+from kvcached.core.learned.rhythm import Rhythm
+
+Fingerprints = NDArray[np.int64]
 
 
-class Past(NamedTuple):
+class Visit(Struct, gc=False, frozen=True):
+    """What is remembered of a request."""
+
+    number: int
+    ticks: float
+    seconds: float
+    wait: Wait | None
+    """Since the turn before."""
+    blocks: int
+    turn: int
+    """How many requests in a row had each gone on from the one before."""
+    origin: int
+    """The fingerprint of the shared prefix that the conversation began with."""
+    growth: float
+    """A moving average of the octaves that its turns added."""
+    rewriting: float
+    """And of how much of the turn before they left behind."""
+
+
+class Past(Struct, gc=False, frozen=True):
     """What is known of a run of blocks as of the last request that used it."""
 
-    request: int
-    ticks: float
-    request_blocks: int
-    turn: int
-    """How many requests in a row had each continued the one before."""
-    origin: int
-    """A small hash of the shared prefix that the conversation began with."""
+    visit: Visit
     uses: int
     forks: int
     """Uses by requests that did not simply continue the one before."""
-    pace: float | None
-    """A moving average of its gaps, in half octaves of ticks; None before the first."""
+    rhythm: Rhythm
 
 
-class Segment:
+class Segment(Struct, gc=False, eq=False):
     """Adjacent blocks that one request used last and that have the same past.
 
-    Later requests take blocks from its head, and eviction turns blocks into ghosts, whose
-    fingerprints stay so that their return can be learned from.
+    Later requests take blocks from its head. Evicted blocks stay listed, as ghosts, so that their
+    return can be told by their fingerprints.
     """
 
-    __slots__ = ("block_bytes", "blocks", "depth", "fingerprints", "held", "past", "row", "taken")
-
-    def __init__(self, row: int, depth: int, block_bytes: int, past: Past) -> None:
-        self.row = row
-        self.depth = depth
-        self.block_bytes = block_bytes
-        self.past = past
-        self.fingerprints = array("q")
-        self.blocks = array("i")
-        """0 stands for a ghost."""
-        self.taken = 0
-        """How many blocks have been cut from the head, which positions still count."""
-        self.held = 0
+    row: int
+    request: int
+    past: Past | None = None
+    """None until its request has been described."""
+    following: "Segment | None" = None
+    """Its request's next segment."""
+    fingerprints: Fingerprints = field(default_factory=lambda: np.empty(0, np.int64))
+    blocks: Ints = field(default_factory=lambda: np.empty(0, np.intp))
+    taken: int = 0
+    """How many blocks have been cut from the head, which positions still count."""
+    is_protected: bool = True
+    spell: int = 0
+    waiting: int = 0
+    """How many blocks it had when its spell began."""

@@ -1,0 +1,98 @@
+"""The record that the model learns from: for how long segments waited, and whether in vain."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from kvcached.core.flat import integers
+from kvcached.core.learned.ages import BINS, STARTS, WIDTHS, Floats, positions
+from kvcached.core.learned.clock import Clock
+
+_BORN, _SINCE, _UNTIL, _SHARE, _WEIGHT = range(5)
+# Draws lean toward recent spells by this power, so that a change of workload is soon learned.
+_RECENCY = 1.3
+# A reuse after no time at all would call for an infinite rate.
+_LEAST_WAIT_BINS = 0.3
+
+
+class Batch(NamedTuple):
+    traits: Floats
+    waited: Floats
+    """For each spell and age bin, how much of the bin it was seen to wait through."""
+    reused: Floats
+    """And the share of its blocks that came back in that bin."""
+    weights: Floats
+
+
+class Spells:
+    """A ring of spells, in order of their start.
+
+    A spell is a stretch of time in which a segment waits with the same traits. One that has not
+    ended counts for as long as it has lasted, so nothing is assumed about its future. Slot 0 is
+    never used, and callers must hold far fewer slots than there are.
+    """
+
+    def __init__(self, clock: Clock, slots: int, traits: int) -> None:
+        self.traits = np.zeros((slots, traits), np.float32)
+        self.count = 0
+        """How many slots have been written."""
+        self._facts = np.zeros((slots, 5))
+        self._is_held = integers("B", slots)
+        self._held_flags = np.frombuffer(self._is_held, np.bool_)
+        self._clock = clock
+        self._latest = 0
+        self._dice = np.random.default_rng(0)
+
+    def take(self) -> int:
+        """The slot of the oldest spell that nobody holds."""
+        slot = self._latest + 1
+        while slot == len(self._facts) or self._is_held[slot]:
+            slot = 1 if slot == len(self._facts) else self._pass_held(slot)
+        self._latest, self._is_held[slot] = slot, True
+        self.count = max(self.count, slot)
+        return slot
+
+    def begin(self, slot: int, traits: list[float], weight: float, born: float) -> None:
+        self.traits[slot] = traits
+        self._facts[slot] = born, born, np.inf, 0, weight
+
+    def resume(self, ended: int) -> int:
+        """Trade a spell that has ended for one like it that waits from now on, at the same age."""
+        slot = self.take()
+        self.release(ended)
+        self.traits[slot] = self.traits[ended]
+        born, _, _, _, weight = self._facts[ended].tolist()
+        self._facts[slot] = born, self._clock.ticks, np.inf, 0, weight
+        return slot
+
+    def end(self, slot: int, share: float) -> None:
+        """That share of the blocks has come back. A later call corrects the share, not the time."""
+        self._facts[slot, _UNTIL] = min(self._facts.item(slot, _UNTIL), self._clock.ticks)
+        self._facts[slot, _SHARE] = share
+
+    def release(self, slot: int) -> None:
+        """Its spell, which must have ended, stays on record until the ring comes round."""
+        self._is_held[slot] = False
+
+    def draw(self, size: int) -> Batch:
+        depths = (np.arange(size) + self._dice.random()) / size
+        back = (self.count * depths**_RECENCY).astype(np.intp)
+        slots = (self._latest - 1 - back) % self.count + 1
+        born, since, until, share, weights = self._facts.take(slots, axis=0).T
+        first, last = since - born, np.minimum(until, self._clock.ticks) - born
+        waited = np.minimum(last[:, None], STARTS + WIDTHS) - np.maximum(first[:, None], STARTS)
+        reused = np.zeros((size, BINS), np.float32)
+        reused[np.arange(size), positions(last).astype(np.intp)] = share * (last >= first)
+        waited = np.maximum(waited / WIDTHS, _LEAST_WAIT_BINS * reused, dtype=np.float32)
+        return Batch(self.traits.take(slots, axis=0), waited, reused, weights)
+
+    def _pass_held(self, slot: int) -> int:
+        """Step over a run of held slots.
+
+        Their spells forget the wait so far. Those that began with them and ended are being
+        overwritten, and the survivors alone would say that nothing ever comes back.
+        """
+        flags = self._held_flags[slot : slot + 256]
+        end = slot + (int(flags.argmin()) or len(flags))
+        self._facts[slot:end, _SINCE] = self._clock.ticks
+        return end
