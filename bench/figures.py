@@ -1,6 +1,7 @@
 """Percentiles, result rows and the fio baseline, for the benchmarks to share."""
 
 import json
+import os
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
@@ -31,7 +32,8 @@ def fio(folder: Path, mode: str, size: int, total: int, *more: str) -> float:
         f"fio --name=bench --ioengine=io_uring --direct=1 --iodepth={DEPTH} --rw={mode} "
         f"--bs={size} --size={total} --output-format=json"
     )
-    output = subprocess.run(
-        [*command.split(), *more, f"--directory={folder}"], check=True, capture_output=True
-    ).stdout
+    # Buffers in huge pages, as the arena's are. On small pages a virtual disk is far slower.
+    env = {**os.environ, "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+    arguments = [*command.split(), *more, f"--directory={folder}"]
+    output = subprocess.run(arguments, env=env, check=True, capture_output=True).stdout
     return float(json.loads(output)["jobs"][0][mode.removeprefix("rand")]["bw_bytes"])
