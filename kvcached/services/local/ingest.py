@@ -81,12 +81,14 @@ class Ingest:
     async def _reserve(self, session: Session, request: local.Reserve) -> local.Reserved:
         session.share.check_tickets()
         earlier = session.open_put(request.follows) if request.follows else None
+        scope, stamp = Scope.unpack(request.scope), self._tiers.stamp()
+        if earlier and self._store.marks.refuses(scope.model, earlier.first_put_ns):
+            stamp = earlier.first_put_ns  # A clear between two pieces covers the rest of the put.
         put = Put(
-            Scope.unpack(request.scope),
+            scope,
             request.digests,
             request.sizes,
-            # A clear between two pieces covers the rest of the put too.
-            earlier.first_put_ns if earlier else self._tiers.stamp(),
+            stamp,
             request.layer,
             request.layers,
             request.parent,
