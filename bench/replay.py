@@ -43,10 +43,11 @@ def live_hit_ratio(cache: Client, trace: Trace, speed: float, *, burst: bool = F
     scope = Scope(model="replay", dtype="", block_size=trace.block_tokens or DEFAULT_BLOCK_TOKENS)
     longest = max(len(request.blocks) for request in trace.requests)
     buffers = [bytearray(PAGE_BYTES) for _ in range(longest)]
-    hits, previous_seconds = 0, 0.0
+    hits, previous_seconds, began = 0, 0.0, 0.0
     for request in trace.requests:
-        time.sleep(min((request.seconds - previous_seconds) / speed, _LONGEST_PAUSE_SECONDS))
-        previous_seconds = request.seconds
+        pause = min((request.seconds - previous_seconds) / speed, _LONGEST_PAUSE_SECONDS)
+        time.sleep(max(0.0, began + pause - time.monotonic()))
+        previous_seconds, began = request.seconds, time.monotonic()
         digests = [scope.key_digest(str(number)) for number in request.blocks]
         matched = cache.match(digests)
         found = cache.get_into(digests[:matched], buffers[:matched])

@@ -287,7 +287,8 @@ class Catalog:
         return self.touches[block]
 
     def is_chain(self, run: Sequence[int]) -> bool:
-        return list(map(self.parents.__getitem__, run[1:])) == list(run[:-1])
+        blocks = np.asarray(run, np.intp)
+        return not np.count_nonzero(np.asarray(self.parents).take(blocks[1:]) != blocks[:-1])
 
     def fingerprints(self, run: Sequence[int]) -> "array[int]":
         entries = np.frombuffer(self._entries, f"V{_ENTRY_BYTES}").take(run)

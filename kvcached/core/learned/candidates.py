@@ -1,6 +1,6 @@
 """One tier's candidates, and which of them scores least."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from math import inf
 
 import numpy as np
@@ -26,7 +26,7 @@ class Candidates:
         self._updated_at = 0
         self._least_row, self._least_score = 0, -inf
 
-    def leaves(self, row: int) -> Iterable[int]:
+    def leaves(self, row: int) -> Collection[int]:
         return self._leaves.get(row, ())
 
     def add(self, block: int, row: int) -> None:

@@ -19,8 +19,9 @@ LABEL_VALUES = 256
 # The columns of the traits: numbers first, then the positions of things in the model's tables.
 NUMBERS = slice(28 + _LENGTH_BANDS + _FRESH_BANDS)
 LEFT_BEHIND = slice(4)
-HAS_RHYTHM, USUAL_GAP = NUMBERS.stop, NUMBERS.stop + 1
-LABELS = slice(USUAL_GAP + 1, USUAL_GAP + 3)
+GAPS = slice(NUMBERS.stop, NUMBERS.stop + 2)
+"""The age bins of the usual gap and of the last, or `BINS` for none."""
+LABELS = slice(GAPS.stop, GAPS.stop + 2)
 TRAITS = LABELS.stop
 
 # A segment is a prefix that others use too, the conversation so far, new, or the last block.
@@ -81,9 +82,9 @@ class Features:
             yield segment, traits, size**0.25 / (1 + forks / 16)
 
     def _timing(self, rhythm: Rhythm, ticks: float, *, is_typical: bool) -> list[float]:
-        """Six numbers, then `HAS_RHYTHM` and `USUAL_GAP`."""
+        """Six numbers, then `GAPS`."""
         if not rhythm.returns:
-            return [0.0] * 8
+            return [0.0] * 6 + [BINS] * 2
         if is_typical:
             self._gap.add(rhythm.last_gap)
         typical = self._gap.value
@@ -94,8 +95,8 @@ class Features:
             0.5 * (rhythm.usual_gap - typical),
             0.5 * (rhythm.mean_gap - typical),
             rhythm.spread - 1,
-            1.0,
             min(round(2 * rhythm.usual_gap), BINS - 1),
+            min(round(2 * rhythm.last_gap), BINS - 1),
         ]
 
 

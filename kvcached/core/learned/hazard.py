@@ -2,7 +2,7 @@
 
 For each bin of age it gives the logarithm of the hazard: the rate of reuse in that bin, given none
 before it. That is the sum of a curve for all traffic, one that a small neural network draws from
-the segment's traits, one that is centred on its usual gap, and a level for each of its labels.
+the segment's traits, two that are centred on its usual and its last gap, and a level for each label.
 """
 
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvcached.core.learned.ages import BINS, STARTS, WIDTHS, Floats, Ints
-from kvcached.core.learned.features import HAS_RHYTHM, LABEL_VALUES, LABELS, NUMBERS, USUAL_GAP
+from kvcached.core.learned.features import GAPS, LABEL_VALUES, LABELS, NUMBERS
 from kvcached.core.learned.spells import Batch
 
 MAX_BATCH = 128
@@ -40,23 +40,19 @@ _COMMON_SHAPES = np.vstack(
     [2 * _LEVEL, _waves(4, 12, 3.5), _waves(11, 3.5, 1.2), _waves(BINS - 4, 1, 0.6)]
 )
 _OWN_SHAPES = np.vstack([_LEVEL, _waves(8, 4, 0.35)])
-_RHYTHM_SHAPES = _waves(18, 1.5, 0.8)
-# For each usual gap, where in the rhythm's curve each age lies.
-_RHYTHM_CELLS = np.clip(np.arange(BINS) - np.arange(BINS)[:, None] + BINS // 2, 4, BINS - 4)
+# Two curves end to end, and a last cell that is always 0.
+_RHYTHM_SHAPES = np.pad(
+    np.kron(np.eye(2, dtype=np.float32), _waves(18, 1.5, 0.8)), ((0, 0), (0, 1))
+)
+# For each curve and gap, the cell in which each age lies.
+_RHYTHM_CELLS = np.full((2, BINS + 1, BINS), 2 * BINS)
+_RHYTHM_CELLS[0, :BINS] = np.clip(
+    np.arange(BINS) - np.arange(BINS)[:, None] + BINS // 2, 4, BINS - 4
+)
+_RHYTHM_CELLS[1, :BINS] = _RHYTHM_CELLS[0, :BINS] + BINS
+_CURVES = np.array([[0], [1]])
 # Until it has learned better, the model expects reuse to fade with age, which ranks as LRU does.
 _PRIOR = (np.log(WIDTHS / 64) - 0.8 * np.log(1 + STARTS / 8)).astype(np.float32)
-
-
-class _Inputs(NamedTuple):
-    numbers: Floats
-    has_rhythm: Floats
-    usual_gaps: Ints
-    labels: Ints
-
-    @classmethod
-    def of(cls, traits: Floats) -> "_Inputs":
-        usual_gaps, labels = traits[:, USUAL_GAP].astype(np.intp), traits[:, LABELS].astype(np.intp)
-        return cls(traits[:, NUMBERS], traits[:, HAS_RHYTHM, None], usual_gaps, labels)
 
 
 class _Weights(NamedTuple):
@@ -95,26 +91,29 @@ class HazardModel:
         self._steps = 0
 
     def log_hazards(self, traits: Floats) -> Floats:
-        return _forward(self._views[1], _Inputs.of(traits))[0]
+        return _forward(self._views[1], traits)[0]
 
     def train(self, batch: Batch, spells: int) -> None:
         """Take one step on a batch that was drawn from that many spells."""
         if not (total := batch.weights.sum()):
             return
         weights, _, gradient = self._views
-        inputs = _Inputs.of(batch.traits)
-        log_hazards, hidden, cells = _forward(weights, inputs)
+        log_hazards, hidden, cells = _forward(weights, batch.traits)
         errors = batch.waited * np.exp(np.minimum(log_hazards, _MAX_LOG_HAZARD)) - batch.reused
         errors *= (batch.weights / total).astype(np.float32)[:, None]
         by_shape = errors @ _OWN_SHAPES.T
         by_unit = (by_shape @ weights.second.T) * (hidden > 0)
-        gradient.first[:] = inputs.numbers.T @ np.hstack((by_unit, _DIRECT_SCALE * by_shape))
+        gradient.first[:] = batch.traits[:, NUMBERS].T @ np.hstack(
+            (by_unit, _DIRECT_SCALE * by_shape)
+        )
         gradient.second[:] = hidden.T @ by_shape
         gradient.common[:] = _COMMON_SHAPES @ errors.sum(0)
-        by_cell = np.bincount(cells.ravel(), (errors * inputs.has_rhythm).ravel(), BINS)
-        gradient.rhythm[:] = _RHYTHM_SHAPES @ by_cell
-        by_label = (_LABEL_SCALE * by_shape[:, 0]).repeat(inputs.labels.shape[1])
-        gradient.labels[:] = np.bincount(inputs.labels.ravel(), by_label, LABEL_VALUES)
+        flat = errors.ravel().astype(np.float64)
+        by_cell = [np.bincount(curve.ravel(), flat, 2 * BINS + 1) for curve in cells]
+        gradient.rhythm[:] = _RHYTHM_SHAPES @ (by_cell[0] + by_cell[1])
+        labels = batch.traits[:, LABELS].astype(np.intp)
+        by_label = (_LABEL_SCALE * by_shape[:, 0]).repeat(labels.shape[1])
+        gradient.labels[:] = np.bincount(labels.ravel(), by_label, LABEL_VALUES)
         self._step(_PRIOR_SPELLS / (spells + 10))
 
     def _step(self, pull: float) -> None:
@@ -127,13 +126,13 @@ class HazardModel:
         self._averaged += (latest - self._averaged) / min(1 + self._steps / 8, _AVERAGED_STEPS)
 
 
-def _forward(weights: _Weights, inputs: _Inputs) -> tuple[Floats, Floats, Ints]:
-    """The log hazards, the hidden units, and the cells of the rhythm's curve that were used."""
-    first = inputs.numbers @ weights.first
+def _forward(weights: _Weights, traits: Floats) -> tuple[Floats, Floats, Ints]:
+    """The log hazards, the hidden units, and the cells of the rhythm's curves that were used."""
+    first = traits[:, NUMBERS] @ weights.first
     hidden = np.maximum(first[:, :_HIDDEN], 0)
     mix = hidden @ weights.second + _DIRECT_SCALE * first[:, _HIDDEN:]
-    mix[:, 0] += _LABEL_SCALE * weights.labels.take(inputs.labels).sum(1)
-    cells = _RHYTHM_CELLS.take(inputs.usual_gaps, axis=0)
-    log_hazards = mix @ _OWN_SHAPES + (weights.common @ _COMMON_SHAPES + _PRIOR)
-    log_hazards += (weights.rhythm @ _RHYTHM_SHAPES).take(cells) * inputs.has_rhythm
-    return log_hazards, hidden, cells
+    mix[:, 0] += _LABEL_SCALE * weights.labels.take(traits[:, LABELS].astype(np.intp)).sum(1)
+    cells = _RHYTHM_CELLS[_CURVES, traits[:, GAPS].T.astype(np.intp)]
+    rhythms = (weights.rhythm @ _RHYTHM_SHAPES).take(cells)
+    common = weights.common @ _COMMON_SHAPES + _PRIOR
+    return mix @ _OWN_SHAPES + common + rhythms[0] + rhythms[1], hidden, cells

@@ -8,7 +8,7 @@ import numpy as np
 from kvcached.abc.policy import Blocks
 from kvcached.core.flat import integers
 from kvcached.core.learned.ages import Ints
-from kvcached.core.learned.segment import Fingerprints, Segment
+from kvcached.core.learned.segment import NOTHING, Fingerprints, Segment
 
 MAX_SEGMENTS = 1 << 16
 MAX_GHOSTS = 1 << 22
@@ -81,14 +81,14 @@ class History:
 
     def create(self, request: int) -> Segment:
         row = self._free_rows.pop() if self._free_rows else len(self.segments) + 1
-        segment = self.segments[row] = Segment(row, request)
+        segment = self.segments[row] = Segment(row, request, None, None, NOTHING, NOTHING)
         return segment
 
     def append(self, segment: Segment, fingerprints: Fingerprints, run: Ints) -> None:
         """Add blocks to the end of `segment`, with 0 for a ghost."""
         rows, first = self._rows, segment.taken + len(segment.blocks)
-        if np.count_nonzero(earlier := rows.take(run)):
-            self._held -= int(np.count_nonzero(earlier))
+        if listed := int(np.count_nonzero(earlier := rows.take(run))):
+            self._held -= listed
             for row in set(earlier.tolist()):
                 self._on_move(row)
         if not len(segment.blocks):
@@ -105,6 +105,15 @@ class History:
         taken = self._take_head(segment, count)
         self._on_end(segment, len(segment.blocks))
         return taken
+
+    def hand_over(self, old: Segment, request: int) -> Segment:
+        """`cut` all of a segment and `append` it to a new one, with no work for each block."""
+        new = Segment(old.row, request, None, None, old.fingerprints, old.blocks, old.taken)
+        old.fingerprints = old.blocks = NOTHING
+        self._on_end(old, 0)
+        self.segments[new.row] = self._by_head[new.fingerprints.item(0)] = new
+        self.segments.move_to_end(new.row)
+        return new
 
     def split_last(self, segment: Segment) -> Segment:
         """Give the last of its several blocks a segment of its own."""

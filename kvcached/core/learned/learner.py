@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
+from math import isqrt
 
 from kvcached.core.learned.clock import Clock
 from kvcached.core.learned.features import LEFT_BEHIND, TRAITS
@@ -12,9 +13,8 @@ from kvcached.core.learned.segment import Segment
 from kvcached.core.learned.spells import Spells
 
 SPELLS = 2 * ROWS
-_REQUESTS_PER_STEP = 3
-# A new model has most to gain from each step, so it starts with one for every request.
-_EAGER_REQUESTS = 512
+# A new model has most to gain from each step, so they start often and then come further apart.
+_MAX_REQUESTS_PER_STEP = 6
 _MAX_STEPS_OWED = 64
 # With each step, this many segments come up to be rated again by the better model.
 _REVIEWED_PER_STEP = 24
@@ -78,7 +78,7 @@ class Learner:
         requests = self._clock.requests
         if requests < self._step_due_at or not self._spells.count:
             return
-        period = 1 if requests < _EAGER_REQUESTS else _REQUESTS_PER_STEP
+        period = min(1 + isqrt(requests // 256), _MAX_REQUESTS_PER_STEP)
         self._step_due_at = max(self._step_due_at, requests - _MAX_STEPS_OWED * period) + period
         self._model.train(self._spells.draw(MAX_BATCH), self._spells.count)
         for _ in range(min(len(self._rated), _REVIEWED_PER_STEP)):

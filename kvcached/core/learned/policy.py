@@ -81,15 +81,13 @@ class LearnedPolicy(Policy):
             if use == Use.MATCH and missing:
                 self._unfinished.expect(missing)
             return
-        for chain in self._assembler.chains(run):
-            request = self._assembler.hear(use, chain, missing if chain[-1] == run[-1] else 0, now)
-            if not request.is_finished:
-                self._follow(request)
-                self._history.trim()
-                self._regroup(chain, now)
-            if use == Use.GET:
-                for segment, _ in request.parts:
-                    self._ssd.note_read(segment.row)
+        assembler = self._assembler
+        if request := assembler.repeated(use, run[-1], missing):
+            self._follow(request, (), now)
+            return
+        for chain in assembler.chains(run):
+            request = assembler.hear(use, chain, missing if chain[-1] == run[-1] else 0, now)
+            self._follow(request, chain, now)
 
     def tick(self, now: float) -> None:
         for _ in range(_STEPS_PER_TICK):
@@ -107,13 +105,20 @@ class LearnedPolicy(Policy):
             arrived[block], block = None, blocks.parent(block)
         self.used(Use.PUT, list(reversed(arrived)), 0, now)
 
-    def _follow(self, request: Request) -> None:
+    def _follow(self, request: Request, added: Sequence[int], now: float) -> None:
+        if request.use == Use.GET:
+            for segment, _ in request.parts:
+                self._ssd.note_read(segment.row)
+        if request.is_finished:
+            return
         if self._unfinished.update(request):
             self._finish(request)
         elif request.parts[-1][0].is_protected and not request.awaits_get:
             self._guessable[request.number], self._upkept_at = request, None
         for overdue in self._unfinished.overdue():
             self._finish(overdue)
+        self._history.trim()
+        self._regroup(added, now)
 
     def _finish(self, request: Request) -> None:
         request.is_finished, self._upkept_at = True, None

@@ -1,5 +1,6 @@
 """Puts requests back together from the matches, gets and puts that the daemon hears of."""
 
+from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
@@ -48,6 +49,15 @@ class Request(Steps):
         """What it lacks so far may be ghosts, which a match cannot tell from new blocks."""
         self.is_described = self.is_finished = False
 
+    def can_add(self, past: Past | None) -> bool:
+        """Whether blocks with that past belong in its last segment."""
+        parts = self.parts
+        if parts and not len(parts[-1][0].blocks):  # Later requests have taken all of it.
+            parts[:] = [part for part in parts if len(part[0].blocks)]
+        return bool(parts) and (
+            _alike(parts[-1][1], past) or len(parts) >= _MAX_SEGMENTS_PER_REQUEST
+        )
+
 
 class Assembler:
     """Decides which request each report belongs to, and moves the blocks into its segments.
@@ -69,28 +79,33 @@ class Assembler:
         self._on_segment, self._describe = on_segment, describe
         self._open: OrderedDict[int, Request] = OrderedDict()
 
-    def chains(self, run: Sequence[int]) -> Iterator[Sequence[int]]:
-        """`run`, split wherever a block does not follow its predecessor."""
-        start = 0
-        if not self._blocks.is_chain(run):
+    def repeated(self, use: Use, last: int, missing: int) -> Request | None:
+        """The request that has already told of a run which ends in `last`, if there is one."""
+        row = self._history.row_of[last]
+        user = self._open.get(self._history.segments[row].request) if row else None
+        if user is None:
+            return None
+        is_latest = user.number == self._clock.requests
+        if not user.is_repeated_by(use, last, missing, is_latest=is_latest):
+            return None
+        user.use = use
+        user.awaits_get &= use == Use.MATCH or (use == Use.GET and last != user.tip)
+        return user
+
+    def chains(self, listed: Sequence[int]) -> Iterator["array[int]"]:
+        """The blocks, split wherever one does not follow its predecessor."""
+        start, run = 0, array("q", listed)
+        if len(run) > 1 and not self._blocks.is_chain(run):
             for end in range(1, len(run)):
                 if self._blocks.parent(run[end]) != run[end - 1]:
                     yield run[start:end]
                     start = end
-        yield run[start:] if start else run
+        yield run[start:]
 
-    def hear(self, use: Use, run: Sequence[int], missing: int, now: float) -> Request:
-        """The request that the chain `run` begins, extends or is part of."""
+    def hear(self, use: Use, run: "array[int]", missing: int, now: float) -> Request:
+        """The request that the chain `run` begins or extends."""
         history, last = self._history, run[-1]
-        if (row := history.row_of[last]) and (
-            user := self._open.get(history.segments[row].request)
-        ):
-            is_latest = user.number == self._clock.requests
-            if user.is_repeated_by(use, last, missing, is_latest=is_latest):
-                user.use = use
-                user.awaits_get &= use == Use.MATCH or (use == Use.GET and last != user.tip)
-                return user
-        numbers = np.array(run, np.intp)
+        numbers = np.frombuffer(run, np.int64)
         known, anchor = history.count_known(numbers), self._blocks.parent(run[0])
         request: Request | None = None
         reused: list[tuple[Segment, int]] = []
@@ -121,9 +136,7 @@ class Assembler:
         segment, past = request.parts[-1]
         is_crowded = len(request.parts) >= _MAX_SEGMENTS_PER_REQUEST
         if past is None and len(segment.blocks) > 1 and not is_crowded:
-            tail = self._history.split_last(segment)
-            request.parts.append((tail, None))
-            self._on_segment(tail, request.ticks)
+            self._add_part(request, self._history.split_last(segment), None)
 
     def _ending_in(self, evicted: int) -> Request | None:
         """The recent request whose last block so far has gone before its next put came."""
@@ -148,6 +161,7 @@ class Assembler:
             segment, count = self._history.recognise(fingerprints)
             if segment is None or segment.request == request.number:
                 request.may_repeat_more = False
+                request.blocks += len(run)
                 self._extend(request, None, fingerprints, run)
                 return
             self._add_known(request, segment, count, run[:count])
@@ -159,30 +173,32 @@ class Assembler:
         """Take blocks from the head of `segment`. Ghosts have `returned` under new numbers."""
         if segment.past is None and segment.request in self._open:
             self._describe(self._open[segment.request])
-        fingerprints, run = self._history.cut(segment, count)
         past = request.previous = segment.past
+        if past and past.forks > 1:
+            request.origin = segment.fingerprints.item(count - 1)
+        if returned is None and count == len(segment.blocks) and not request.can_add(past):
+            self._add_part(request, self._history.hand_over(segment, request.number), past)
+        else:
+            fingerprints, run = self._history.cut(segment, count)
+            self._extend(request, past, fingerprints, run if returned is None else returned)
         request.fork = segment
         rest = segment if len(segment.blocks) else segment.following
         request.may_repeat_more = bool(rest and len(rest.blocks) and not self._history.head(rest))
         request.known_blocks += count
-        if past and past.forks > 1:
-            request.origin = fingerprints.item(-1)
-        self._extend(request, past, fingerprints, run if returned is None else returned)
+        request.blocks += count
 
     def _extend(
         self, request: Request, past: Past | None, fingerprints: Fingerprints, run: Ints
     ) -> None:
-        parts = request.parts
-        if parts and not len(parts[-1][0].blocks):  # Later requests have taken them all.
-            parts[:] = [part for part in parts if len(part[0].blocks)]
-        if parts and (_alike(parts[-1][1], past) or len(parts) >= _MAX_SEGMENTS_PER_REQUEST):
-            segment = parts.pop()[0]
+        if request.can_add(past):
+            request.parts[-1] = request.parts[-1][0], past
         else:
-            segment = self._history.create(request.number)
-            self._on_segment(segment, request.ticks)
-        parts.append((segment, past))
-        self._history.append(segment, fingerprints, run)
-        request.blocks += len(run)
+            self._add_part(request, self._history.create(request.number), past)
+        self._history.append(request.parts[-1][0], fingerprints, run)
+
+    def _add_part(self, request: Request, segment: Segment, past: Past | None) -> None:
+        request.parts.append((segment, past))
+        self._on_segment(segment, request.ticks)
 
 
 def _alike(one: Past | None, other: Past | None) -> bool:

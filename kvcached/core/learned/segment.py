@@ -4,7 +4,7 @@ There are tens of thousands, so they are kept from the garbage collector, whose 
 """
 
 import numpy as np
-from msgspec import Struct, field
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from kvcached.core.learned.ages import Ints
@@ -12,6 +12,7 @@ from kvcached.core.learned.clock import Wait
 from kvcached.core.learned.rhythm import Rhythm
 
 Fingerprints = NDArray[np.int64]
+NOTHING = np.empty(0, np.int64)
 
 
 class Visit(Struct, gc=False, frozen=True):
@@ -52,12 +53,12 @@ class Segment(Struct, gc=False, eq=False):
 
     row: int
     request: int
-    past: Past | None = None
+    past: Past | None
     """None until its request has been described."""
-    following: "Segment | None" = None
+    following: "Segment | None"
     """Its request's next segment."""
-    fingerprints: Fingerprints = field(default_factory=lambda: np.empty(0, np.int64))
-    blocks: Ints = field(default_factory=lambda: np.empty(0, np.intp))
+    fingerprints: Fingerprints
+    blocks: Ints
     taken: int = 0
     """How many blocks have been cut from the head, which positions still count."""
     is_protected: bool = True

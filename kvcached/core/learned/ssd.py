@@ -33,7 +33,7 @@ class SsdCandidates(Candidates):
 
     def note_read(self, row: int) -> None:
         """The segment has been brought into RAM."""
-        if self._doubles_go_first:
+        if self._doubles_go_first and self.leaves(row):
             self._suspects.update(dict.fromkeys(self.leaves(row)))
 
     def least(self, requests: int) -> int | None:
