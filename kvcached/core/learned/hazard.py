@@ -2,7 +2,7 @@
 
 For each bin of age it gives the logarithm of the hazard: the rate of reuse in that bin, given none
 before it. That is the sum of a curve for all traffic, one that a small neural network draws from
-the segment's traits, two that are centred on its usual and its last gap, and a level for each label.
+the segment's traits, two centred on its usual and its last gap, and a level for each label.
 """
 
 from typing import NamedTuple
