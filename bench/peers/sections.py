@@ -51,7 +51,7 @@ def saved(section: str, folder: Path) -> Path:
 
 def _measure(section: str, options: argparse.Namespace) -> dict[str, Any]:
     if section in _ELSEWHERE:
-        rows = pkgutil.resolve_name(_ELSEWHERE[section])(Path(options.dir))
+        rows = pkgutil.resolve_name(_ELSEWHERE[section])(Path(options.dir).absolute())
         return {"targets": [row._asdict() for row in rows]}
     entries = [entry for entry in ENTRIES if entry.system in options.systems]
     peers_python = Path(options.peers_venv).absolute() / "bin/python"
