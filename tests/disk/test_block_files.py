@@ -8,12 +8,12 @@ import pytest
 import trio
 
 from kvcached.abc import Address, StartupError, StorageSettings, StoredBlock, checksum
-from kvcached.backends.ssd import BlockFiles, engine, held, ring
+from kvcached.backends.ssd import BlockFiles, engine, held, ring, ring_lock
 from kvcached.services.process import own_folders
 from kvcached.testing import check_ssd_storage
 from kvcached.testing._check_storage import in_service
 from kvcached.testing._samples import blank_lease, sample_lease
-from tests.disk.faults import flip_bit, mounted, stalled
+from tests.disk.faults import beside, flip_bit, mounted, stalled
 
 
 @pytest.fixture(params=["io_uring", "threads"])
@@ -184,6 +184,34 @@ async def test_cancelling_interrupts_stalled_reads_and_frees_their_slots(tmp_pat
                 nursery.cancel_scope.cancel()
             assert is_waiting(), "the call ended only because the stall did"
         assert all(await files.read(batch))
+
+
+@pytest.mark.parametrize("options", ["io_uring"], indirect=True)
+def test_a_ring_that_outlives_its_daemon_keeps_the_next_one_out(tmp_path, options, monkeypatch):
+    monkeypatch.setattr(ring_lock, "_WAIT_SECONDS", 0.05)
+    folder_fd = os.open(tmp_path, os.O_RDONLY)
+    lock = ring_lock.take(folder_fd)
+    lingering = ring.Ring(1, 1, 1, kept_fd=lock)
+    os.close(lock)
+    os.close(folder_fd)
+    with pytest.raises(StartupError, match="the last daemon's reads and writes"):
+        recovered(tmp_path)
+    lingering.close()
+    monkeypatch.undo()
+    assert recovered(tmp_path) == []
+
+
+async def test_a_file_that_could_not_be_removed_goes_at_a_later_probe(tmp_path, options):
+    lease = sample_lease(1, 100)
+    with mounted(tmp_path, "tmpfs") as path:
+        async with opened(path, options) as files:
+            await files.write([lease])
+            beside(path, "mount", "-o", "remount,ro")
+            for call in (files.delete([(lease.meta.address, 0)]), files.probe()):
+                with pytest.raises(OSError, match="Read-only"):
+                    await call
+            beside(path, "mount", "-o", "remount,rw")
+            assert await files.probe() and not os.listdir(path)
 
 
 async def test_nothing_is_leaked(tmp_path, options):

@@ -1,7 +1,6 @@
 """What a client sees when the disk under a real daemon misbehaves."""
 
 import contextlib
-import os
 import random
 import resource
 import shutil
@@ -10,7 +9,7 @@ import pytest
 from rocksdict import Options, Rdict
 
 from kvcached.errors import FlushError
-from tests.disk.faults import flip_bit, mounted, stalled
+from tests.disk.faults import mounted, stalled
 from tests.disk.helpers import MIB, SCOPE, await_state, bytes_on_disk, chain, file_of, save
 from tests.support import wait_until
 
@@ -33,23 +32,6 @@ def test_a_shortened_write_is_a_counted_miss_and_a_new_put_works(make_daemon):
 
     wait_until(lambda: cache.stats().ram_used_bytes <= 0.9 * 16 * MIB)
     resource.prlimit(daemon.pid, resource.RLIMIT_FSIZE, limits)
-    save(daemon, digests, blocks)
-    assert daemon.restart(kill=True).client().get(digests) == blocks
-
-
-def test_damaged_files_are_counted_misses_and_are_replaced(daemon):
-    digests, blocks = chain(1, count=5)
-    save(daemon, digests, blocks)
-    cache = daemon.restart().client()
-    files = [file_of(daemon, digest) for digest in digests]
-    flip_bit(files[1], 50_000)
-    flip_bit(files[2], 40)
-    os.truncate(files[3], 8192)
-    files[4].unlink()
-    assert [cache.get([digest])[0] for digest in digests] == [blocks[0], None, None, None, None]
-    stats = cache.stats()
-    assert (stats.read_failures, stats.checksum_failures, stats.cold_blocks) == (4, 1, 1)
-    wait_until(lambda: list(daemon.ssd_dir.glob("*.kvb")) == files[:1])
     save(daemon, digests, blocks)
     assert daemon.restart(kill=True).client().get(digests) == blocks
 

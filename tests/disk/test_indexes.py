@@ -131,3 +131,16 @@ async def test_writes_fail_on_a_full_disk_and_then_resume(tmp_path):
                     await trio.sleep(0.05)
         index.close()
         assert contents(path) == RECORDS
+
+
+async def test_damage_that_compaction_finds_fails_writes_until_a_reset(tmp_path):
+    await fill(tmp_path)
+    index = RocksIndex(IndexSettings(tmp_path))
+    os.truncate(largest(tmp_path, "*.sst"), 100_000)
+    with pytest.raises(OSError, match="Corruption"), trio.fail_after(60):
+        while True:
+            await index.apply(RECORDS)
+    await index.reset()
+    await index.apply(RECORDS[:5])
+    index.close()
+    assert contents(tmp_path) == RECORDS[:5]
