@@ -45,6 +45,8 @@ def _problems(
         yield Finding("fail", detail, "set this machine's clock")
     else:
         store = crypto.X509Store()
+        # As the daemon does, accept an intermediate CA as the anchor.
+        store.set_flags(crypto.X509StoreFlags.PARTIAL_CHAIN)
         for authority in authorities:
             store.add_cert(crypto.X509.from_cryptography(authority))
         first, *rest = map(crypto.X509.from_cryptography, chain)
