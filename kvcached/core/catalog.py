@@ -119,17 +119,23 @@ class Catalog:
 
     def entry_at(self, digest: bytes, layer: int) -> int:
         """The entry whose first layer has this address. An empty one is made if need be."""
-        for entry in self.entries_of(digest):
-            if self.first_layers[entry] == layer:
+        entries, bucket = self._entries, xxh3_64_intdigest(digest) & self._mask
+        entry = head = self._heads[bucket]
+        while entry:
+            _, name, first, _, _, _, _, following = _unpack_entry(entries, entry * _ENTRY_BYTES)
+            if name == digest and first == layer:
                 return entry
-        (entry,) = self._take_numbers(1)
-        bucket = xxh3_64_intdigest(digest) & self._mask
+            entry = following
+        if self._unused:
+            entry = self._unused.pop()
+        else:
+            entry, self.end = self.end, self.end + 1
+        self.generations[entry] = odd = self.generations[entry] + 1
         start = entry * _ENTRY_BYTES + DIGEST_OFFSET
-        self.generations[entry] += 1
-        self._entries[start : start + DIGEST_BYTES] = digest
+        entries[start : start + DIGEST_BYTES] = digest
         self.first_layers[entry], self.layer_counts[entry], self.sizes[entry] = layer, 1, 0
-        self._next[entry] = self._heads[bucket]
-        self.generations[entry] += 1
+        self._next[entry] = head
+        self.generations[entry] = odd + 1
         self._heads[bucket] = entry
         return entry
 

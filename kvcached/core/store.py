@@ -1,7 +1,8 @@
 """Which tier holds which block. Every change of that happens in this file.
 
     from          call               to
-    nowhere       describe, then add_to_ram (a put) or add_to_ssd (start-up)
+    nowhere       describe, then add_to_ram (a put) or add_to_ssd (a disk that is back)
+    nowhere       add_found          SSD, at start-up
     nowhere       add_chain          RAM, many blocks at once
     RAM           add_to_ssd         RAM and SSD
     SSD           add_to_ram         RAM and SSD
@@ -34,6 +35,7 @@ from kvcached.wire.local import MAX_GPU_ENTRIES
 from kvcached.wire.table import IN_GPU, IN_RAM, IN_SSD, STORED, Layout, nearest_tier
 
 MAX_TIER_BLOCKS = 1 << 24
+_SHARED_USE_SECONDS = 0.1
 
 Listener = Callable[[int, int, int], None]
 """Hears of an entry and its tiers before and after a change, while the entry can still be read."""
@@ -179,6 +181,21 @@ class Store:
         shape = meta.address, meta.layers, meta.size, meta.checksum
         return self.describe(*shape, parent, meta.scope, meta.first_put_ns, last_used)
 
+    def add_found(self, meta: BlockMeta, location: int, last_used: float) -> int:
+        """The half of `add_to_ssd` that start-up needs at once. `settle_found` must follow."""
+        catalog, block = self.catalog, self.describe_found(meta, last_used)
+        catalog.locations[block], catalog.tiers[block] = location, IN_SSD
+        self.ssd_blocks += 1
+        self.ssd_bytes += self.footprint(meta.size)
+        return block
+
+    def settle_found(self, blocks: Sequence[int], now: float) -> None:
+        """Files come in any order, and only now is it known which blocks are leaves."""
+        self.ssd_victims.add_all(blocks, now)
+        for block in blocks:
+            self.recency.watch(block)
+            self._announce(block, 0)
+
     def parent_entry(self, digest: bytes | None, layer: int) -> int:
         """The entry to pass to `describe` as the parent, made if need be."""
         if digest is None:
@@ -211,7 +228,9 @@ class Store:
 
     def promote(self, blocks: Sequence[int], slots: Sequence[int], now: float) -> None:
         """`add_to_ram` for blocks that were read from the SSD. They become victims too."""
-        self.recency.touch(blocks, now)
+        # Each new time means a walk up the chain, so the pieces of one long read share theirs.
+        shared = self.catalog.touches[self.catalog.parents[blocks[0]]]
+        self.recency.touch(blocks, shared if 0 < now - shared < _SHARED_USE_SECONDS else now)
         self.arena.bind_all(slots, blocks)
         pages = self.catalog.pages
         for block, slot in zip(blocks, slots, strict=True):

@@ -1,8 +1,10 @@
 """Promoting blocks from the SSD into RAM. Everyone who wants a block shares its one read."""
 
+import itertools
 import logging
+from collections import deque
 from collections.abc import Container, Sequence
-from itertools import groupby
+from heapq import heappop, heappush
 from typing import NamedTuple
 
 import trio
@@ -24,7 +26,6 @@ logger = logging.getLogger(__name__)
 _GROUP_BYTES = 2 << 20
 _GROUP_BLOCKS = 32
 _MAX_BLOCKS_IN_FLIGHT = 2048
-_MAX_BLOCKS_A_START = 256
 
 
 class _Group(NamedTuple):
@@ -45,6 +46,11 @@ class Loader:
         self._shelf = shelf
         self._bytes_in_flight = self._blocks_in_flight = 0
         self._max_bytes = store.arena.capacity_bytes // 4
+        self._numbers = itertools.count()
+        self._unread: deque[tuple[int, _Group]] = deque()
+        self._arrived: list[tuple[int, _Group, list[bool] | OSError]] = []
+        # Groups arrive in bursts. One a turn keeps the loop responsive, and readers supplied.
+        self._turnstile = trio.StrictFIFOLock()
         self.meter = Meter()
         self._nursery: trio.Nursery
         self.loads: dict[int, tuple[int, trio.Event]] = {}
@@ -69,13 +75,12 @@ class Loader:
         """Begin to read those of `blocks` that only the SSD has, as far as there is room."""
         catalog, tiers, loads = self._store.catalog, self._store.catalog.tiers, self.loads
         cold = [b for b in dict.fromkeys(blocks) if tiers[b] & STORED == IN_SSD and b not in loads]
-        del cold[_MAX_BLOCKS_A_START:]
         if not self._health.is_readable:
             # Ahead of their turn, so that this very read can go on to the peers.
             for block in cold:
                 self._shelf.take(block)
             return
-        for size, alike in groupby(cold, catalog.sizes.__getitem__):
+        for size, alike in itertools.groupby(cold, catalog.sizes.__getitem__):
             waiting = list(alike)
             while waiting:
                 if not self.has_capacity:
@@ -106,25 +111,36 @@ class Loader:
                 self.loads[block] = slot, group.done
             self._blocks_in_flight += len(slots)
             self._bytes_in_flight += group.size
-            self._nursery.start_soon(self._load, group)
+            self._unread.append((next(self._numbers), group))
+            self._nursery.start_soon(self._load_next)
         return not room.missing
 
-    async def _load(self, group: _Group) -> None:
-        health, counters, error = self._health, self._store.counters, None
+    async def _load_next(self) -> None:
+        """trio runs tasks in any order, so each takes whichever group is first at each stage."""
+        number, group = self._unread.popleft()
         self.meter.begin(group.size, trio.current_time())
+        outcome: list[bool] | OSError
         try:
-            found = await health.read(group.reads)
-        except OSError as failure:
-            found, error = [False] * len(group.reads), failure
-        intact = await verify([lease for lease, _ in group.reads])
+            outcome = await self._health.read(group.reads)
+        except OSError as error:
+            outcome = error
         self.meter.end(group.size, trio.current_time())
+        heappush(self._arrived, (number, group, outcome))
+        async with self._turnstile:
+            _, group, outcome = heappop(self._arrived)
+        await self._accept(group, outcome)
+
+    async def _accept(self, group: _Group, outcome: list[bool] | OSError) -> None:
+        health, counters = self._health, self._store.counters
+        found = [False] * len(group.reads) if isinstance(outcome, OSError) else outcome
+        intact = await verify([lease for lease, _ in group.reads])
         if not (all(found) and all(intact)):
             # If the whole disk is at fault, its blocks are set aside instead of being removed.
             await health.check()
         damaged_before = counters.checksum_failures
         self._finish(group, found, intact)
-        if error:
-            health.note_error("read", error, len(group.reads))
+        if isinstance(outcome, OSError):
+            health.note_error("read", outcome, len(group.reads))
         elif damaged := counters.checksum_failures - damaged_before:
             health.note_faults(damaged, "the last did not match its checksum")
 
@@ -144,7 +160,8 @@ class Loader:
                 store.counters.read_failures += 1
                 store.counters.checksum_failures += is_found
                 store.remove_from_ssd(block, now)
-        store.promote(blocks, slots, now)
+        if blocks:
+            store.promote(blocks, slots, now)
         self._blocks_in_flight -= len(group.slots)
         self._bytes_in_flight -= group.size
         self._admission.abort(group.slots)

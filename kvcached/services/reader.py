@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import starmap
 from typing import NamedTuple, Protocol
 
 import trio
@@ -11,12 +10,13 @@ from kvcached.address import Address
 from kvcached.block import padded
 from kvcached.core.delivery import Source
 from kvcached.core.store import Store
+from kvcached.services import read_ahead
 from kvcached.services.evictor import Evictor
 from kvcached.services.loader import Loader
+from kvcached.services.read_ahead import ReadAhead
 from kvcached.wire.table import IN_RAM
 
-_READ_AHEAD_BYTES = 64 << 20
-_READ_AHEAD_BLOCKS = 384
+_PIN_BYTES = 64 << 20
 # With this much pinned the caller gets it at once, and copies it while the rest is read.
 _PIECE_BYTES = 8 << 20
 # How long a read waits for a spill before it drops a block to make its room.
@@ -57,7 +57,7 @@ class Reader:
         self._store = store
         self._loader = loader
         self._evictor = evictor
-        self._ahead_bytes = min(_READ_AHEAD_BYTES, store.arena.capacity_bytes // 4)
+        self._ahead_bytes = min(read_ahead.MAX_BYTES, store.arena.capacity_bytes // 4)
         self.peers: Peers | None = None
 
     def match(self, addresses: Sequence[Address]) -> list[int]:
@@ -91,7 +91,7 @@ class Reader:
         addresses: Sequence[Address],
         *,
         deadline: float,
-        max_bytes: int = _READ_AHEAD_BYTES,
+        max_bytes: int = _PIN_BYTES,
         past_misses: bool = False,
         ask_peers: bool = True,
     ) -> list[Pin | None]:
@@ -103,8 +103,10 @@ class Reader:
         catalog = self._store.catalog
         pins: list[Pin | None] = []
         pinned_bytes = asked = 0
+        ahead = self._loader and ReadAhead(catalog, self._loader, addresses, self._ahead_bytes)
         try:
-            self._read_ahead(addresses)
+            if ahead and self._store.ssd_blocks:
+                ahead.slide_to(0)
             while (position := len(pins)) < len(addresses):
                 address = addresses[position]
                 block = catalog.find(*address)
@@ -122,18 +124,21 @@ class Reader:
                         pin = self._pin(block)
                     elif pinned_bytes >= _PIECE_BYTES:
                         break
-                    elif pinned_bytes and not self._is_on_its_way(block, addresses[position:]):
-                        break  # The caller's own pins may be what fills RAM.
                     else:
+                        assert ahead, "a block that is not in RAM is on the SSD"
+                        if pinned_bytes and not self._is_on_its_way(block, ahead, position):
+                            break  # The caller's own pins may be what fills RAM.
                         with trio.move_on_at(deadline):
-                            pin = await self._promote(addresses[position:])
+                            pin = await self._promote(address, ahead, position)
                         if not (pin or catalog.find(*address)):
                             continue  # The SSD failed it, so it is the peers' turn.
                 pins.append(pin)
                 if pin:
                     pinned_bytes += pin.size
                 elif not past_misses:
-                    break
+                    return pins
+            if ahead and self._store.ssd_blocks:
+                ahead.slide_to(len(pins))  # The disk works on while the caller copies.
         except BaseException:
             self.unpin(pins)
             raise
@@ -162,35 +167,24 @@ class Reader:
         layer, layers = catalog.first_layers[block], catalog.layer_counts[block]
         return Pin(block, slot, layer, layers, catalog.sizes[block])
 
-    def _read_ahead(self, addresses: Sequence[Address]) -> None:
-        if not (self._loader and self._store.ssd_blocks):
-            return
-        catalog = self._store.catalog
-        window, room = [], self._ahead_bytes
-        for block in starmap(catalog.find, addresses[:_READ_AHEAD_BLOCKS]):
-            if block:
-                window.append(block)
-                if (room := room - catalog.sizes[block]) <= 0:
-                    break
-        self._loader.start(window, keep=set(window))
-
-    def _is_on_its_way(self, block: int, addresses: Sequence[Address]) -> bool:
-        assert self._loader, "a block that is not in RAM is on the SSD"
+    def _is_on_its_way(self, block: int, ahead: ReadAhead, position: int) -> bool:
+        assert self._loader
+        ahead.slide_to(position)
         if block not in self._loader.loads:
-            self._read_ahead(addresses)
+            ahead.start_over(position)
         return block in self._loader.loads
 
-    async def _promote(self, addresses: Sequence[Address]) -> Pin | None:
-        """Pin the first of `addresses`, which is on the SSD, once it has been read."""
+    async def _promote(self, address: Address, ahead: ReadAhead, position: int) -> Pin | None:
+        """Pin a block that is on the SSD, once it has been read."""
         assert self._loader
         loader, catalog, arena = self._loader, self._store.catalog, self._store.arena
         has_waited, give_up_at = False, math.inf
-        while block := catalog.find(*addresses[0]):
+        while block := catalog.find(*address):
             if catalog.tiers[block] & IN_RAM:
                 return self._pin(block)
             if has_waited:
                 loader.start([block], keep=(), may_drop=True)
-            if self._is_on_its_way(block, addresses):
+            if self._is_on_its_way(block, ahead, position):
                 slot, done = loader.loads[block]
                 # Pinned before it lands, so that nobody can evict it before this task runs again.
                 arena.pin(slot)
@@ -198,7 +192,7 @@ class Reader:
                     await done.wait()
                 finally:
                     arena.unpin(slot)
-            elif not catalog.find(*addresses[0]):
+            elif not catalog.find(*address):
                 break  # It has just been set aside.
             elif catalog.sizes[block] > arena.capacity_bytes or trio.current_time() > give_up_at:
                 return None

@@ -1,11 +1,12 @@
 """Start-up: filling the store with what the SSD really holds, and making the index say the same."""
 
+from array import array
 from collections.abc import Iterator
 from contextlib import closing
 
 import trio
 
-from kvcached.abc import Index, SsdStorage, StoredBlock
+from kvcached.abc import BlockMeta, Index, SsdStorage, StoredBlock
 from kvcached.address import ADDRESS_BYTES
 from kvcached.core.admission import Admission
 from kvcached.core.store import Store
@@ -15,6 +16,8 @@ from kvcached.wire.record import unpack_record
 from kvcached.wire.table import IN_SSD
 
 _BATCH = 256
+# About two seconds, for which the health route does not answer.
+_MAX_UNSETTLED = 1 << 20
 
 
 async def restore(
@@ -25,10 +28,10 @@ async def restore(
     indexer: Indexer,
     wall_ns: int,
 ) -> None:
-    now = trio.current_time()
+    now, max_blocks = trio.current_time(), store.limits.ssd_blocks
     doubted = bytearray()  # Flat, because a million small objects would leave the heap swollen.
     latest: StoredBlock | None = None
-    is_admitted = False
+    is_admitted, unsettled = False, array("I")
 
     def known() -> Iterator[StoredBlock]:
         nonlocal latest, is_admitted
@@ -45,39 +48,38 @@ async def restore(
             pass
     for count, found in enumerate(ssd.recover(known()) if ssd else (), 1):
         age = max(0, wall_ns - found.last_used_ns) / 1e9
-        block = _admit(store, admission, found, now - age, now)
-        if not block:
+        if not _is_wanted(store, admission, found.meta):
             store.discard_copy(found.meta.address, found.location, found.meta.size)
-        elif found is latest:
-            is_admitted = True
         else:
-            indexer.rewrite(block)
-        if store.ssd_blocks > store.limits.ssd_blocks:
+            unsettled.append(block := store.add_found(found.meta, found.location, now - age))
+            if found is latest:
+                is_admitted = True
+            else:
+                indexer.rewrite(block)
+        if store.ssd_blocks > max_blocks or len(unsettled) == _MAX_UNSETTLED:
+            store.settle_found(unsettled, now)
+            del unsettled[:]
+        if store.ssd_blocks > max_blocks:
             # The cap was lowered so far that the catalog cannot even list the old contents.
             indexer.remove(_evict_one(store, now))
         if count % _BATCH == 0:
             await trio.lowlevel.checkpoint()
+    store.settle_found(unsettled, now)
     for start in range(0, len(doubted), ADDRESS_BYTES):
         key = bytes(doubted[start : start + ADDRESS_BYTES])
         if not is_on_ssd(store, key):
             indexer.remove(key)
 
 
-def _admit(store: Store, admission: Admission, found: StoredBlock, used: float, now: float) -> int:
-    """The block's number, or 0 if it is not wanted."""
-    meta = found.meta
+def _is_wanted(store: Store, admission: Admission, meta: BlockMeta) -> bool:
     try:
-        if (
+        return not (
             store.marks.refuses(meta.scope.model, meta.first_put_ns)
             or admission.find_same(*meta.address, meta.layers, meta.size)
             or store.footprint(meta.size) > store.limits.ssd_bytes
-        ):
-            return 0
+        )
     except InvalidRequest:
-        return 0
-    block = store.describe_found(meta, used)
-    store.add_to_ssd(block, found.location, now)
-    return block
+        return False
 
 
 def _evict_one(store: Store, now: float) -> bytes:

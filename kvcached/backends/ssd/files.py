@@ -77,7 +77,7 @@ class BlockFiles(SsdStorage):
         return kvb.file_bytes(size)
 
     def recover(self, known: Iterable[StoredBlock]) -> Iterator[StoredBlock]:
-        return self._folder.recover(known)
+        return self._folder.recover(known, self._held.fd)
 
     async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         task_status.started()

@@ -5,7 +5,8 @@ import logging
 import os
 import re
 from binascii import hexlify
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 
 from xxhash import xxh3_64
@@ -16,8 +17,9 @@ from kvcached.wire import kvb
 
 logger = logging.getLogger(__name__)
 
-_NAME = re.compile(rb"[0-9a-f]{16}-[0-9]+(?:\.([1-9][0-9]{0,17}))?\.kvb")
+_NAME = re.compile(rb"[0-9a-f]{16}-[0-9]+(\.[1-9][0-9]{0,17})?\.kvb")
 _CHUNK_BYTES = 4 << 20
+_HEADERS_AT_ONCE = 128
 
 
 def name_of(address: Address, location: int) -> bytes:
@@ -35,33 +37,31 @@ class Folder:
     def file(self, address: Address, location: int) -> bytes:
         return self._prefix + name_of(address, location)
 
-    def recover(self, known: Iterable[StoredBlock]) -> Iterator[StoredBlock]:
-        vouched = set()  # hashes, which take a third of the paths' memory
+    def recover(self, known: Iterable[StoredBlock], folder_fd: int) -> Iterator[StoredBlock]:
+        vouched = set()  # hashes, which take a third of the names' memory
         for block in known:
-            path = self.file(block.meta.address, block.location)
+            name = name_of(block.meta.address, block.location)
             try:
-                whole = os.lstat(path).st_size == kvb.file_bytes(block.meta.size)
+                whole = os.lstat(name, dir_fd=folder_fd).st_size == kvb.file_bytes(block.meta.size)
             except OSError:
                 continue
-            if whole and hash(path) not in vouched:
-                vouched.add(hash(path))
+            if whole and hash(name) not in vouched:
+                vouched.add(hash(name))
                 yield block
         useless, unreadable = [], 0
-        with os.scandir(self._prefix) as entries:
-            for entry in entries:
-                if hash(entry.path) in vouched or not (name := _NAME.fullmatch(entry.name)):
-                    continue
-                try:
-                    if entry.is_file(follow_symlinks=False):
-                        yield self._identify(entry.path, int(name[1] or 0))
-                except NewerFormat as error:
+        others = self._names(lambda name: hash(name) not in vouched)
+        while names := list(islice(others, _HEADERS_AT_ONCE)):
+            for name, found in zip(names, _identify_all(names, folder_fd), strict=True):
+                if isinstance(found, StoredBlock):
+                    yield found
+                elif isinstance(found, NewerFormat):
                     raise StartupError(
-                        f"{os.fsdecode(entry.path)} is from a newer release ({error}): "
+                        f"{self.path / os.fsdecode(name)} is from a newer release ({found}): "
                         "upgrade kvcached, or choose another ssd_dir"
-                    ) from None
-                except FormatError:
-                    useless.append(entry.name)
-                except OSError:
+                    )
+                elif isinstance(found, FormatError):
+                    useless.append(name)
+                else:
                     unreadable += 1
         # Only now is it certain that no newer release owns this folder.
         self._discard(useless)
@@ -70,19 +70,14 @@ class Folder:
 
     def block_paths(self) -> Iterator[bytes]:
         """Every file that is named as a block's."""
-        with os.scandir(self._prefix) as entries:
-            for entry in entries:
-                if _NAME.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
-                    yield entry.path
+        return (self._prefix + name for name in self._names(bool))
 
     def verify(self, path: bytes) -> StoredBlock:
         """Read all of one of `block_paths` from the disk. Raises `FormatError` or `OSError`."""
-        name = _NAME.fullmatch(os.path.basename(path))
-        assert name
         with open(path, "rb") as file:
             # What the page cache holds says nothing about the disk.
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            block = self._identify(path, int(name[1] or 0))
+            block = _identify(os.path.basename(path), file.fileno())
             file.seek(kvb.HEADER_BYTES)
             digest = xxh3_64()
             for start in range(0, block.meta.size, _CHUNK_BYTES):
@@ -92,17 +87,16 @@ class Folder:
             raise FormatError("the block does not match its checksum")
         return block
 
-    def _identify(self, path: bytes, location: int) -> StoredBlock:
-        fd = os.open(path, os.O_RDONLY)
-        try:
-            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)  # no read-ahead into the payload
-            meta = kvb.unpack_header(os.read(fd, kvb.HEADER_BYTES))
-            status = os.fstat(fd)
-        finally:
-            os.close(fd)
-        if status.st_size != kvb.file_bytes(meta.size) or path != self.file(meta.address, location):
-            raise FormatError("the file's length or name does not match its header")
-        return StoredBlock(meta, location, status.st_mtime_ns)
+    def _names(self, is_wanted: Callable[[bytes], bool]) -> Iterator[bytes]:
+        with os.scandir(self._prefix) as entries:
+            for entry in entries:
+                name = entry.name
+                if (
+                    is_wanted(name)
+                    and _NAME.fullmatch(name)
+                    and entry.is_file(follow_symlinks=False)
+                ):
+                    yield name
 
     def _discard(self, names: list[bytes]) -> None:
         removed = 0
@@ -118,6 +112,37 @@ class Folder:
                 len(names),
                 self.path,
             )
+
+
+def _identify_all(names: list[bytes], folder_fd: int) -> list[StoredBlock | Exception]:
+    """Headers are not in the page cache, so the disk is asked for all before one is awaited."""
+    found: dict[bytes, StoredBlock | Exception] = {}
+    opened: dict[bytes, int] = {}
+    try:
+        for name in names:
+            try:
+                opened[name] = os.open(name, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=folder_fd)
+                os.posix_fadvise(opened[name], 0, kvb.HEADER_BYTES, os.POSIX_FADV_WILLNEED)
+            except OSError as error:
+                found[name] = error
+        for name, fd in opened.items():
+            try:
+                found[name] = _identify(name, fd)
+            except (OSError, FormatError) as error:
+                found[name] = error
+    finally:
+        for fd in opened.values():
+            os.close(fd)
+    return [found[name] for name in names]
+
+
+def _identify(name: bytes, fd: int) -> StoredBlock:
+    meta, status = kvb.unpack_header(os.read(fd, kvb.HEADER_BYTES)), os.fstat(fd)
+    _, *suffix, _ = name.split(b".")
+    location = int(suffix[0]) if suffix else 0
+    if status.st_size != kvb.file_bytes(meta.size) or name != name_of(meta.address, location):
+        raise FormatError("the file's length or name does not match its header")
+    return StoredBlock(meta, location, status.st_mtime_ns)
 
 
 def fsync(path: bytes | Path) -> None:

@@ -30,6 +30,12 @@ _ARGUMENTS = struct.Struct("<4Q64s")
 _NAME_OFFSET = 32
 _SLOT_BYTES = 2 * HEADER_BYTES
 _RESUBMIT_SECONDS = 0.01
+# A device may finish all that it was given at once. So past these amounts it gets only half of
+# what is to be read, and works on the rest while the first blocks are verified and copied.
+_EAGER_BYTES = 8 << 20
+_EAGER_READS = 4
+# Calls take turns, so a short one does not wait for the whole of a long one.
+_OPERATIONS_A_TURN = 32
 
 
 @attrs.define(eq=False)
@@ -39,6 +45,7 @@ class _Call:
     count: int
     start: Callable[["_Slot", int], bytes]
     finish: Callable[["_Slot", int], None]
+    bytes_waiting: int = 0
     started: int = 0
     finished: int = 0
     done: trio.Event = attrs.field(factory=trio.Event)
@@ -48,6 +55,17 @@ class _Call:
 class _Lane:
     free: list["_Slot"] = attrs.field(factory=list)
     waiting: deque[_Call] = attrs.field(factory=deque)
+    is_paced: bool = False
+    in_flight: int = 0
+    bytes_in_flight: int = 0
+    bytes_waiting: int = 0
+
+    @property
+    def may_start(self) -> bool:
+        if not (self.free and self.waiting):
+            return False
+        is_early = self.bytes_in_flight < max(_EAGER_BYTES, self.bytes_waiting)
+        return is_early or self.in_flight < _EAGER_READS or not self.is_paced
 
 
 class _Slot:
@@ -62,12 +80,13 @@ class _Slot:
         self._name_at = self._iovecs_at + _NAME_OFFSET
         self._chains: dict[int, bytes] = {}
         self.call: _Call | None = None
-        self.position = self.steps_left = self.result = 0
+        self.position = self.steps_left = self.result = self.size = 0
         self.is_opened = False
 
     def transfer(self, transfer: Transfer) -> bytes:
         """The operations, which are the same each time but for the memory that they point to."""
-        block = transfer.pages_at, len(transfer.lease.pages)
+        self.size = len(transfer.lease.pages)
+        block = transfer.pages_at, self.size
         _ARGUMENTS.pack_into(
             self._arguments, 0, self._header_at, HEADER_BYTES, *block, transfer.name
         )
@@ -106,7 +125,11 @@ class UringEngine:
         except OSError:
             ring_lock.drop(self._lock)
             raise
-        self._reads, self._writes, self._unlinks = _Lane(), _Lane(), _Lane()
+        self._reads, self._writes, self._unlinks = (
+            _Lane(is_paced=True),
+            _Lane(),
+            _Lane(),
+        )
         lanes = [self._reads] * MAX_READS + [self._writes] * MAX_WRITES
         lanes += [self._unlinks] * MAX_UNLINKS
         memory = memoryview(mmap.mmap(-1, _SLOTS * _SLOT_BYTES))
@@ -159,12 +182,14 @@ class UringEngine:
             transfer.opened = slot.is_opened
             transfer.finish(slot.result, slot.header)
 
-        await self._perform(lane, _Call(len(transfers), start, finish))
+        size = sum([len(transfer.lease.pages) for transfer in transfers])
+        await self._perform(lane, _Call(len(transfers), start, finish, size))
 
     async def _perform(self, lane: _Lane, call: _Call) -> None:
         if not call.count:
             return await trio.lowlevel.checkpoint()
         lane.waiting.append(call)
+        lane.bytes_waiting += call.bytes_waiting
         self._submit()
         try:
             await call.done.wait()
@@ -178,6 +203,7 @@ class UringEngine:
     def _abandon(self, lane: _Lane, call: _Call) -> None:
         if call.started < call.count:
             lane.waiting.remove(call)
+            lane.bytes_waiting -= call.bytes_waiting
             call.count = call.started
         for slot in self._slots:
             if slot.call is call and lane is self._reads:
@@ -190,14 +216,19 @@ class UringEngine:
 
     def _submit(self) -> None:
         for lane in (self._reads, self._writes, self._unlinks):
-            while lane.free and lane.waiting:
-                # Calls take turns, so a short one does not wait for the whole of a long one.
-                slot, call = lane.free.pop(), lane.waiting.popleft()
+            while lane.may_start:
+                slot, call = lane.free.pop(), lane.waiting[0]
                 slot.call, slot.position = call, call.started
                 self._ring.queued += call.start(slot, call.started)
                 call.started += 1
-                if call.started < call.count:
-                    lane.waiting.append(call)
+                lane.in_flight += 1
+                lane.bytes_in_flight += slot.size
+                lane.bytes_waiting -= slot.size
+                call.bytes_waiting -= slot.size
+                if call.started == call.count:
+                    lane.waiting.popleft()
+                elif call.started % _OPERATIONS_A_TURN == 0:
+                    lane.waiting.rotate(-1)
         if not self._ring.submit() and self._idle.deadline == math.inf:
             self._idle.deadline = trio.current_time() + _RESUBMIT_SECONDS
 
@@ -217,6 +248,8 @@ class UringEngine:
             assert call is not None
             call.finish(slot, slot.position)
             slot.lane.free.append(slot)
+            slot.lane.in_flight -= 1
+            slot.lane.bytes_in_flight -= slot.size
             call.finished += 1
             if call.finished == call.count:
                 call.done.set()
