@@ -4,13 +4,15 @@ import argparse
 import os
 import tempfile
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
 from time import perf_counter
 
-from bench.figures import GIB, KIB, MIB, Row, fio
+from bench.figures import DEPTH, GIB, KIB, MIB, Row, fio
 from kvcached import Scope
+from kvcached.wire.kvb import file_bytes
 from tests.support import Daemon
 
 SCOPE = Scope(model="bench", dtype="uint8", block_size=1)
@@ -20,14 +22,15 @@ _BATCH_BYTES = 128 * MIB
 _NOISE = memoryview(os.urandom(18 * MIB))
 
 Chain = tuple[list[bytes], list[memoryview]]
+Rate = Callable[[], float]
 
 
 def targets(folder: Path, rounds: int = ROUNDS) -> Iterator[Row]:
     """Each round moves 512 MiB, right before or after fio does the same on the same disk.
 
-    fio uses io_uring and O_DIRECT, 32 deep, on one file, with random reads and sequential writes.
-    Reads are `get_into` calls of 128 MiB from one client, through a RAM tier that is full and half
-    the data's size, so every block is read, verified and copied, and evicts another. A spill is
+    fio uses io_uring, O_DIRECT and huge pages, 32 deep, on one file; its reads are random.
+    Ours is one `get_into` call from one client, through a RAM tier that is full of other
+    blocks, so every block is read, verified and copied, and evicts another. A spill is
     timed from the first put until the evictor is back under its watermark. The figure is the
     median of the rounds' ratios, with their range.
     """
@@ -37,28 +40,24 @@ def targets(folder: Path, rounds: int = ROUNDS) -> Iterator[Row]:
 
 
 def reads(folder: Path, size: int, target: float, rounds: int) -> Row:
-    chains = _chains(size, 0)
+    sets = deque(_chains(size, number) for number in range(2))
     memory = memoryview(bytearray(b"\1") * _ROUND_BYTES)
     buffers = [memory[at : at + size] for at in range(0, _ROUND_BYTES, size)]
-    step, ram_gib = _BATCH_BYTES // size, _ROUND_BYTES / 2 / GIB
-    with Daemon(parent_dir=folder, ram_gib=ram_gib, ssd_gib=2) as daemon:
+    with Daemon(parent_dir=folder, ram_gib=_ROUND_BYTES / GIB, ssd_gib=2) as daemon:
         cache = daemon.client(timeout=60)
-        for chain in chains:
-            assert cache.put(SCOPE, *chain) == step
+        for digests, blocks in sets[0] + sets[1]:
+            assert cache.put(SCOPE, digests, blocks) == len(blocks)
             cache.flush()
 
         def ours() -> float:
+            digests = [digest for digests, _ in sets[0] for digest in digests]
             before, start = cache.stats().promotions, perf_counter()
-            found = [
-                cache.get_into(digests, buffers[n * step : (n + 1) * step])
-                for n, (digests, _) in enumerate(chains)
-            ]
+            found = cache.get_into(digests, buffers)
             seconds = perf_counter() - start
-            assert sum(found) == cache.stats().promotions - before == len(buffers)
-            blocks = (block for _, blocks in chains for block in blocks)
-            for buffer, block in zip(buffers, blocks, strict=True):
-                assert buffer.tobytes() == block.tobytes()
-                buffer[:8] = bytes(8)
+            assert found == cache.stats().promotions - before == len(buffers)
+            blocks = (block for _, blocks in sets[0] for block in blocks)
+            assert all(a.tobytes() == b.tobytes() for a, b in zip(buffers, blocks, strict=True))
+            sets.rotate()
             return _ROUND_BYTES / seconds
 
         def theirs() -> float:
@@ -90,11 +89,19 @@ def spills(folder: Path, size: int, target: float, rounds: int) -> Row:
             assert not stats.dropped and not stats.write_failures
             return (stats.spills - before) * size / seconds
 
+        # Nothing is removed between rounds: the disk's clean-up would run into the next one.
         def theirs() -> float:
-            # Nothing is removed between rounds: the disk's clean-up would run into the next one.
             return fio(Path(tempfile.mkdtemp(dir=daemon.folder)), "write", size, _ROUND_BYTES)
 
-        row = _compare(f"Spill of {_named(size)} blocks", ours, theirs, target, rounds)
+        def file_a_block() -> float:
+            count, length = _ROUND_BYTES // size, file_bytes(size)
+            files = f"--nrfiles={count} --openfiles={DEPTH} --create_on_open=1 --fallocate=none"
+            new = Path(tempfile.mkdtemp(dir=daemon.folder))
+            return fio(new, "write", length, count * length, *files.split())
+
+        row = _compare(
+            f"Spill of {_named(size)} blocks", ours, theirs, target, rounds, file_a_block
+        )
         for digests, blocks in (chain for chains in done for chain in chains):
             assert cache.get(digests) == [block.tobytes() for block in blocks]
     return row
@@ -111,18 +118,27 @@ def _chains(size: int, number: int) -> list[Chain]:
 
 
 def _compare(
-    what: str, ours: Callable[[], float], theirs: Callable[[], float], target: float, rounds: int
+    what: str, ours: Rate, theirs: Rate, target: float, rounds: int, alike: Rate | None = None
 ) -> Row:
-    rates: dict[Callable[[], float], list[float]] = {ours: [], theirs: []}
+    sides = [theirs, ours, *filter(None, [alike])]
+    rates: dict[Rate, list[float]] = {side: [] for side in sides}
     for number in range(rounds):
-        for side in (ours, theirs) if number % 2 else (theirs, ours):
+        for side in sides[:: -1 if number % 2 else 1]:
             rates[side].append(side() / 1e9)
-    ratios = [100 * a / b for a, b in zip(*rates.values(), strict=True)]
+
+    def shares(other: Rate) -> list[float]:
+        return [100 * a / b for a, b in zip(rates[ours], rates[other], strict=True)]
+
+    def shown(percents: list[float]) -> str:
+        return f"{median(percents):.0f}% ({min(percents):.0f}-{max(percents):.0f})"
+
     figure = (
-        f"{median(rates[ours]):.2f} GB/s, {median(ratios):.0f}% "
-        f"({min(ratios):.0f}-{max(ratios):.0f}) of fio's {median(rates[theirs]):.2f}"
+        f"{median(rates[ours]):.2f} GB/s, {shown(shares(theirs))} "
+        f"of fio's {median(rates[theirs]):.2f}"
     )
-    return Row(what, figure, f"{target:.0%}", median(ratios) >= 100 * target)
+    if alike:
+        figure += f"; {shown(shares(alike))} of a fio that also writes a file a block"
+    return Row(what, figure, f"{target:.0%}", median(shares(theirs)) >= 100 * target)
 
 
 def _named(size: int) -> str:

@@ -1,6 +1,7 @@
 """How long a real daemon takes from its launch to its first answer, with many blocks on the SSD.
 
-The files are real, hold 4 KiB each in chains of 64, and are in the page cache.
+The files are real, and hold 4 KiB each in chains of 64. As after a restart of the daemon, the
+kernel has their inodes cached, but none of their contents.
 """
 
 import argparse
@@ -11,8 +12,11 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
+from bench import ssd_turns
 from bench.figures import GIB, KIB, Row
+from bench.watched import watched_daemon
 from kvcached import Scope
 from kvcached.abc import Address, BlockMeta, checksum
 from kvcached.backends.ssd.folder import Folder
@@ -23,6 +27,7 @@ SCOPE = Scope(model="bench", dtype="uint8", block_size=1)
 CHAIN = 64
 BLOCK_BYTES = 4 * KIB
 _TARGET_SECONDS = 5
+_MANY = 1_000_000
 # "Linear" allows this much more time a block, for the processor's caches.
 _LINEAR = 1.2
 
@@ -49,54 +54,72 @@ def write_files(folder: Path, count: int) -> None:
             parent = digest
 
 
-def timed_start(daemon: Daemon, count: int) -> float:
-    start = time.perf_counter()
+def drop_from_page_cache(folder: Path) -> None:
+    for path in Folder(folder).block_paths():
+        fd = os.open(path, os.O_RDONLY)
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+        os.close(fd)
+
+
+class Start(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+
+
+def timed_start(daemon: Daemon, count: int) -> Start:
+    began = time.perf_counter()
     daemon.start(wait=False)
     while not Path(f"{daemon.uds}.shm").exists():
         assert daemon.running, daemon.log
         time.sleep(0.01)
     daemon.wait_ready()
-    seconds = time.perf_counter() - start
+    seconds = time.perf_counter() - began
+    cpu_seconds = int(Path(f"/proc/{daemon.pid}/schedstat").read_text().split()[0]) / 1e9
     with daemon.client(timeout=60) as cache:
         assert cache.stats().cold_blocks == count
         if count:
             assert cache.get(chain(0)) == list(map(content, chain(0)))
         cache.flush()  # It waits for the index to be rebuilt.
     assert daemon.stop() == 0
-    return seconds
+    return Start(seconds, cpu_seconds)
 
 
 def rows(folder: Path, counts: list[int], rounds: int) -> Iterator[Row]:
-    first: dict[str, float] = {}
+    first_costs: dict[str, float] = {}
     for count in counts:
-        ssd_gib = 1.1 * count * file_bytes(BLOCK_BYTES) / GIB
-        with closing(Daemon(parent_dir=folder, ssd_gib=ssd_gib)) as daemon:
-            empty = median(timed_start(daemon, 0) for _ in range(rounds))
+        ssd_gib = 1.02 * count * file_bytes(BLOCK_BYTES) / GIB
+        with closing(watched_daemon(parent_dir=folder, ssd_gib=ssd_gib)) as daemon:
+            empty = _middle([timed_start(daemon, 0) for _ in range(rounds)])
             write_files(daemon.ssd_dir, count)
             os.sync()
-            times: dict[str, list[float]] = {"index lost": [], "index kept": []}
+            starts: dict[str, list[Start]] = {"index lost": [], "index kept": []}
             for _ in range(rounds):
                 shutil.rmtree(daemon.index_dir)
-                for each in times.values():
+                drop_from_page_cache(daemon.ssd_dir)
+                for each in starts.values():
                     each.append(timed_start(daemon, count))
-        for case, each in times.items():
-            seconds = median(each)
-            cost = (seconds - empty) / count
-            figure = (
-                f"{seconds:.2f} s ({min(each):.2f} to {max(each):.2f}): {empty:.2f} s when empty, "
-                f"and {cost * 1e6:.1f} µs a block"
-            )
-            if count == counts[0]:
-                first[case], target = cost, f"{_TARGET_SECONDS} s"
-                is_met = seconds < _TARGET_SECONDS
-            else:
-                target, is_met = "linear", cost <= _LINEAR * first[case]
-            yield Row(f"Start-up with {count:,} blocks, {case}", figure, target, is_met)
+            for case, each in starts.items():
+                seconds, cpu_seconds = _middle(each)
+                cost = (cpu_seconds - empty.cpu_seconds) / count
+                figure = (
+                    f"{seconds:.1f} s ({min(each).seconds:.1f}-{max(each).seconds:.1f}), against "
+                    f"{empty.seconds:.1f} when empty; {cost * 1e6:.1f} µs of CPU time a block"
+                )
+                target, is_met = f"{_TARGET_SECONDS} s", seconds < _TARGET_SECONDS
+                if first_costs.setdefault(case, cost) != cost:
+                    target, is_met = "linear", cost <= _LINEAR * first_costs[case]
+                yield Row(f"Start-up with {count:,} blocks, {case}", figure, target, is_met)
+            if count >= _MANY:
+                yield from ssd_turns.rows(daemon)
+
+
+def _middle(starts: list[Start]) -> Start:
+    return Start(*map(median, zip(*starts, strict=True)))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("counts", nargs="*", type=int, default=[100_000, 1_000_000])
+    parser.add_argument("counts", nargs="*", type=int, default=[100_000, _MANY])
     parser.add_argument("--dir", type=Path, default=Path("."), help="a folder on the SSD")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
