@@ -99,9 +99,10 @@ class Flusher:
             except trio.TooSlowError:
                 raise _unsafe(len(snapshot), _stalled(stall_seconds)) from None
             await self._sync(len(snapshot), stall_seconds)
+            # The folder may have been made anew meanwhile, and a sync of that proves nothing.
+            await self.await_service(len(snapshot), stall_seconds)
             if not (unsaved := await self._count_unsaved(snapshot)):
                 return
-            await self.await_service(len(snapshot), stall_seconds)
             cause = "writes failed, kv.ssd_gib is too small, or puts dropped them first"
             cause = cause if health.state is SsdState.OK else health.complaint
             raise FlushError(

@@ -1,9 +1,8 @@
 """The tier manager: one node's store together with the tasks that move its blocks."""
 
-import logging
 import time
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, AsyncExitStack, nullcontext, suppress
+from contextlib import AsyncExitStack, nullcontext, suppress
 
 import attrs
 import trio
@@ -12,7 +11,8 @@ from kvcached.abc import Index, SsdStorage
 from kvcached.core.admission import Admission
 from kvcached.core.store import Store
 from kvcached.core.usage import Usage
-from kvcached.errors import FlushError, KvcachedError
+from kvcached.errors import FlushError
+from kvcached.services.clearer import Clearer
 from kvcached.services.evictor import Evictor
 from kvcached.services.flush import Flusher
 from kvcached.services.health import SsdHealth
@@ -28,16 +28,9 @@ from kvcached.services.retention_log import RetentionLog
 from kvcached.services.saver import Saver
 from kvcached.services.shared_call import SharedCall
 from kvcached.services.shelf import Shelf
-from kvcached.services.sweep import sweep
 from kvcached.stats import Stats
-from kvcached.wire.legacy import LEGACY_SCOPE
-from kvcached.wire.table import STORED
-
-logger = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 3.0
-# With the SSD out of service, this is time enough for the copy on another disk.
-_MARK_SECONDS = 1.0
 
 
 class TierManager:
@@ -64,7 +57,7 @@ class TierManager:
         self.usage = Usage(store)
         self.reporters: list[Callable[[Stats], None]] = [self.usage.report, self.indexer.report]
         """Other services add what they know to the stats here."""
-        rewriting = SharedCall(self._rewrite_small_files)
+        rewriting = SharedCall(lambda: self._clearer.rewrite_files())
         self.indexer.on_rebuilt = rewriting.request
         self._services: list[Service] = [self.indexer.run, rewriting.run]
         self.health: SsdHealth | None = None
@@ -87,6 +80,9 @@ class TierManager:
                 )
                 self._services.append(self.retention.run)
                 self.reporters.append(self.retention.report)
+        self._clearer: Clearer = Clearer(
+            store, marks_file, self.indexer, self.health, self.saver, self.retention
+        )
         self.evictor = Evictor(store, self.saver, watermark, evict_interval_seconds)
         self.reader = Reader(store, self.loader, self.evictor)
         self.admission.on_growth = self.evictor.notice_growth
@@ -129,35 +125,7 @@ class TierManager:
 
     async def enforce(self, marks: Mapping[str | None, int], stall_seconds: float) -> int:
         """`clear`, as of the times given."""
-        store, catalog = self.store, self.store.catalog
-        for model, mark_ns in marks.items():
-            # Blocks from release 0.3.1's peers name no model, so they could be of this one.
-            for name in (None,) if model is None else (LEGACY_SCOPE.model, model):
-                store.marks.add(name, mark_ns)
-        failure = await self._save_marks()
-        cleared = 0
-
-        def remove_if_refused(block: int) -> None:
-            nonlocal cleared
-            if store.marks.refuses(catalog.scope(block).model, catalog.first_puts[block]):
-                store.remove(block, trio.current_time())
-                store.counters.cleared += 1
-                cleared += 1
-
-        await sweep(catalog, STORED, remove_if_refused)
-        if self.saver:
-            await self.saver.await_deletions(stall_seconds)
-        if self.retention:
-            await self.retention.rewrite_log()
-        if failure:
-            await self._look_at_the_folders(stall_seconds)
-        # A full disk has room now that the files are gone, and a removed folder is back.
-        if failure and (failure := await self._save_marks()):
-            raise KvcachedError(
-                f"the blocks are gone, but could return after a restart, because the clear mark "
-                f"was not saved: {failure}; mend the disk and clear again"
-            )
-        return cleared
+        return await self._clearer.enforce(marks, stall_seconds)
 
     def stats(self) -> Stats:
         store, counters = self.store, self.store.counters
@@ -187,33 +155,3 @@ class TierManager:
             await self.indexer.sync()
         if self.saver:
             await self.saver.await_deletions(_DRAIN_SECONDS)
-
-    async def _rewrite_small_files(self) -> None:
-        """A folder that is back may be new, or may have missed a change."""
-        if self.store.marks.marks and (failure := await self._save_marks()):
-            logger.warning("cannot save the clear marks: %s", failure)
-        if self.retention:
-            await self.retention.rewrite_log()
-
-    async def _look_at_the_folders(self, seconds: float) -> None:
-        if self.health and not self.health.is_readable:
-            return
-        with trio.move_on_after(seconds), suppress(OSError):
-            if self.health:
-                await self.health.check()
-            await self.indexer.sync()
-
-    async def _save_marks(self) -> str | None:
-        """Why they were not saved, or None."""
-        health = self.health
-        scope: AbstractContextManager[object] = nullcontext()
-        if health:
-            scope = health.until_out() if health.is_readable else trio.move_on_after(_MARK_SECONDS)
-        try:
-            with scope:
-                await self.marks_file.save(self.store.marks)
-                return None
-        except OSError as error:
-            return str(error)
-        assert health
-        return health.complaint

@@ -30,3 +30,10 @@ def test_the_page_shows_the_node_live_and_client_text_stays_text(used):
         finally:
             used.thaw()
         wait_until(lambda: text_of("#state") == "ready", "its return")
+        away = used.ssd_dir.rename(used.folder / "away")
+        try:
+            wait_until(lambda: "The SSD is out of service" in text_of("#notices"), "the notice")
+            wait_until(lambda: "3 blocks set aside" in text_of("#headline"), "the SSD's card")
+        finally:
+            away.rename(used.ssd_dir)
+        wait_until(lambda: "out of service" not in text_of("body"), "the SSD's return")

@@ -156,7 +156,7 @@ async def test_a_removed_folder_is_made_again_and_locked(tmp_path, options):
 
 
 async def test_stalled_reads_hold_up_nothing_else(tmp_path, options):
-    slow, quick, late = (sample_lease(n, 5000) for n in range(3))
+    slow, quick, late = sample_lease(0, 1 << 20), sample_lease(1, 5000), sample_lease(2, 5000)
     async with opened(tmp_path, options) as files, trio.open_nursery() as nursery:
         await files.write([slow, quick])
         with stalled(file_of(tmp_path, slow)) as is_waiting, trio.fail_after(30):

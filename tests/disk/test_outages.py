@@ -251,3 +251,18 @@ async def test_a_stalled_index_fails_flush_in_time(rig, autojump_clock):
         await rig.tiers.flush(5)
     rig.index.stall.set()
     await rig.tiers.flush(5)
+
+
+async def test_a_folder_made_anew_during_a_flush_is_not_acknowledged(
+    rig, autojump_clock, monkeypatch
+):
+    answers = [True, False]
+
+    async def probe():
+        return answers.pop(0) if answers else True
+
+    monkeypatch.setattr(rig.disk, "probe", probe)
+    rig.put("new")
+    with pytest.raises(FlushError, match="8 of 8 blocks were not saved"):
+        await rig.tiers.flush(5)
+    await rig.tiers.flush(5)

@@ -5,8 +5,11 @@ import shutil
 
 import httpx
 import pytest
+from rich.console import Console
 
+from kvcached.cli._dashboard import draw
 from kvcached.errors import FlushError, KvcachedError
+from kvcached.tools.control import Control
 from tests.cluster.helpers import PATIENT_MS, join
 from tests.disk.faults import beside, ext4, frozen, mounted, shut_down
 from tests.disk.helpers import SCOPE, await_state, chain, save
@@ -43,7 +46,7 @@ def assert_back(daemon, cache):
     assert daemon.restart(kill=True).client().get(COLD[0] + NEW[0]) == COLD[1] + NEW[1]
 
 
-def test_a_read_only_disk_is_shown_everywhere(make_daemon, tmp_path):
+def test_a_read_only_disk_is_shown_everywhere(make_daemon, tmp_path, capsys):
     with mounted(tmp_path, "tmpfs") as path:
         daemon = make_daemon(ssd_dir=path / "ssd")
         cache = with_cold_blocks(daemon)
@@ -57,6 +60,9 @@ def test_a_read_only_disk_is_shown_everywhere(make_daemon, tmp_path):
         assert "Read-only" in routes[2].text
         assert 'ssd_state{state="out_of_service"} 1' in fetch(daemon, "/metrics").text
         assert "Read-only" in run_cli("stats", "--config", daemon.config_path).stdout
+        with Control([daemon.uds]) as control:
+            Console(width=120).print(draw(control.status(), [], 120))
+        assert "The SSD is out of service: Read-only" in capsys.readouterr().out
         checks = json.loads(run_cli("doctor", "--json", "--config", daemon.config_path).stdout)
         assert any(
             check["verdict"] == "fail" and "out of service" in check["detail"]

@@ -13,6 +13,7 @@ from kvcached.backends.ssd import ring_lock
 from kvcached.backends.ssd.engine import NO_ROOM, Engine, Transfer, address_of
 from kvcached.backends.ssd.folder import Folder, name_of
 from kvcached.backends.ssd.held import HeldFolder
+from kvcached.backends.ssd.prober import Prober
 from kvcached.backends.ssd.threads import ThreadEngine
 from kvcached.backends.ssd.uring import UringEngine
 from kvcached.block import PAGE_BYTES
@@ -58,13 +59,8 @@ class BlockFiles(SsdStorage):
         # None stands for any file, such as those that a killed daemon never synced.
         self._unsynced: list[bytes] | None = None
         self._syncing = trio.Lock()
-        self._sync_thread, self._probe_thread = trio.CapacityLimiter(1), trio.CapacityLimiter(1)
-        self._refused_bytes = 0
-        """The size of the last file that found no room."""
-        self._reading: dict[int, list[Transfer]] = {}
-        self._reading_at_last_probe: dict[int, list[Transfer]] = {}
-        # Files that the disk would not remove. Probes try again, so their names are not free.
-        self._stubborn: dict[bytes, None] = {}
+        self._sync_thread = trio.CapacityLimiter(1)
+        self._prober = Prober(self._held)
         # Files that vanished. Their `delete` is still to come, so their names are not free.
         self._missing: dict[bytes, None] = {}
         self._quiet_until: dict[tuple[str, int], float] = {}
@@ -105,11 +101,8 @@ class BlockFiles(SsdStorage):
 
     async def read(self, batch: Sequence[tuple[Lease, int]]) -> list[bool]:
         transfers = [self._transfer(lease, location, _READ) for lease, location in batch]
-        self._reading[id(transfers)] = transfers
-        try:
+        with self._prober.watching(transfers):
             await self._move(self._engine.read, transfers)
-        finally:
-            del self._reading[id(transfers)]
         errors = [transfer.error for transfer in transfers]
         if any(errors):
             _raise_if_the_disk_failed(errors)
@@ -140,39 +133,11 @@ class BlockFiles(SsdStorage):
                 raise
 
     async def probe(self) -> bool:
-        held, stubborn = self._held, list(self._stubborn)
-        earlier, self._reading_at_last_probe = self._reading_at_last_probe, dict(self._reading)
-        slow = [t.name for key in earlier.keys() & self._reading.keys() for t in earlier[key]]
-        removed: list[bytes] = []
-
-        def examine() -> bool:
-            if not held.is_in_place():
-                held.start_anew()
-                return False
-            for name in slow:
-                held.release_pipe(name)
-            removed.extend(filter(held.remove, stubborn))
-            held.try_a_page(os.O_DIRECT if not self._is_buffered else 0)
-            held.require_room(self._refused_bytes)
-            return True
-
-        try:
-            is_intact = await trio.to_thread.run_sync(
-                examine, abandon_on_cancel=True, limiter=self._probe_thread
-            )
-        finally:
-            for name in removed:
-                self._stubborn.pop(name, None)
-        self._refused_bytes = 0
-        return is_intact
+        return await self._prober.probe(is_direct="buffered" not in self._fallbacks)
 
     def close(self) -> None:
         self._engine.close()
         self._held.close()
-
-    @property
-    def _is_buffered(self) -> bool:
-        return "buffered" in self._fallbacks
 
     def _choose_engine(self, io_uring: bool) -> Engine:
         why = "io_uring is turned off"
@@ -185,8 +150,8 @@ class BlockFiles(SsdStorage):
         return ThreadEngine(self._held.fd)
 
     def _free_location(self, address: Address, attempt: int) -> int:
-        name = name_of(address, 0) if self._missing or self._stubborn else b""
-        if attempt == 0 and name not in self._missing and name not in self._stubborn:
+        name = name_of(address, 0) if self._missing or self._prober.stubborn else b""
+        if attempt == 0 and name not in self._missing and name not in self._prober.stubborn:
             return 0
         # Counting up would be quadratic for a caller whose digests all start alike.
         return random.randrange(1, 10**9)
@@ -227,19 +192,14 @@ class BlockFiles(SsdStorage):
             if error not in (0, errno.ENOENT):
                 self._warn("remove", name, error)
                 if error != errno.EISDIR:
-                    _reserve(self._stubborn, name)
+                    _reserve(self._prober.stubborn, name)
         return errors
 
     def _note_written(self, transfer: Transfer) -> None:
-        size = kvb.file_bytes(transfer.lease.meta.size)
+        self._prober.note_write(transfer)
         if transfer.error:
             self._warn("write", transfer.name, transfer.error)
-            if transfer.error in NO_ROOM:
-                self._refused_bytes = size
-            return
-        if size >= self._refused_bytes:
-            self._refused_bytes = 0
-        if self._unsynced is not None and len(self._unsynced) < _MAX_UNSYNCED:
+        elif self._unsynced is not None and len(self._unsynced) < _MAX_UNSYNCED:
             self._unsynced.append(transfer.name)
         else:
             self._unsynced = None

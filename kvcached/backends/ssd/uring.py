@@ -1,13 +1,10 @@
 """File operations through io_uring. Kernel workers do all that can block."""
 
-import math
 import mmap
 import os
 import struct
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-import attrs
 import trio
 
 from kvcached.backends.ssd import ring, ring_lock
@@ -19,6 +16,7 @@ from kvcached.backends.ssd.engine import (
     Transfer,
     address_of,
 )
+from kvcached.backends.ssd.lanes import Call, Lane
 from kvcached.wire.kvb import HEADER_BYTES, pack_header
 
 _SLOTS = MAX_READS + MAX_WRITES + MAX_UNLINKS
@@ -30,63 +28,25 @@ _ARGUMENTS = struct.Struct("<4Q64s")
 _NAME_OFFSET = 32
 _SLOT_BYTES = 2 * HEADER_BYTES
 _RESUBMIT_SECONDS = 0.01
-# A device may finish all that it was given at once. So past these amounts it gets only half of
-# what is to be read, and works on the rest while the first blocks are verified and copied.
-_EAGER_BYTES = 8 << 20
-_EAGER_READS = 4
-# Calls take turns, so a short one does not wait for the whole of a long one.
-_OPERATIONS_A_TURN = 32
-
-
-@attrs.define(eq=False)
-class _Call:
-    """Operations 0 to `count - 1` of one call."""
-
-    count: int
-    start: Callable[["_Slot", int], bytes]
-    finish: Callable[["_Slot", int], None]
-    bytes_waiting: int = 0
-    started: int = 0
-    finished: int = 0
-    done: trio.Event = attrs.field(factory=trio.Event)
-
-
-@attrs.define
-class _Lane:
-    free: list["_Slot"] = attrs.field(factory=list)
-    waiting: deque[_Call] = attrs.field(factory=deque)
-    is_paced: bool = False
-    in_flight: int = 0
-    bytes_in_flight: int = 0
-    bytes_waiting: int = 0
-
-    @property
-    def may_start(self) -> bool:
-        if not (self.free and self.waiting):
-            return False
-        is_early = self.bytes_in_flight < max(_EAGER_BYTES, self.bytes_waiting)
-        return is_early or self.in_flight < _EAGER_READS or not self.is_paced
 
 
 class _Slot:
     """One operation in flight, with the memory that the kernel reads for it."""
 
-    def __init__(self, number: int, lane: _Lane, memory: memoryview, folder_fd: int) -> None:
-        self.tag, self.lane = number * _STEPS, lane
+    def __init__(self, number: int, memory: memoryview, folder_fd: int) -> None:
+        self.tag = number * _STEPS
         self.header, self._arguments = memory[:HEADER_BYTES], memory[HEADER_BYTES:]
         self._number, self._folder_fd = number, folder_fd
         self._header_at = address_of(memory)
         self._iovecs_at = self._header_at + HEADER_BYTES
         self._name_at = self._iovecs_at + _NAME_OFFSET
         self._chains: dict[int, bytes] = {}
-        self.call: _Call | None = None
-        self.position = self.steps_left = self.result = self.size = 0
+        self.steps_left = self.result = 0
         self.is_opened = False
 
     def transfer(self, transfer: Transfer) -> bytes:
         """The operations, which are the same each time but for the memory that they point to."""
-        self.size = len(transfer.lease.pages)
-        block = transfer.pages_at, self.size
+        block = transfer.pages_at, len(transfer.lease.pages)
         _ARGUMENTS.pack_into(
             self._arguments, 0, self._header_at, HEADER_BYTES, *block, transfer.name
         )
@@ -98,6 +58,11 @@ class _Slot:
         self.steps_left = 1
         where = self._folder_fd, self._name_at
         return ring.operation(self.tag + _MOVE, ring.UNLINK, ring.ASYNC, *where)
+
+    def cancel(self) -> bytes:
+        self.steps_left += 2
+        targets = (self.tag + step for step in (_OPEN, _MOVE))
+        return b"".join(ring.operation(self.tag + _CANCEL, ring.CANCEL, 0, -1, t) for t in targets)
 
     def _make_chain(self, flags: int) -> bytes:
         tag, file = self.tag, self._number
@@ -125,20 +90,16 @@ class UringEngine:
         except OSError:
             ring_lock.drop(self._lock)
             raise
-        self._reads, self._writes, self._unlinks = (
-            _Lane(is_paced=True),
-            _Lane(),
-            _Lane(),
-        )
-        lanes = [self._reads] * MAX_READS + [self._writes] * MAX_WRITES
-        lanes += [self._unlinks] * MAX_UNLINKS
         memory = memoryview(mmap.mmap(-1, _SLOTS * _SLOT_BYTES))
-        self._slots = [
-            _Slot(number, lane, memory[number * _SLOT_BYTES :][:_SLOT_BYTES], folder_fd)
-            for number, lane in enumerate(lanes)
+        slots = self._slots = [
+            _Slot(number, memory[number * _SLOT_BYTES :][:_SLOT_BYTES], folder_fd)
+            for number in range(_SLOTS)
         ]
-        for slot in self._slots:
-            slot.lane.free.append(slot)
+        self._reads = Lane(slots[:MAX_READS], is_paced=True)
+        self._writes = Lane(slots[MAX_READS:-MAX_UNLINKS])
+        self._unlinks = Lane(slots[-MAX_UNLINKS:])
+        self._lane_of = [self._reads] * MAX_READS + [self._writes] * MAX_WRITES
+        self._lane_of += [self._unlinks] * MAX_UNLINKS
         self._idle = trio.CancelScope()
 
     async def run(self) -> None:
@@ -149,23 +110,21 @@ class UringEngine:
             self._complete(self._ring.reap())
 
     async def read(self, transfers: Sequence[Transfer]) -> None:
-        await self._transfer(self._reads, transfers, lambda slot, n: slot.transfer(transfers[n]))
+        await self._transfer(self._reads, transfers)
 
     async def write(self, transfers: Sequence[Transfer]) -> None:
-        def start(slot: _Slot, position: int) -> bytes:
-            slot.header[:] = pack_header(transfers[position].lease.meta)
-            return slot.transfer(transfers[position])
-
-        await self._transfer(self._writes, transfers, start)
+        await self._transfer(self._writes, transfers)
 
     async def unlink(self, names: Sequence[bytes]) -> list[int]:
         errors = [0] * len(names)
 
+        def start(slot: _Slot, position: int) -> None:
+            self._ring.queued += slot.unlink(names[position])
+
         def finish(slot: _Slot, position: int) -> None:
             errors[position] = -slot.result
 
-        call = _Call(len(names), lambda slot, position: slot.unlink(names[position]), finish)
-        await self._perform(self._unlinks, call)
+        await self._perform(self._unlinks, Call([0] * len(names), start, finish))
         return errors
 
     def close(self) -> None:
@@ -174,63 +133,44 @@ class UringEngine:
             ring_lock.drop(self._lock)
             self._lock = -1
 
-    async def _transfer(
-        self, lane: _Lane, transfers: Sequence[Transfer], start: Callable[[_Slot, int], bytes]
-    ) -> None:
+    async def _transfer(self, lane: Lane[_Slot], transfers: Sequence[Transfer]) -> None:
+        def start(slot: _Slot, position: int) -> None:
+            if lane is self._writes:
+                slot.header[:] = pack_header(transfers[position].lease.meta)
+            self._ring.queued += slot.transfer(transfers[position])
+
         def finish(slot: _Slot, position: int) -> None:
             transfer = transfers[position]
             transfer.opened = slot.is_opened
             transfer.finish(slot.result, slot.header)
 
-        size = sum([len(transfer.lease.pages) for transfer in transfers])
-        await self._perform(lane, _Call(len(transfers), start, finish, size))
+        sizes = [len(transfer.lease.pages) for transfer in transfers]
+        await self._perform(lane, Call(sizes, start, finish))
 
-    async def _perform(self, lane: _Lane, call: _Call) -> None:
-        if not call.count:
+    async def _perform(self, lane: Lane[_Slot], call: Call[_Slot]) -> None:
+        if not call.sizes:
             return await trio.lowlevel.checkpoint()
-        lane.waiting.append(call)
-        lane.bytes_waiting += call.bytes_waiting
+        lane.add(call)
         self._submit()
         try:
             await call.done.wait()
         except BaseException:
-            self._abandon(lane, call)
-            if call.finished < call.count:
+            running = lane.abandon(call)
+            if lane is self._reads:
+                self._ring.queued += b"".join(slot.cancel() for slot in running)
+                self._submit()
+            if not call.done.is_set():
                 with trio.CancelScope(shield=True):
                     await call.done.wait()
             raise
 
-    def _abandon(self, lane: _Lane, call: _Call) -> None:
-        if call.started < call.count:
-            lane.waiting.remove(call)
-            lane.bytes_waiting -= call.bytes_waiting
-            call.count = call.started
-        for slot in self._slots:
-            if slot.call is call and lane is self._reads:
-                slot.steps_left += 2
-                for step in (_OPEN, _MOVE):
-                    self._ring.queued += ring.operation(
-                        slot.tag + _CANCEL, ring.CANCEL, 0, -1, slot.tag + step
-                    )
-        self._submit()
-
     def _submit(self) -> None:
-        for lane in (self._reads, self._writes, self._unlinks):
-            while lane.may_start:
-                slot, call = lane.free.pop(), lane.waiting[0]
-                slot.call, slot.position = call, call.started
-                self._ring.queued += call.start(slot, call.started)
-                call.started += 1
-                lane.in_flight += 1
-                lane.bytes_in_flight += slot.size
-                lane.bytes_waiting -= slot.size
-                call.bytes_waiting -= slot.size
-                if call.started == call.count:
-                    lane.waiting.popleft()
-                elif call.started % _OPERATIONS_A_TURN == 0:
-                    lane.waiting.rotate(-1)
-        if not self._ring.submit() and self._idle.deadline == math.inf:
-            self._idle.deadline = trio.current_time() + _RESUBMIT_SECONDS
+        now = trio.current_time()
+        again = min(lane.start_some(now) for lane in (self._reads, self._writes, self._unlinks))
+        if not self._ring.submit():
+            again = now + _RESUBMIT_SECONDS
+        if again < self._idle.deadline:
+            self._idle.deadline = again
 
     def _complete(self, results: list[tuple[int, int]]) -> None:
         for tag, result in results:
@@ -242,14 +182,5 @@ class UringEngine:
             elif step == _OPEN:
                 slot.result, slot.is_opened = result, False
                 slot.steps_left -= 1
-            if slot.steps_left:
-                continue
-            call, slot.call = slot.call, None
-            assert call is not None
-            call.finish(slot, slot.position)
-            slot.lane.free.append(slot)
-            slot.lane.in_flight -= 1
-            slot.lane.bytes_in_flight -= slot.size
-            call.finished += 1
-            if call.finished == call.count:
-                call.done.set()
+            if not slot.steps_left:
+                self._lane_of[number].finish(slot)

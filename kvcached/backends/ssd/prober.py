@@ -1,0 +1,66 @@
+"""Testing the folder, and mending what can be mended."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+
+import trio
+
+from kvcached.backends.ssd.engine import NO_ROOM, Transfer
+from kvcached.backends.ssd.held import HeldFolder
+from kvcached.wire import kvb
+
+
+class Prober:
+    def __init__(self, held: HeldFolder) -> None:
+        self._held = held
+        self._thread = trio.CapacityLimiter(1)
+        self._refused_bytes = 0
+        """The size of the last file that found no room, which a page might have."""
+        self._reads: dict[object, Sequence[Transfer]] = {}
+        self._reads_at_last_probe: dict[object, Sequence[Transfer]] = {}
+        self.stubborn: dict[bytes, None] = {}
+        """Files that the disk would not remove. Probes try again, so their names are not free."""
+
+    @contextlib.contextmanager
+    def watching(self, reads: Sequence[Transfer]) -> Iterator[None]:
+        self._reads[key := object()] = reads
+        try:
+            yield
+        finally:
+            del self._reads[key]
+
+    def note_write(self, transfer: Transfer) -> None:
+        size = kvb.file_bytes(transfer.lease.meta.size)
+        if transfer.error in NO_ROOM:
+            self._refused_bytes = size
+        elif not transfer.error and size >= self._refused_bytes:
+            self._refused_bytes = 0
+
+    async def probe(self, *, is_direct: bool) -> bool:
+        """As `SsdStorage.probe`."""
+        held, stubborn = self._held, list(self.stubborn)
+        earlier, self._reads_at_last_probe = self._reads_at_last_probe, dict(self._reads)
+        slow = [read.name for key in earlier if key in self._reads for read in earlier[key]]
+        removed: list[bytes] = []
+
+        def examine() -> bool:
+            if not held.is_in_place():
+                held.start_anew()
+                return False
+            for name in slow:
+                held.release_pipe(name)
+            removed.extend(filter(held.remove, stubborn))
+            held.try_a_page(os.O_DIRECT if is_direct else 0)
+            held.require_room(self._refused_bytes)
+            return True
+
+        try:
+            is_intact = await trio.to_thread.run_sync(
+                examine, abandon_on_cancel=True, limiter=self._thread
+            )
+        finally:
+            for name in removed:
+                self.stubborn.pop(name, None)
+        self._refused_bytes = 0
+        return is_intact

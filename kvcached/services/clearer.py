@@ -1,0 +1,96 @@
+"""`clear`: removing blocks for good, which takes marks that outlive the daemon."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
+
+import attrs
+import trio
+
+from kvcached.core.store import Store
+from kvcached.errors import KvcachedError
+from kvcached.services.health import SsdHealth
+from kvcached.services.indexer import Indexer
+from kvcached.services.marks_file import MarksFile
+from kvcached.services.retention import Retention
+from kvcached.services.saver import Saver
+from kvcached.services.sweep import sweep
+from kvcached.wire.legacy import LEGACY_SCOPE
+from kvcached.wire.table import STORED
+
+logger = logging.getLogger(__name__)
+
+# With the SSD out of service, this is time enough for the copy on another disk.
+_MARK_SECONDS = 1.0
+
+
+@attrs.frozen
+class Clearer:
+    _store: Store
+    _marks_file: MarksFile
+    _indexer: Indexer
+    _health: SsdHealth | None
+    _saver: Saver | None
+    _retention: Retention | None
+
+    async def enforce(self, marks: Mapping[str | None, int], stall_seconds: float) -> int:
+        """Returns how many blocks the marks removed."""
+        store, catalog = self._store, self._store.catalog
+        for model, mark_ns in marks.items():
+            # Blocks from release 0.3.1's peers name no model, so they could be of this one.
+            for name in (None,) if model is None else (LEGACY_SCOPE.model, model):
+                store.marks.add(name, mark_ns)
+        failure = await self._save_marks()
+        cleared = 0
+
+        def remove_if_refused(block: int) -> None:
+            nonlocal cleared
+            if store.marks.refuses(catalog.scope(block).model, catalog.first_puts[block]):
+                store.remove(block, trio.current_time())
+                store.counters.cleared += 1
+                cleared += 1
+
+        await sweep(catalog, STORED, remove_if_refused)
+        if self._saver:
+            await self._saver.await_deletions(stall_seconds)
+        if self._retention:
+            await self._retention.rewrite_log()
+        if failure:
+            await self._look_at_the_folders(stall_seconds)
+        # A full disk has room now that the files are gone, and a removed folder is back.
+        if failure and (failure := await self._save_marks()):
+            raise KvcachedError(
+                f"the blocks are gone, but could return after a restart, because the clear mark "
+                f"was not saved: {failure}; mend the disk and clear again"
+            )
+        return cleared
+
+    async def rewrite_files(self) -> None:
+        """A folder that is back may be new, or may have missed a change."""
+        if self._store.marks.marks and (failure := await self._save_marks()):
+            logger.warning("cannot save the clear marks: %s", failure)
+        if self._retention:
+            await self._retention.rewrite_log()
+
+    async def _look_at_the_folders(self, seconds: float) -> None:
+        if self._health and not self._health.is_readable:
+            return
+        with trio.move_on_after(seconds), suppress(OSError):
+            if self._health:
+                await self._health.check()
+            await self._indexer.sync()
+
+    async def _save_marks(self) -> str | None:
+        """Why they were not saved, or None."""
+        health = self._health
+        scope: AbstractContextManager[object] = nullcontext()
+        if health:
+            scope = health.until_out() if health.is_readable else trio.move_on_after(_MARK_SECONDS)
+        try:
+            with scope:
+                await self._marks_file.save(self._store.marks)
+                return None
+        except OSError as error:
+            return str(error)
+        assert health
+        return health.complaint
