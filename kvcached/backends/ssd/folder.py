@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 _NAME = re.compile(rb"[0-9a-f]{16}-[0-9]+(\.[1-9][0-9]{0,17})?\.kvb")
 _CHUNK_BYTES = 4 << 20
+_STATS_AT_ONCE = 256
 _HEADERS_AT_ONCE = 128
 
 
@@ -39,15 +40,13 @@ class Folder:
 
     def recover(self, known: Iterable[StoredBlock], folder_fd: int) -> Iterator[StoredBlock]:
         vouched = set()  # hashes, which take a third of the names' memory
-        for block in known:
-            name = name_of(block.meta.address, block.location)
-            try:
-                whole = os.lstat(name, dir_fd=folder_fd).st_size == kvb.file_bytes(block.meta.size)
-            except OSError:
-                continue
-            if whole and hash(name) not in vouched:
-                vouched.add(hash(name))
-                yield block
+        known = iter(known)
+        while batch := list(islice(known, _STATS_AT_ONCE)):
+            names = [name_of(block.meta.address, block.location) for block in batch]
+            for block, name, length in zip(batch, names, _lengths(names, folder_fd), strict=True):
+                if length == kvb.file_bytes(block.meta.size) and hash(name) not in vouched:
+                    vouched.add(hash(name))
+                    yield block
         useless, unreadable = [], 0
         others = self._names(lambda name: hash(name) not in vouched)
         while names := list(islice(others, _HEADERS_AT_ONCE)):
@@ -112,6 +111,16 @@ class Folder:
                 len(names),
                 self.path,
             )
+
+
+def _lengths(names: list[bytes], folder_fd: int) -> list[int]:
+    lengths = []
+    for name in names:
+        try:
+            lengths.append(os.lstat(name, dir_fd=folder_fd).st_size)
+        except OSError:
+            lengths.append(0)
+    return lengths
 
 
 def _identify_all(names: list[bytes], folder_fd: int) -> list[StoredBlock | Exception]:
