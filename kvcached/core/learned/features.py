@@ -79,7 +79,7 @@ class Features:
                 *shape.labels,
             ]
             # A prefix that everyone uses is never at risk, so there is little to learn from it.
-            yield segment, traits, size**0.25 / (1 + forks / 16)
+            yield segment, traits, 1 / (1 + forks / 16)
 
     def _timing(self, rhythm: Rhythm, ticks: float, *, is_typical: bool) -> list[float]:
         """Six numbers, then `GAPS`."""

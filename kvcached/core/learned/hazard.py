@@ -16,14 +16,15 @@ from kvcached.core.learned.spells import Batch
 MAX_BATCH = 128
 """With more, NumPy's matrix products would wake other threads."""
 _HIDDEN = 24
-_STEP = 0.005
+# Steps shrink as the model settles, but only so far, or it could not follow a change.
+_FIRST_STEP, _LEAST_STEP, _SETTLING_STEPS = 0.01, 0.0025, 250
 # How many spells it takes to outweigh the belief that a weight should stay as it began.
-_PRIOR_SPELLS = 15
+_PRIOR_SPELLS = 10
 _SCALE_MEMORY_STEPS = 100
 # Single steps are noisy, so predictions use the weights averaged over this many.
-_AVERAGED_STEPS = 30
+_AVERAGED_STEPS = 60
 _MAX_LOG_HAZARD = 2.0
-_DIRECT_SCALE, _LABEL_SCALE = 0.6, 0.3
+_DIRECT_SCALE, _LABEL_SCALE = 0.6, 0.15
 
 
 def _waves(count: int, length: float, scale: float) -> Floats:
@@ -122,7 +123,8 @@ class HazardModel:
         gradient += pull * (latest - self._initial)
         # The small constant also keeps idle weights' squares from fading into slow subnormals.
         squares += (gradient * gradient + 1e-12 - squares) / min(self._steps, _SCALE_MEMORY_STEPS)
-        latest -= _STEP * gradient / np.sqrt(squares)
+        step = max(_FIRST_STEP / (1 + self._steps / _SETTLING_STEPS) ** 0.5, _LEAST_STEP)
+        latest -= step * gradient / np.sqrt(squares)
         self._averaged += (latest - self._averaged) / min(1 + self._steps / 8, _AVERAGED_STEPS)
 
 

@@ -14,7 +14,7 @@ from kvcached.core.learned.spells import Spells
 
 SPELLS = 2 * ROWS
 # A new model has most to gain from each step, so they start often and then come further apart.
-_MAX_REQUESTS_PER_STEP = 6
+_MAX_REQUESTS_PER_STEP = 4
 _MAX_STEPS_OWED = 64
 # With each step, this many segments come up to be rated again by the better model.
 _REVIEWED_PER_STEP = 24
