@@ -25,7 +25,7 @@ class Machine:
         self.index = LoggedIndex(world, self.disk)
         self.process = None
         self.changed = Pulse()
-        self.on_ready = lambda: None
+        self.on_ready = self.on_death = lambda: None
         self.clock_offsets_ns = [0]
         """Every setting that the wall clock has had."""
         self.owed_warm = {}

@@ -71,6 +71,7 @@ class Model:
         self._events = 0
         for machine in machines:
             machine.on_ready = partial(self._check_start, machine)
+            machine.on_death = partial(self._excuse_cleared, machine)
             machine.disk.on_damage = partial(self._excuse, machine)
             machine.disk.on_last_removed = partial(self._check_removal, machine)
 
@@ -140,6 +141,13 @@ class Model:
         for debts in (self.flushed[machine], self.retained[machine]):
             for digest in [digest for digest in debts if name_of(digest) == name]:
                 del debts[digest]
+
+    def _excuse_cleared(self, machine):
+        """A clear removes blocks even if its mark was not saved for the next daemon to see."""
+        for debts in (self.flushed[machine], self.retained[machine]):
+            for digest, debt in list(debts.items()):
+                if self._is_cleared(machine, digest, debt.first_put_ns):
+                    del debts[digest]
 
     def _check_removal(self, machine, name):
         for digest, block in self.owed(machine).items():

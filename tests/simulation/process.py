@@ -140,6 +140,8 @@ class Process:
         if self.is_dead:
             return
         self.is_dead = True
+        if self.is_ready:
+            self.machine.on_death()
         # Now, because the errors that it meets while it unwinds are not the daemon's.
         stats = self.is_ready and self.node.tiers.stats()
         for name in COUNTERS if stats else ():
