@@ -9,7 +9,7 @@ import pytest
 
 from bench import workloads
 from bench.replay import daemon_settings, live_hit_ratio
-from kvcached.abc import Use
+from kvcached.abc import Tier, Use
 from kvcached.address import Scope
 from kvcached.block import PAGE_BYTES
 from kvcached.core.admission import Admission, Put
@@ -172,19 +172,52 @@ def test_the_clock_goes_by_requests_only_if_clients_come_back_in_turn():
     assert ticks_of_a_pause([Wait(10, 30), Wait(40, 30)]) < 2
 
 
+class Node:
+    """A store of 32 blocks, and chains that go by a name."""
+
+    def __init__(self):
+        self.store = Store(Limits(32 * PAGE_BYTES), LearnedPolicy)
+        self._admission = Admission(self.store)
+
+    def held(self, name, count=4):
+        digests = (SCOPE.key_digest(f"{name}.{position}") for position in range(count))
+        return [block for digest in digests if (block := self.store.catalog.find(digest, 0))]
+
+    def put(self, name, now, start=0, **source):
+        digests = [SCOPE.key_digest(f"{name}.{position}") for position in range(start + 4)]
+        parent = digests[start - 1] if start else None
+        request = Put(SCOPE, digests[start:], [PAGE_BYTES] * 4, 0, parent=parent)
+        slots = self._admission.reserve(request, now)
+        assert self._admission.commit(request, slots, [0] * 4, now, **source) == 4
+
+
 def test_blocks_from_a_peer_do_not_go_first():
-    store = Store(Limits(32 * PAGE_BYTES), LearnedPolicy)
-    admission = Admission(store)
-
-    def put(name, now, **source):
-        digests = [SCOPE.key_digest(f"{name}.{position}") for position in range(4)]
-        request = Put(SCOPE, digests, [PAGE_BYTES] * 4, 0)
-        slots = admission.reserve(request, now)
-        assert admission.commit(request, slots, [0] * 4, now, **source) == 4
-        return digests
-
+    node = Node()
     for second in range(1, 9):
-        put(second, second)
-    pushed = put("pushed", 9, from_peer=True)
-    put("next", 10)
-    assert all(store.catalog.find(digest, 0) for digest in pushed)
+        node.put(second, second)
+    node.put("pushed", 9, from_peer=True)
+    node.put("next", 10)
+    assert len(node.held("pushed")) == 4
+
+
+def test_matched_blocks_go_last_until_they_are_read():
+    node = Node()
+    node.put("matched", 1)
+    node.store.record_use(Use.MATCH, node.held("matched"), 0, 2)
+    node.put("newer", 3)
+    assert node.store.policy.choose(Tier.RAM, 3) in node.held("newer")
+    node.store.record_use(Use.GET, node.held("matched"), 0, 4)
+    node.put("newest", 1000)
+    for block in reversed(node.held("newer")):
+        node.store.remove(block, 1000)
+    assert node.store.policy.choose(Tier.RAM, 1000) in node.held("matched")
+
+
+def test_a_put_goes_on_with_a_request_whose_first_piece_was_evicted():
+    node = Node()
+    node.store.record_use(Use.MATCH, [], 8, 1)
+    node.put("long", 1)
+    for block in reversed(node.held("long")):
+        node.store.remove(block, 2)
+    node.put("long", 3, start=4)
+    assert node.store.policy._clock.requests == 1
