@@ -12,6 +12,7 @@ import secrets
 import time
 from functools import partial
 
+import numpy.random  # noqa: F401  Importing it draws random bits, which must not be a run's.
 import outcome
 import trio
 
