@@ -24,7 +24,7 @@ def of_targets(rows: Sequence[Row]) -> str:
 def of_race(results: Results) -> str:
     marks = "; ".join(f"({e.mark}) {e.name}" for e in ENTRIES if e.mark)
     parts = [
-        "Each cell is the median of the rounds, ± half of their range. The best cache of a row is "
+        "Each cell is the median of the rounds, then their range. The best cache of a row is "
         f"in bold. A letter names the peer's best configuration for that cell: {marks}."
     ]
     for title, metric, phases in _TABLES:
@@ -65,9 +65,9 @@ def _label(case: Case) -> str:
 
 
 def _cell(figure: Figure, is_best: bool) -> str:
-    spread = (max(figure.rounds) - min(figure.rounds)) / 2 / figure.value
+    spread = f"{digits(min(figure.rounds))}-{digits(max(figure.rounds))}"
     value = f"**{digits(figure.value)}**" if is_best else digits(figure.value)
-    return f"{value} ±{spread:.0%} {figure.entry.mark}".rstrip()
+    return f"{value} <sub>{spread} {figure.entry.mark}".rstrip() + "</sub>"
 
 
 def _table(head: Sequence[str], lines: Iterable[Sequence[str]]) -> str:

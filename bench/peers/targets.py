@@ -22,7 +22,7 @@ def judge(results: Results) -> Iterator[Row]:
                 above, below = ours, theirs
             each = [a / b for a, b in zip(above.rounds, below.rounds, strict=True)]
             ratio = above.value / below.value
-            yield ratio, f"{ratio:.2f} ({min(each):.2f} to {max(each):.2f})", theirs.entry.system
+            yield ratio, f"{ratio:.2f} ({min(each):.2f}-{max(each):.2f})", theirs.entry.system
 
     for size, limit in ((SMALL, 2), (LARGE, 1.1)):
         case = Case("get", size, 1)
