@@ -20,13 +20,13 @@ from kvcached.core.lru import LruPolicy
 from kvcached.core.store import Limits, Store
 from kvcached.errors import KvcachedError
 from kvcached.services.commands.service import Commands
+from kvcached.services.disk.marks_file import MarksFile
+from kvcached.services.disk.retention_log import RetentionLog
 from kvcached.services.local.ingest import Ingest
 from kvcached.services.local.session import Session
 from kvcached.services.local.share import Share
 from kvcached.services.local.window import Window
-from kvcached.services.marks_file import MarksFile
 from kvcached.services.peers.service import PeerService
-from kvcached.services.retention_log import RetentionLog
 from kvcached.services.status import Status
 from kvcached.services.tiers import TierManager
 from kvcached.testing import FaultyDisk

@@ -9,11 +9,11 @@ import trio
 
 from kvcached.core.store import Store
 from kvcached.errors import KvcachedError
-from kvcached.services.health import SsdHealth
-from kvcached.services.indexer import Indexer
-from kvcached.services.marks_file import MarksFile
-from kvcached.services.retention import Retention
-from kvcached.services.saver import Saver
+from kvcached.services.disk.health import SsdHealth
+from kvcached.services.disk.indexer import Indexer
+from kvcached.services.disk.marks_file import MarksFile
+from kvcached.services.disk.retention import Retention
+from kvcached.services.disk.saver import Saver
 from kvcached.services.sweep import sweep
 from kvcached.wire.legacy import LEGACY_SCOPE
 from kvcached.wire.table import STORED

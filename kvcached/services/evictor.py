@@ -8,8 +8,8 @@ import trio
 
 from kvcached.block import padded
 from kvcached.core.store import Store
+from kvcached.services.disk.saver import BATCH_BLOCKS, Saver
 from kvcached.services.pulse import Pulse
-from kvcached.services.saver import BATCH_BLOCKS, Saver
 from kvcached.wire.table import IN_SSD
 
 # Going a little past the watermark keeps every next put from waking the evictor again.

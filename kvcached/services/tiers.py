@@ -13,21 +13,21 @@ from kvcached.core.store import Store
 from kvcached.core.usage import Usage
 from kvcached.errors import FlushError
 from kvcached.services.clearer import Clearer
+from kvcached.services.disk.flush import Flusher
+from kvcached.services.disk.health import SsdHealth
+from kvcached.services.disk.indexer import Indexer
+from kvcached.services.disk.loader import Loader
+from kvcached.services.disk.marks_file import MarksFile
+from kvcached.services.disk.outages import Outages
+from kvcached.services.disk.restore import restore
+from kvcached.services.disk.retention import Retention
+from kvcached.services.disk.retention_log import RetentionLog
+from kvcached.services.disk.saver import Saver
+from kvcached.services.disk.shelf import Shelf
 from kvcached.services.evictor import Evictor
-from kvcached.services.flush import Flusher
-from kvcached.services.health import SsdHealth
-from kvcached.services.indexer import Indexer
 from kvcached.services.layers import Service, running
-from kvcached.services.loader import Loader
-from kvcached.services.marks_file import MarksFile
-from kvcached.services.outages import Outages
 from kvcached.services.reader import Reader
-from kvcached.services.restore import restore
-from kvcached.services.retention import Retention
-from kvcached.services.retention_log import RetentionLog
-from kvcached.services.saver import Saver
 from kvcached.services.shared_call import SharedCall
-from kvcached.services.shelf import Shelf
 from kvcached.stats import Stats
 
 _DRAIN_SECONDS = 3.0

@@ -11,9 +11,9 @@ from kvcached.backends.memory_index import MemoryIndex
 from kvcached.core.admission import HELD, Put
 from kvcached.core.lru import LruPolicy
 from kvcached.core.store import Limits, Store
+from kvcached.services.disk.marks_file import MarksFile
+from kvcached.services.disk.retention_log import RetentionLog
 from kvcached.services.layers import running
-from kvcached.services.marks_file import MarksFile
-from kvcached.services.retention_log import RetentionLog
 from kvcached.services.tiers import TierManager
 from kvcached.testing import FaultyDisk
 

@@ -17,8 +17,8 @@ from kvcached.core.recency import Recency
 from kvcached.core.room import Room
 from kvcached.core.store import Store
 from kvcached.plugins import POLICY, load_plugin
+from kvcached.services.disk.saver import Saver
 from kvcached.services.evictor import Evictor
-from kvcached.services.saver import Saver
 from kvcached.testing import eviction_machine
 from kvcached.testing._machine.blocks import CHAINS
 from kvcached.testing._machine.node import Config

@@ -7,8 +7,8 @@ from kvcached.cluster import membership
 from kvcached.core.marks import ClearMarks
 from kvcached.endpoint import Endpoint
 from kvcached.services.commands import clearing
+from kvcached.services.disk.marks_file import MarksFile
 from kvcached.services.local.locks import SessionLocks
-from kvcached.services.marks_file import MarksFile
 from kvcached.simulator.trace import read_trace
 from tests.formats.samples import FOLDER, SAVED, unpack
 from tests.local.blocks import chain

@@ -8,11 +8,11 @@ import trio
 from kvcached.backends.ssd.held import HeldFolder
 from kvcached.cluster.peers import Peer
 from kvcached.core.store import Store
-from kvcached.services import loader
+from kvcached.services.disk import loader
+from kvcached.services.disk.marks_file import MarksFile
 from kvcached.services.local.ingest import Ingest
 from kvcached.services.local.locks import SessionLocks
 from kvcached.services.local.session import Session
-from kvcached.services.marks_file import MarksFile
 from kvcached.services.peers import receiver
 from kvcached.services.peers.fetcher import Fetcher
 from kvcached.services.reader import Reader

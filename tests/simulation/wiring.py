@@ -11,18 +11,8 @@ from kvcached.backends import ram
 from kvcached.backends.ssd import threads
 from kvcached.cluster import followers, publisher, records
 from kvcached.core.store import Limits
-from kvcached.services import (
-    callers,
-    checksums,
-    flush,
-    loader,
-    node,
-    reader,
-    saver,
-    status,
-    sweep,
-    tiers,
-)
+from kvcached.services import callers, checksums, node, reader, status, sweep, tiers
+from kvcached.services.disk import flush, loader, saver
 from kvcached.services.local import table
 from kvcached.services.peers import read_through, service
 from kvcached.transports import own_keys

@@ -10,8 +10,8 @@ from kvcached.cluster.peers import Contact, Peer
 from kvcached.config import Config
 from kvcached.core.marks import ClearMarks
 from kvcached.errors import FormatError, InvalidRequest, KvcachedError
+from kvcached.services.disk.marks_file import MarksFile
 from kvcached.services.local.session import Session
-from kvcached.services.marks_file import MarksFile
 from kvcached.services.peers.service import PeerService
 from kvcached.services.pulse import Pulse
 from kvcached.services.status import Row

@@ -7,7 +7,7 @@ from kvcached.errors import FlushError, FormatError
 from kvcached.services.commands.bench import BenchBlocks
 from kvcached.services.commands.clearing import ClusterClear
 from kvcached.services.commands.lookup import Lookup
-from kvcached.services.flush import Snapshot
+from kvcached.services.disk.flush import Snapshot
 from kvcached.services.local.ingest import Ingest
 from kvcached.services.local.session import Session
 from kvcached.services.peers.service import PeerService

@@ -8,9 +8,9 @@ import trio
 
 from kvcached.backoff import BackOff
 from kvcached.core.store import Store
-from kvcached.services.health import SsdHealth
-from kvcached.services.saver import Saver
-from kvcached.services.shelf import Shelf
+from kvcached.services.disk.health import SsdHealth
+from kvcached.services.disk.saver import Saver
+from kvcached.services.disk.shelf import Shelf
 from kvcached.services.sweep import sweep
 from kvcached.stats import Stats
 from kvcached.wire.table import IN_RAM, IN_SSD

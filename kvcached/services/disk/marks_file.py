@@ -9,7 +9,7 @@ import trio
 
 from kvcached.core.marks import ClearMarks
 from kvcached.errors import FormatError, NewerFormat, StartupError
-from kvcached.services.small_files import read_file, replace_durably
+from kvcached.services.disk.small_files import read_file, replace_durably
 from kvcached.wire.marks import pack_marks, unpack_marks
 
 logger = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from kvcached.address import Address
 from kvcached.core.catalog import Catalog
-from kvcached.services.loader import Loader
+from kvcached.services.disk.loader import Loader
 
 MAX_BYTES = 128 << 20
 _MAX_BLOCKS = 384

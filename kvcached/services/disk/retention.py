@@ -10,10 +10,10 @@ from kvcached.address import Address
 from kvcached.core.retained import Retained, Term
 from kvcached.core.store import Store
 from kvcached.errors import FlushError, RetentionFull, StartupError
-from kvcached.services.flush import Flusher, Snapshot
-from kvcached.services.health import SsdHealth
+from kvcached.services.disk.flush import Flusher, Snapshot
+from kvcached.services.disk.health import SsdHealth
+from kvcached.services.disk.retention_log import RetentionLog
 from kvcached.services.pulse import Pulse
-from kvcached.services.retention_log import RetentionLog
 from kvcached.stats import Stats
 from kvcached.wire.retention import Promise, pack_promise
 from kvcached.wire.table import IN_SSD

@@ -11,7 +11,7 @@ from kvcached.block import BlockMeta
 from kvcached.core.admission import Admission
 from kvcached.core.store import Store
 from kvcached.errors import InvalidRequest
-from kvcached.services.indexer import Indexer
+from kvcached.services.disk.indexer import Indexer
 from kvcached.wire.table import IN_SSD
 
 # digest, layer, layers, size, checksum, has a parent, parent, scope, first put, location, last use

@@ -8,9 +8,9 @@ import trio
 from kvcached.address import Scope
 from kvcached.core.store import Store
 from kvcached.errors import FlushError
-from kvcached.services.health import SsdHealth
-from kvcached.services.indexer import Indexer
-from kvcached.services.saver import BATCH_BLOCKS, Saver
+from kvcached.services.disk.health import SsdHealth
+from kvcached.services.disk.indexer import Indexer
+from kvcached.services.disk.saver import BATCH_BLOCKS, Saver
 from kvcached.services.sweep import sweep
 from kvcached.stats import SsdState
 from kvcached.wire.table import IN_RAM, IN_SSD, STORED

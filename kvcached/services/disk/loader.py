@@ -16,8 +16,8 @@ from kvcached.core.delivery import Meter
 from kvcached.core.room import Room
 from kvcached.core.store import Store
 from kvcached.services.checksums import verify
-from kvcached.services.health import SsdHealth
-from kvcached.services.shelf import Shelf
+from kvcached.services.disk.health import SsdHealth
+from kvcached.services.disk.shelf import Shelf
 from kvcached.wire.table import IN_SSD, STORED
 
 logger = logging.getLogger(__name__)

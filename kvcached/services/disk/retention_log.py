@@ -9,7 +9,7 @@ import trio
 
 from kvcached.address import Address
 from kvcached.errors import FormatError, NewerFormat, StartupError
-from kvcached.services.small_files import read_file, replace_durably
+from kvcached.services.disk.small_files import read_file, replace_durably
 from kvcached.wire.retention import HEADER, Promise, unpack_log
 
 logger = logging.getLogger(__name__)

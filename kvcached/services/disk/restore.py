@@ -13,7 +13,7 @@ from kvcached.address import ADDRESS_BYTES
 from kvcached.core.admission import Admission
 from kvcached.core.store import Store
 from kvcached.errors import FormatError, InvalidRequest, NewerFormat, StartupError
-from kvcached.services.indexer import Indexer, is_on_ssd
+from kvcached.services.disk.indexer import Indexer, is_on_ssd
 from kvcached.wire.record import unpack_record
 from kvcached.wire.table import IN_SSD
 

@@ -10,7 +10,7 @@ from kvcached.abc import Lease
 from kvcached.block import PAGE_BYTES
 from kvcached.core.flat import integers
 from kvcached.core.store import Store
-from kvcached.services.health import SsdHealth
+from kvcached.services.disk.health import SsdHealth
 from kvcached.services.pulse import Pulse
 from kvcached.wire.table import IN_SSD
 
