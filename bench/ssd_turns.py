@@ -18,10 +18,7 @@ _TARGET_SECONDS = 0.01
 
 
 def rows(daemon: Daemon) -> Iterator[Row]:
-    """For a stopped `watched_daemon` whose SSD is nearly full. It ends up empty."""
-    daemon.start(wait=False)
-    while "ready:" not in daemon.log.rpartition("settings:")[2]:
-        sleep(0.1)
+    """For a running `watched_daemon` whose SSD is nearly full. It ends up empty."""
     cache = daemon.client(timeout=60)
     blocks = cache.stats().cold_blocks
 

@@ -66,13 +66,17 @@ class Start(NamedTuple):
     cpu_seconds: float
 
 
-def timed_start(daemon: Daemon, count: int) -> Start:
-    began = time.perf_counter()
+def start_patiently(daemon: Daemon) -> None:
     daemon.start(wait=False)
     while not Path(f"{daemon.uds}.shm").exists():
         assert daemon.running, daemon.log
         time.sleep(0.01)
     daemon.wait_ready()
+
+
+def timed_start(daemon: Daemon, count: int) -> Start:
+    began = time.perf_counter()
+    start_patiently(daemon)
     seconds = time.perf_counter() - began
     cpu_seconds = int(Path(f"/proc/{daemon.pid}/schedstat").read_text().split()[0]) / 1e9
     with daemon.client(timeout=60) as cache:
@@ -110,6 +114,7 @@ def rows(folder: Path, counts: list[int], rounds: int) -> Iterator[Row]:
                     target, is_met = "linear", cost <= _LINEAR * first_costs[case]
                 yield Row(f"Start-up with {count:,} blocks, {case}", figure, target, is_met)
             if count >= _MANY:
+                start_patiently(daemon)
                 yield from ssd_turns.rows(daemon)
 
 
