@@ -175,6 +175,9 @@ class Process:
             self._entered_ram[block] = self._world.steps
         elif before & ~after & IN_RAM:
             del self._entered_ram[block]
+            if not (self.is_ready or self.is_dead):
+                # The evictor runs before the daemon is ready, and the next one finds what is left.
+                self.machine.owed_warm.pop(digest, None)
         if after & STORED and not before & STORED:
             self.held[digest] = object()
             self.ever_held.add(digest)

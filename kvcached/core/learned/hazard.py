@@ -19,7 +19,7 @@ _HIDDEN = 24
 # Steps shrink as the model settles, but only so far, or it could not follow a change.
 _FIRST_STEP, _LEAST_STEP, _SETTLING_STEPS = 0.01, 0.0025, 250
 # How many spells it takes to outweigh the belief that a weight should stay as it began.
-_PRIOR_SPELLS = 10
+_PRIOR_SPELLS = 15
 _SCALE_MEMORY_STEPS = 100
 # Single steps are noisy, so predictions use the weights averaged over this many.
 _AVERAGED_STEPS = 60
