@@ -15,9 +15,9 @@ DICE = random.Random(0)
 RECORDS = sorted((DICE.randbytes(36), DICE.randbytes(2000)) for _ in range(256))
 
 
-async def fill(path):
+async def fill(path, records=RECORDS):
     index = RocksIndex(IndexSettings(path))
-    await index.apply(RECORDS)
+    await index.apply(records)
     index.close()
 
 
@@ -134,7 +134,8 @@ async def test_writes_fail_on_a_full_disk_and_then_resume(tmp_path):
 
 
 async def test_damage_that_compaction_finds_fails_writes_until_a_reset(tmp_path):
-    await fill(tmp_path)
+    # More than the block cache holds, or compaction may never read the file.
+    await fill(tmp_path, [(key, record * 6) for key, record in RECORDS])
     index = RocksIndex(IndexSettings(tmp_path))
     os.truncate(largest(tmp_path, "*.sst"), 100_000)
     with pytest.raises(OSError, match="Corruption"), trio.fail_after(60):
