@@ -55,7 +55,7 @@ def test_a_killed_daemon_is_noticed_at_once_and_its_successor_is_used(daemon):
 
 def test_an_idle_client_lets_go_of_a_dead_daemons_memory(daemon):
     def mapped():
-        return mapped_files(engine.pid, lambda name: "kvcached-" in name)
+        return mapped_files(engine.pid, lambda name: "memfd:kvcached-" in name)
 
     with run_engine(daemon, "cache.put(*chain('m', 2))\n") as engine:
         assert mapped()
