@@ -181,6 +181,12 @@ class Process:
         if after & STORED and not before & STORED:
             self.held[digest] = object()
             self.ever_held.add(digest)
+            first_put_ns, owed = (
+                self.node.tiers.store.catalog.first_puts[block],
+                self.machine.owed_warm,
+            )
+            if not after & IN_RAM and first_put_ns < owed.get(digest, 0):
+                del owed[digest]  # The SSD has an earlier put of this address, which stands.
         elif before & STORED and not after & STORED:
             del self.held[digest]
 
