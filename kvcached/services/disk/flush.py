@@ -120,7 +120,8 @@ class Flusher:
             batch: list[int] = []
             batch_bytes, is_exhausted = 0, True
             for count, (block, tiers) in enumerate(blocks, 1):
-                if tiers == IN_RAM and not saver.is_saving(block):
+                # A caller may have named a block twice.
+                if tiers == IN_RAM and not saver.is_saving(block) and block not in batch:
                     batch.append(block)
                     batch_bytes += sizes[block]
                 is_full = len(batch) == BATCH_BLOCKS or batch_bytes > saver.batch_bytes
