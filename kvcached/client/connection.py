@@ -70,12 +70,10 @@ class Connection:
             raise self._broken(error) from None
 
     def receive(self, kind: type[Reply], deadline: float, extension: float) -> Reply:
-        return expected(self.final_reply(deadline, extension, kind), kind)
+        return expected(self.final_reply(deadline, extension), kind)
 
-    def final_reply(
-        self, deadline: float, extension: float, awaited: type[local.Message] | None = None
-    ) -> local.Message:
-        """Each sign of progress allows `extension` more seconds, unless it is itself `awaited`."""
+    def final_reply(self, deadline: float, extension: float) -> local.Message:
+        """Each sign of progress allows `extension` more seconds."""
         try:
             while True:
                 message = self._parser.next()
@@ -84,7 +82,7 @@ class Connection:
                     if not (data := self._socket.recv(_RECEIVE_BYTES)):
                         raise ConnectionResetError("it closed the connection")
                     self._parser.feed(data)
-                elif isinstance(message, local.Working) and awaited is not local.Working:
+                elif isinstance(message, local.Working):
                     deadline = time.monotonic() + extension
                 else:
                     return message

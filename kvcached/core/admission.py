@@ -124,7 +124,7 @@ class Admission:
             store.record_use(Use.PUT, run, len(put.digests) - len(run), now, when, fresh=len(chain))
             store.counters.puts += len(new) + len(chain)
         if chain:
-            store.ram_victims.add_chain(chain, now)
+            store.ram_victims.add_all(chain, now)
         for block in reversed(new):
             store.ram_victims.add(block, now)
         return len(run)

@@ -271,7 +271,7 @@ class Store:
     def evict_tail(self, tail: Sequence[int], now: float) -> None:
         """`evict_from_ram` for all that `ram_victims.tail` returned."""
         catalog = self.catalog
-        self.ram_victims.discard_tail(tail, now)
+        self.ram_victims.discard_all(tail, now)
         if len(tail) == 1 or not catalog.is_bare_tail(tail):
             for block in tail:
                 self.evict_from_ram(block, now)

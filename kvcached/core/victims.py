@@ -7,7 +7,7 @@ policy's order, and blocks with descendants only when every leaf must be spared.
 import math
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
-from itertools import filterfalse, pairwise, takewhile
+from itertools import filterfalse, takewhile
 
 from kvcached.abc import Policy, Tier
 from kvcached.block import padded
@@ -47,15 +47,6 @@ class Victims:
             if not self._catalog.tiers[parent]:
                 self._orphans.append(block)
         self._offer_if_leaf(block, now)
-
-    def add_chain(self, blocks: Sequence[int], now: float) -> None:
-        """`add`, for new blocks of which each is the only child of the one before."""
-        states, children = self._states, self._children
-        for block in blocks[:-1]:
-            states[block], children[block] = _INNER, 1
-        states[blocks[-1]] = _INNER
-        self.add(blocks[0], now)
-        self._offer_if_leaf(blocks[-1], now)
 
     def add_all(self, blocks: Sequence[int], now: float) -> None:
         """`add` for each, in any order, with an offer only for those that end up as leaves."""
@@ -97,16 +88,6 @@ class Victims:
             self._children[parent] -= 1
             if parent != self._due_next:
                 self._offer_if_leaf(parent, now)
-
-    def discard_tail(self, tail: Sequence[int], now: float) -> None:
-        states, children, orphans = self._states, self._children, self._orphans
-        self._withdraw(tail[0])
-        for block, parent in pairwise(tail):
-            states[block], children[parent] = _ABSENT, 0
-        if orphans.first:
-            for block in tail:
-                orphans.discard(block)
-        self.discard(tail[-1], now)
 
     def note_orphan(self, block: int) -> None:
         if block in self:

@@ -110,7 +110,7 @@ class Evictor:
                 tail = victims.tail(choice, wanted, store.is_pinned)
                 tail = list(next(groupby(tail, lambda block: tiers[block] & IN_SSD))[1])
                 if is_spilled:
-                    victims.discard_tail(tail, now)
+                    victims.discard_all(tail, now)
                     spilling += tail
                     spill_bytes += size * len(tail)
                 elif is_saved:
