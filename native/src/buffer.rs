@@ -5,6 +5,8 @@ use std::mem::MaybeUninit;
 use pyo3::exceptions::PyValueError;
 use pyo3::{ffi, prelude::*};
 
+use crate::gil;
+
 /// A contiguous export of any element type. Its memory cannot be freed or unmapped while it lives.
 ///
 /// Other threads and processes may write to that memory, so it is reached through raw pointers.
@@ -60,6 +62,6 @@ impl Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         // SAFETY: the export is released once. A finalised interpreter needs no release.
-        Python::try_attach(|_| unsafe { ffi::PyBuffer_Release(&mut *self.0) });
+        Python::try_attach(|py| unsafe { gil::release_buffer(py, &mut self.0) });
     }
 }
