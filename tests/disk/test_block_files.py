@@ -54,15 +54,25 @@ async def test_conforms(options, direct_io):
     await check_ssd_storage(BlockFiles, options={**options, "direct_io": direct_io})
 
 
-async def test_a_file_is_a_header_page_and_the_padded_block(tmp_path, options):
-    lease = sample_lease(1, 5000)
+@pytest.mark.parametrize("pages", [1, 512])
+async def test_a_file_is_a_header_page_and_the_padded_block(tmp_path, options, pages):
+    lease = sample_lease(1, size := pages * 4096 + 904)
     async with opened(tmp_path, options) as files:
         assert await files.write([lease]) == [0]
         assert ("threads" in files.fallbacks) is not options["io_uring"]
         assert list(tmp_path.iterdir()) == [file_of(tmp_path, lease)]
         content = file_of(tmp_path, lease).read_bytes()
-        assert len(content) == files.footprint(5000) == 3 * 4096
-        assert content[4096:][:5000] == lease.data
+        assert len(content) == files.footprint(size) == (pages + 2) * 4096
+        assert content[4096:][:size] == lease.data
+    assert [block.meta for block in recovered(tmp_path)] == [lease.meta]
+
+
+async def test_large_writes_that_find_their_name_taken_free_their_slots(tmp_path, options):
+    leases = [sample_lease(1, 2 << 20)] * (2 * engine.MAX_WRITES)
+    async with opened(tmp_path, options) as files:
+        locations = await files.write(leases)
+        assert len(set(locations) - {None}) == len(leases)
+        assert all([await reads_back(files, leases[0], at) for at in locations])
 
 
 async def test_direct_io_bypasses_the_page_cache(tmp_path, options):

@@ -22,7 +22,7 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 @attrs.define
 class Transfer:
-    """One whole file to read or write: open, one vectored call for header and block, close."""
+    """One whole file to read or write: open, move the header and the block, close."""
 
     name: bytes
     flags: int

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 _OPTIONS = ("io_uring", "direct_io")
 _READ = os.O_RDONLY | os.O_NOATIME | os.O_NOFOLLOW
-# A file is written under its final name. Until it has its full length, nothing trusts it.
+# A file is written under its final name. Nothing trusts it without its length and its header.
 _WRITE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _NAME_ATTEMPTS = 4
 # Beyond this many new files, one sync of the file system is quicker than one for each.

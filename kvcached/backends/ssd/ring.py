@@ -24,8 +24,8 @@ _SQES_OFFSET = 0x10000000
 
 # Entry counts and flags, then the offsets of each queue's head, tail and entries.
 _PARAMS = struct.Struct("<III28x II16xI12x II12xI16x")
-# opcode, flags, fd, address, length, the operation's flags, tag, file slot + 1
-_SQE = struct.Struct("<BB2xi8xQIIQ4xI16x")
+# opcode, flags, fd, file offset, address, length, the operation's flags, tag, file slot + 1
+_SQE = struct.Struct("<BB2xiQQIIQ4xI16x")
 _CQE = struct.Struct("<Qi4x")
 _U32_MASK = 2**32 - 1
 
@@ -51,8 +51,9 @@ def operation(
     length: int = 0,
     op_flags: int = 0,
     slot: int = -1,
+    offset: int = 0,
 ) -> bytes:
-    return _SQE.pack(opcode, flags, fd, address, length, op_flags, tag, slot + 1)
+    return _SQE.pack(opcode, flags, fd, offset, address, length, op_flags, tag, slot + 1)
 
 
 class Ring:

@@ -25,7 +25,10 @@ _OPEN, _MOVE, _CLOSE, _CANCEL = range(4)
 _STEPS = 4
 # The header's address and length, the block's, and the file's name.
 _ARGUMENTS = struct.Struct("<4Q64s")
-_NAME_OFFSET = 32
+_IOVEC_BYTES, _NAME_OFFSET = 16, 32
+# A block this large is written before its header, so that it gets an aligned extent of its own.
+# On a virtual disk that is half as fast again; for smaller blocks the second write only costs.
+_OWN_EXTENT_BYTES = 2 << 20
 _SLOT_BYTES = 2 * HEADER_BYTES
 _RESUBMIT_SECONDS = 0.01
 
@@ -40,8 +43,8 @@ class _Slot:
         self._header_at = address_of(memory)
         self._iovecs_at = self._header_at + HEADER_BYTES
         self._name_at = self._iovecs_at + _NAME_OFFSET
-        self._chains: dict[int, bytes] = {}
-        self.steps_left = self.result = 0
+        self._chains: dict[tuple[int, int], bytes] = {}
+        self.steps_left = self.moves = self.result = 0
         self.is_opened = False
 
     def transfer(self, transfer: Transfer) -> bytes:
@@ -50,12 +53,15 @@ class _Slot:
         _ARGUMENTS.pack_into(
             self._arguments, 0, self._header_at, HEADER_BYTES, *block, transfer.name
         )
-        self.steps_left, self.is_opened = 2, True
-        return self._chains.get(transfer.flags) or self._make_chain(transfer.flags)
+        self.moves = 2 if transfer.flags & os.O_WRONLY and block[1] >= _OWN_EXTENT_BYTES else 1
+        self.steps_left, self.result, self.is_opened = self.moves + 1, 0, True
+        if (shape := (transfer.flags, self.moves)) not in self._chains:
+            self._chains[shape] = self._make_chain(*shape)
+        return self._chains[shape]
 
     def unlink(self, name: bytes) -> bytes:
         _ARGUMENTS.pack_into(self._arguments, 0, 0, 0, 0, 0, name)
-        self.steps_left = 1
+        self.steps_left, self.result = 1, 0
         where = self._folder_fd, self._name_at
         return ring.operation(self.tag + _MOVE, ring.UNLINK, ring.ASYNC, *where)
 
@@ -64,19 +70,23 @@ class _Slot:
         targets = (self.tag + step for step in (_OPEN, _MOVE))
         return b"".join(ring.operation(self.tag + _CANCEL, ring.CANCEL, 0, -1, t) for t in targets)
 
-    def _make_chain(self, flags: int) -> bytes:
+    def _make_chain(self, flags: int, moves: int) -> bytes:
         tag, file = self.tag, self._number
         # Without ASYNC the kernel first tries on this thread, where some file systems block.
         # An open reports only its failure, and the steps after it then report nothing.
         opening = ring.ASYNC | ring.LINK | ring.SILENT_SUCCESS, self._folder_fd, self._name_at
-        moving = ring.ASYNC | ring.FIXED_FILE | ring.HARD_LINK, file, self._iovecs_at, 2
         opcode = ring.WRITEV if flags & os.O_WRONLY else ring.READV
-        self._chains[flags] = (
+        move = tag + _MOVE, opcode, ring.ASYNC | ring.FIXED_FILE | ring.HARD_LINK, file
+        if moves == 1:
+            moving = ring.operation(*move, self._iovecs_at, 2)
+        else:
+            moving = ring.operation(*move, self._iovecs_at + _IOVEC_BYTES, 1, offset=HEADER_BYTES)
+            moving += ring.operation(*move, self._iovecs_at, 1)
+        return (
             ring.operation(tag + _OPEN, ring.OPEN, *opening, FILE_MODE, flags, file)
-            + ring.operation(tag + _MOVE, opcode, *moving)
+            + moving
             + ring.operation(tag + _CLOSE, ring.CLOSE, 0, 0, slot=file)
         )
-        return self._chains[flags]
 
 
 class UringEngine:
@@ -85,7 +95,7 @@ class UringEngine:
     def __init__(self, folder_fd: int) -> None:
         self._lock = ring_lock.take(folder_fd)
         try:
-            # Three steps and two cancellations a slot. A worker each, so none holds up another.
+            # At most five steps and cancellations a slot. A worker each, so none holds up another.
             self._ring = ring.Ring(5 * _SLOTS, _SLOTS, workers=_SLOTS, kept_fd=self._lock)
         except OSError:
             ring_lock.drop(self._lock)
@@ -177,10 +187,10 @@ class UringEngine:
             number, step = divmod(tag, _STEPS)
             slot = self._slots[number]
             slot.steps_left -= 1
-            if step == _MOVE:
-                slot.result = result
+            if step == _MOVE and slot.result >= 0:
+                slot.result = result if result < 0 else slot.result + result
             elif step == _OPEN:
                 slot.result, slot.is_opened = result, False
-                slot.steps_left -= 1
+                slot.steps_left -= slot.moves
             if not slot.steps_left:
                 self._lane_of[number].finish(slot)
