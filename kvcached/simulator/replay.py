@@ -5,6 +5,7 @@ No bytes move, and the evictor is taken to keep up: it runs to its end after eve
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from itertools import takewhile
 
 import attrs
 
@@ -98,7 +99,7 @@ class _Node:
             self._next_tick = now + _TICK_SECONDS
             store.policy.tick(now)
         found = [self._entries.get(number, 0) for number in request.blocks]
-        run = found[: found.index(0)] if 0 in found else found
+        run = list(takewhile(bool, found))
         store.record_use(Use.MATCH, run, len(found) - len(run), now)
         promoted = [block for block in run if not tiers[block] & IN_RAM]
         self.ram_hits += len(run) - len(promoted)
@@ -106,6 +107,12 @@ class _Node:
         for block in reversed(promoted):
             self._add_to_ram(block)
             store.ram_victims.add(block, now)
+        if promoted:
+            # The daemon makes room while it reads, before it hears that the read has ended.
+            self._shed_ram(now)
+            self._trim_ssd(now)
+            found = [self._entries.get(number, 0) for number in request.blocks]
+            run = list(takewhile(bool, found))
         if run:
             store.record_use(Use.GET, run, 0, now)
         self._put(request, found, now)

@@ -5,7 +5,7 @@ rely on it.
 """
 
 from collections.abc import Iterator
-from math import log2
+from math import log2, sqrt
 
 from kvcached.abc import Use
 from kvcached.core.learned.ages import BINS
@@ -47,15 +47,22 @@ class _Mean:
 class Features:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._gap, self._tokens = _Mean(), _Mean()
+        self._gap, self._tokens, self._turn = _Mean(), _Mean(), _Mean()
+
+    @property
+    def mean_turn(self) -> float:
+        """How many requests of its own conversation the usual request comes after."""
+        return self._turn.value
 
     def describe(self, request: Request) -> Iterator[tuple[Segment, list[float], float]]:
         """Give the request's segments their new past. Yields each one's traits and weight."""
         self._tokens.add(request.blocks * request.block_tokens)
         unit_tokens = min(self._tokens.value / _UNITS_PER_REQUEST, _MAX_UNIT_TOKENS)
         shape = _Shape(request, request.block_tokens / unit_tokens)
-        if request.is_finished and shape.earlier and shape.earlier.visit.wait and shape.visit.wait:
-            self._clock.compare(shape.earlier.visit.wait, shape.visit.wait)
+        if request.is_finished:
+            self._turn.add(shape.visit.turn)
+            if shape.earlier and shape.earlier.visit.wait and shape.visit.wait:
+                self._clock.compare(shape.earlier.visit.wait, shape.visit.wait)
         for segment, before in request.parts:
             if not len(segment.blocks):
                 continue
@@ -78,8 +85,8 @@ class Features:
                 *self._timing(rhythm, request.ticks, is_typical=forks < _POPULAR_FORKS),
                 *shape.labels,
             ]
-            # A prefix that everyone uses is never at risk, so there is little to learn from it.
-            yield segment, traits, 1 / (1 + forks / 16)
+            # Long segments hold most hits. A prefix that everyone uses is never at risk.
+            yield segment, traits, sqrt(1 + size) / (1 + forks / 16)
 
     def _timing(self, rhythm: Rhythm, ticks: float, *, is_typical: bool) -> list[float]:
         """Six numbers, then `GAPS`."""
@@ -169,11 +176,12 @@ class _Shape:
             1.1 * (fresh - 2),
             0.8 * (length - 4),
             0.35 * (log2(1 + known * unit) - 2),
-            0.7 * (blocks == known),
+            2.5 * (blocks == known),
             1.5 * bool(self.earlier),
         ]
         self.bands = _bands(length, _LENGTH_BANDS, 0.9)
-        self.bands += _bands(fresh, _FRESH_BANDS, 0.0 if self.earlier else 0.6)
+        # What a later turn adds tells what it is: a tool's result, say, or a person's reply.
+        self.bands += _bands(fresh, _FRESH_BANDS, 2.5 if self.earlier else 0.6)
         half = LABEL_VALUES // 2
         self.labels = origin % half, half + request.scope % half
 

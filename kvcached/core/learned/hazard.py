@@ -19,10 +19,10 @@ _HIDDEN = 24
 # Steps shrink as the model settles, but only so far, or it could not follow a change.
 _FIRST_STEP, _LEAST_STEP, _SETTLING_STEPS = 0.01, 0.0025, 250
 # How many spells it takes to outweigh the belief that a weight should stay as it began.
-_PRIOR_SPELLS = 15
+_PRIOR_SPELLS = 10
 _SCALE_MEMORY_STEPS = 100
 # Single steps are noisy, so predictions use the weights averaged over this many.
-_AVERAGED_STEPS = 60
+_AVERAGED_STEPS = 100
 _MAX_LOG_HAZARD = 2.0
 _DIRECT_SCALE, _LABEL_SCALE = 0.6, 0.15
 
@@ -90,18 +90,20 @@ class HazardModel:
         self._gradient, self._squares = np.zeros((2, _ENDS[-1]), np.float32)
         self._views = [_named(flat) for flat in (self._latest, self._averaged, self._gradient)]
         self._steps = 0
+        # One conversation's turns share their traits, so together they say little about those.
+        # They say more about rhythms, and each counts in full for the common curve.
+        self._redundancy = np.ones(_ENDS[-1], np.float32)
+        _named(self._redundancy).rhythm[:], _named(self._redundancy).common[:] = 0.5, 0
 
     def log_hazards(self, traits: Floats) -> Floats:
         return _forward(self._views[1], traits)[0]
 
-    def train(self, batch: Batch, spells: int) -> None:
+    def train(self, batch: Batch, spells: int, mean_turn: float) -> None:
         """Take one step on a batch that was drawn from that many spells."""
-        if not (total := batch.weights.sum()):
-            return
         weights, _, gradient = self._views
         log_hazards, hidden, cells = _forward(weights, batch.traits)
         errors = batch.waited * np.exp(np.minimum(log_hazards, _MAX_LOG_HAZARD)) - batch.reused
-        errors *= (batch.weights / total).astype(np.float32)[:, None]
+        errors /= len(errors)
         by_shape = errors @ _OWN_SHAPES.T
         by_unit = (by_shape @ weights.second.T) * (hidden > 0)
         gradient.first[:] = batch.traits[:, NUMBERS].T @ np.hstack(
@@ -115,9 +117,9 @@ class HazardModel:
         labels = batch.traits[:, LABELS].astype(np.intp)
         by_label = (_LABEL_SCALE * by_shape[:, 0]).repeat(labels.shape[1])
         gradient.labels[:] = np.bincount(labels.ravel(), by_label, LABEL_VALUES)
-        self._step(_PRIOR_SPELLS / (spells + 10))
+        self._step(_PRIOR_SPELLS / (spells + 10) * (1 + mean_turn) ** self._redundancy)
 
-    def _step(self, pull: float) -> None:
+    def _step(self, pull: Floats) -> None:
         self._steps += 1
         latest, gradient, squares = self._latest, self._gradient, self._squares
         gradient += pull * (latest - self._initial)
@@ -125,7 +127,7 @@ class HazardModel:
         squares += (gradient * gradient + 1e-12 - squares) / min(self._steps, _SCALE_MEMORY_STEPS)
         step = max(_FIRST_STEP / (1 + self._steps / _SETTLING_STEPS) ** 0.5, _LEAST_STEP)
         latest -= step * gradient / np.sqrt(squares)
-        self._averaged += (latest - self._averaged) / min(1 + self._steps / 8, _AVERAGED_STEPS)
+        self._averaged += (latest - self._averaged) / min(1 + self._steps / 6, _AVERAGED_STEPS)
 
 
 def _forward(weights: _Weights, traits: Floats) -> tuple[Floats, Floats, Ints]:

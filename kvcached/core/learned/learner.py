@@ -73,14 +73,14 @@ class Learner:
             if not segment.is_protected:
                 self.rate_soon(segment)
 
-    def step(self) -> None:
+    def step(self, mean_turn: float) -> None:
         """Train a little, if that is due."""
         requests = self._clock.requests
         if requests < self._step_due_at or not self._spells.count:
             return
         period = min(1 + isqrt(requests // 256), _MAX_REQUESTS_PER_STEP)
         self._step_due_at = max(self._step_due_at, requests - _MAX_STEPS_OWED * period) + period
-        self._model.train(self._spells.draw(MAX_BATCH), self._spells.count)
+        self._model.train(self._spells.draw(MAX_BATCH), self._spells.count, mean_turn)
         for _ in range(min(len(self._rated), _REVIEWED_PER_STEP)):
             row, segment = self._rated.popitem(last=False)
             if self._is_held(segment):

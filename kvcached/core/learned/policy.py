@@ -67,7 +67,7 @@ class LearnedPolicy(Policy):
                 request = self._guessable.popitem()[1]
                 if self._unfinished.guess_length(request):
                     self._rate_soon(request)
-            self._learner.step()
+            self._learner.step(self._features.mean_turn)
             self._learner.rate()
         return self._strays.choose(tier, now) or self._tiers[tier].least(self._clock.requests)
 
@@ -91,7 +91,7 @@ class LearnedPolicy(Policy):
 
     def tick(self, now: float) -> None:
         for _ in range(_STEPS_PER_TICK):
-            self._learner.step()
+            self._learner.step(self._features.mean_turn)
         for _ in range(_RATINGS_PER_TICK):
             self._learner.rate()
 

@@ -10,7 +10,9 @@ from kvcached.core.learned.clock import Clock
 
 _BORN, _SINCE, _UNTIL, _SHARE, _WEIGHT = range(5)
 # Draws lean toward recent spells by this power, so that a change of workload is soon learned.
-_RECENCY = 1.3
+_RECENCY = 2
+# A batch is picked by weight from this many times as many spells.
+_CHOICE = 4
 # A reuse after no time at all would call for an infinite rate.
 _LEAST_WAIT_BINS = 0.3
 
@@ -21,7 +23,6 @@ class Batch(NamedTuple):
     """For each spell and age bin, how much of the bin it was seen to wait through."""
     reused: Floats
     """And the share of its blocks that came back in that bin."""
-    weights: Floats
 
 
 class Spells:
@@ -75,16 +76,21 @@ class Spells:
         self._is_held[slot] = False
 
     def draw(self, size: int) -> Batch:
-        depths = (np.arange(size) + self._dice.random()) / size
-        back = (self.count * depths**_RECENCY).astype(np.intp)
+        back = (self.count * self._spread(_CHOICE * size) ** _RECENCY).astype(np.intp)
         slots = (self._latest - 1 - back) % self.count + 1
-        born, since, until, share, weights = self._facts.take(slots, axis=0).T
+        sums = self._facts[slots, _WEIGHT].cumsum()
+        slots = slots.take(sums.searchsorted(self._spread(size) * sums[-1]), mode="clip")
+        born, since, until, share, _ = self._facts.take(slots, axis=0).T
         first, last = since - born, np.minimum(until, self._clock.ticks) - born
         waited = np.minimum(last[:, None], STARTS + WIDTHS) - np.maximum(first[:, None], STARTS)
         reused = np.zeros((size, BINS), np.float32)
         reused[np.arange(size), positions(last).astype(np.intp)] = share * (last >= first)
         waited = np.maximum(waited / WIDTHS, _LEAST_WAIT_BINS * reused, dtype=np.float32)
-        return Batch(self.traits.take(slots, axis=0), waited, reused, weights)
+        return Batch(self.traits.take(slots, axis=0), waited, reused)
+
+    def _spread(self, count: int) -> Floats:
+        """Evenly spaced between 0 and 1, from a random start."""
+        return (np.arange(count) + self._dice.random()) / count
 
     def _pass_held(self, slot: int) -> int:
         """Step over a run of held slots.
