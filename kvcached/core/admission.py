@@ -17,7 +17,7 @@ from kvcached.core.series import Series
 from kvcached.core.store import Store
 from kvcached.errors import InvalidRequest
 from kvcached.wire.legacy import LEGACY_SCOPE
-from kvcached.wire.local import HELD as HELD
+from kvcached.wire.local import HELD
 from kvcached.wire.table import STORED
 
 MAX_RANGES_PER_DIGEST = 1024
@@ -64,7 +64,7 @@ class Admission:
         held = self._find_held(put, store.catalog.known_positions(put.digests), now)
         if store.marks.refuses(put.scope.model, put.first_put_ns):
             return []
-        put.series.has_pieces = earlier is not None
+        put.series.add_piece()
         store.recency.touch(filter(None, held), put.series.use_time(now))
         wanted = [size for block, size in zip(held, put.sizes, strict=True) if not block]
         if sum(wanted) + len(wanted) * PAGE_BYTES > max_bytes:

@@ -16,11 +16,14 @@ class Series:
         self._tip: bytes | None = None
         self._root = 0
         self._used_at = -math.inf
-        self.has_pieces = False
+        self._pieces = 0
+
+    def add_piece(self) -> None:
+        self._pieces += 1
 
     def use_time(self, now: float) -> float:
         """One time for several pieces: with a later one, each would warm all before it again."""
-        if not self.has_pieces or now - self._used_at > _MAX_AGE_SECONDS:
+        if self._pieces < 2 or now - self._used_at > _MAX_AGE_SECONDS:
             self._used_at = now
         return self._used_at
 

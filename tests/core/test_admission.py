@@ -7,9 +7,10 @@ import pytest
 from kvcached import InvalidRequest, Scope
 from kvcached.abc import Use
 from kvcached.block import PAGE_BYTES
-from kvcached.core.admission import HELD, Admission, Put
+from kvcached.core.admission import Admission, Put
 from kvcached.core.lru import LruPolicy
 from kvcached.core.store import Limits, Store
+from kvcached.wire.local import HELD
 from kvcached.wire.table import IN_RAM
 
 SCOPE = Scope(model="m", dtype="d", block_size=1)

@@ -8,7 +8,7 @@ import trio
 from kvcached import Scope
 from kvcached.abc import Address, IndexSettings, Use, checksum
 from kvcached.backends.memory_index import MemoryIndex
-from kvcached.core.admission import HELD, Put
+from kvcached.core.admission import Put
 from kvcached.core.lru import LruPolicy
 from kvcached.core.store import Limits, Store
 from kvcached.services.disk.marks_file import MarksFile
@@ -16,6 +16,7 @@ from kvcached.services.disk.retention_log import RetentionLog
 from kvcached.services.layers import running
 from kvcached.services.tiers import TierManager
 from kvcached.testing import FaultyDisk
+from kvcached.wire.local import HELD
 
 BLOCK_BYTES = 4096
 RAM_BLOCKS = 256

@@ -12,12 +12,13 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
 from kvcached.abc import Policy, PolicySettings, Use, checksum
 from kvcached.block import PAGE_BYTES, padded
-from kvcached.core.admission import HELD, Put
+from kvcached.core.admission import Put
 from kvcached.errors import FlushError
 from kvcached.testing._machine.blocks import BY_ADDRESS, CHAIN_BLOCKS, CHAINS, LAYERS, MODELS, Block
 from kvcached.testing._machine.ledger import TIER_BITS, Hold, Ledger
 from kvcached.testing._machine.node import Config, Node, Plugins
 from kvcached.testing._machine.watched_policy import WatchedPolicy
+from kvcached.wire.local import HELD
 from kvcached.wire.table import IN_RAM, IN_SSD
 
 _TTL_SECONDS = 100
