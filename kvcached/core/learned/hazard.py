@@ -72,7 +72,11 @@ _SHAPES = [
     (len(_RHYTHM_SHAPES),),
     (LABEL_VALUES,),
 ]
-_ENDS = np.cumsum([np.prod(shape) for shape in _SHAPES])
+_SIZES = np.array([np.prod(shape) for shape in _SHAPES])
+_ENDS = _SIZES.cumsum()
+# One conversation's turns share their traits, so together they say little about those. They say
+# more about rhythms, and each counts in full for the common curve.
+_REDUNDANCY = np.array([1, 1, 0, 0.5, 1], np.float32)
 
 
 def _named(flat: Floats) -> _Weights:
@@ -90,10 +94,6 @@ class HazardModel:
         self._gradient, self._squares = np.zeros((2, _ENDS[-1]), np.float32)
         self._views = [_named(flat) for flat in (self._latest, self._averaged, self._gradient)]
         self._steps = 0
-        # One conversation's turns share their traits, so together they say little about those.
-        # They say more about rhythms, and each counts in full for the common curve.
-        self._redundancy = np.ones(_ENDS[-1], np.float32)
-        _named(self._redundancy).rhythm[:], _named(self._redundancy).common[:] = 0.5, 0
 
     def log_hazards(self, traits: Floats) -> Floats:
         return _forward(self._views[1], traits)[0]
@@ -117,7 +117,8 @@ class HazardModel:
         labels = batch.traits[:, LABELS].astype(np.intp)
         by_label = (_LABEL_SCALE * by_shape[:, 0]).repeat(labels.shape[1])
         gradient.labels[:] = np.bincount(labels.ravel(), by_label, LABEL_VALUES)
-        self._step(_PRIOR_SPELLS / (spells + 10) * (1 + mean_turn) ** self._redundancy)
+        pulls = _PRIOR_SPELLS / (spells + 10) * (1 + mean_turn) ** _REDUNDANCY
+        self._step(pulls.repeat(_SIZES))
 
     def _step(self, pull: Floats) -> None:
         self._steps += 1

@@ -42,7 +42,7 @@ class LearnedPolicy(Policy):
         self._features = Features(clock)
         self._row_of = self._history.row_of
         self._guessable: dict[int, Request] = {}
-        """Unfinished requests that have read their hits, to be rated if a choice comes first."""
+        """Requests that have put only some of their blocks, to be rated if a choice comes first."""
         self._upkept_at: float | None = None
         # It is called for every block, so it takes no detour.
         self.forget = self._history.drop  # type: ignore[method-assign]
@@ -113,7 +113,7 @@ class LearnedPolicy(Policy):
             return
         if self._unfinished.update(request):
             self._finish(request)
-        elif request.parts[-1][0].is_protected and not request.awaits_get:
+        elif request.puts and request.parts[-1][0].is_protected:
             self._guessable[request.number], self._upkept_at = request, None
         for overdue in self._unfinished.overdue():
             self._finish(overdue)

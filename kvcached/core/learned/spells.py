@@ -8,7 +8,7 @@ from kvcached.core.flat import integers
 from kvcached.core.learned.ages import BINS, STARTS, WIDTHS, Floats, positions
 from kvcached.core.learned.clock import Clock
 
-_BORN, _SINCE, _UNTIL, _SHARE, _WEIGHT = range(5)
+_BORN, _SINCE, _UNTIL, _SHARE = range(4)
 # Draws lean toward recent spells by this power, so that a change of workload is soon learned.
 _RECENCY = 2
 # A batch is picked by weight from this many times as many spells.
@@ -37,7 +37,8 @@ class Spells:
         self.traits = np.zeros((slots, traits), np.float32)
         self.count = 0
         """How many slots have been written."""
-        self._facts = np.zeros((slots, 5))
+        self._facts = np.zeros((slots, 4))
+        self._weights = np.zeros(slots)
         self._is_held = integers("B", slots)
         self._held_flags = np.frombuffer(self._is_held, np.bool_)
         self._clock = clock
@@ -55,15 +56,14 @@ class Spells:
 
     def begin(self, slot: int, traits: list[float], weight: float, born: float) -> None:
         self.traits[slot] = traits
-        self._facts[slot] = born, born, np.inf, 0, weight
+        self._facts[slot], self._weights[slot] = (born, born, np.inf, 0), weight
 
     def resume(self, ended: int) -> int:
         """Trade a spell that has ended for one like it that waits from now on, at the same age."""
         slot = self.take()
         self.release(ended)
-        self.traits[slot] = self.traits[ended]
-        born, _, _, _, weight = self._facts[ended].tolist()
-        self._facts[slot] = born, self._clock.ticks, np.inf, 0, weight
+        self.traits[slot], self._weights[slot] = self.traits[ended], self._weights[ended]
+        self._facts[slot] = self._facts.item(ended, _BORN), self._clock.ticks, np.inf, 0
         return slot
 
     def end(self, slot: int, share: float) -> None:
@@ -78,9 +78,9 @@ class Spells:
     def draw(self, size: int) -> Batch:
         back = (self.count * self._spread(_CHOICE * size) ** _RECENCY).astype(np.intp)
         slots = (self._latest - 1 - back) % self.count + 1
-        sums = self._facts[slots, _WEIGHT].cumsum()
+        sums = self._weights.take(slots).cumsum()
         slots = slots.take(sums.searchsorted(self._spread(size) * sums[-1]), mode="clip")
-        born, since, until, share, _ = self._facts.take(slots, axis=0).T
+        born, since, until, share = self._facts.take(slots, axis=0).T
         first, last = since - born, np.minimum(until, self._clock.ticks) - born
         waited = np.minimum(last[:, None], STARTS + WIDTHS) - np.maximum(first[:, None], STARTS)
         reused = np.zeros((size, BINS), np.float32)
