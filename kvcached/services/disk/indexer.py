@@ -26,6 +26,10 @@ _BATCH = 128
 _SCAN_BATCH = 1024
 # Changes within this time share their writes.
 _GATHER_SECONDS = 0.05
+# An index syncs now and then, and some disks stop for that until every block in their cache is
+# safe. So records wait for a burst of writes to end, which costs a crash only their headers' reads.
+_BURST_BYTES_A_SECOND = 100e6
+_BURST_CHECK_SECONDS, _MAX_BURST_CHECKS = 1.0, 30
 # Past this, records outlive their files. That is harmless, and the next start-up removes them.
 _MAX_REMOVALS = 1 << 18
 
@@ -50,7 +54,7 @@ class Indexer:
         self._requests: list[_SyncRequest] = []
         self._changed, self._requested = Pulse(), Pulse()
         self._trouble = ""
-        self._rebuilds = 0
+        self._rebuilds = self._written_bytes = 0
         self._is_overlooking = False
         self.progress_at = -math.inf
         self.on_rebuilt: Callable[[], None] = lambda: None
@@ -63,11 +67,10 @@ class Indexer:
         while True:
             while not (self._outdated.first or self._removed or self._requests or self._trouble):
                 await self._changed.wait()
-            if not self._requests:
-                pause = (
-                    back_off.next_pause(trio.current_time()) if self._trouble else _GATHER_SECONDS
-                )
-                await self._requested.within(pause)
+            if self._trouble and not self._requests:
+                await self._requested.within(back_off.next_pause(trio.current_time()))
+            else:
+                await self._gather()
             requests, self._requests = self._requests, []
             was_sound = not self._trouble
             error = await self._update(sync=bool(requests))
@@ -115,9 +118,20 @@ class Indexer:
 
     def _notice_change(self, block: int, before: int, after: int) -> None:
         if after & IN_SSD:
+            self._written_bytes += self._store.catalog.sizes[block]
             self.rewrite(block)
         elif block in self._outdated or not self._is_overlooking:
             self.remove(self._store.catalog.address(block).pack())
+
+    async def _gather(self) -> None:
+        """Wait for more changes, unless a sync is wanted."""
+        for seconds in (_GATHER_SECONDS, *[_BURST_CHECK_SECONDS] * _MAX_BURST_CHECKS):
+            if self._requests:
+                return
+            before = self._written_bytes
+            await self._requested.within(seconds)
+            if self._written_bytes - before < seconds * _BURST_BYTES_A_SECOND:
+                return
 
     async def _update(self, *, sync: bool) -> OSError | None:
         try:
