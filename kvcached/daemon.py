@@ -26,7 +26,7 @@ from kvcached.services.local.landing import Landing
 from kvcached.services.local.server import LocalServer
 from kvcached.services.node import open_node
 from kvcached.services.peers.service import PeerService, open_transport
-from kvcached.services.recorder import Recorder
+from kvcached.services.recording.recorder import Recorder
 from kvcached.services.reload import Appliers, reload_on_signal
 from kvcached.services.status import Status
 from kvcached.services.systemd import feed_watchdog, notify_ready

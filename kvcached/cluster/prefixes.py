@@ -79,11 +79,7 @@ def _digests_as_needed(scope: Scope, token_ids: Sequence[int]) -> Iterator[list[
 
 
 def _local_tier(catalog: Catalog, layer: int, digest: bytes) -> Tier | None:
-    tiers = 0
-    for entry in catalog.entries_of(digest):
-        if catalog.covers(entry, layer):
-            tiers |= catalog.tiers[entry]
-    return nearest_tier(tiers)
+    return nearest_tier(catalog.tiers_at(digest, layer))
 
 
 def _listed_tier(listing: Listing, layer: int, digest: bytes) -> Tier | None:

@@ -117,6 +117,14 @@ class Catalog:
     def covers(self, entry: int, layer: int) -> bool:
         return 0 <= layer - self.first_layers[entry] < self.layer_counts[entry]
 
+    def tiers_at(self, digest: bytes, layer: int) -> int:
+        """Every tier that holds this address, a GPU included."""
+        tiers = 0
+        for entry in self.entries_of(digest):
+            if self.covers(entry, layer):
+                tiers |= self.tiers[entry]
+        return tiers
+
     def entry_at(self, digest: bytes, layer: int) -> int:
         """The entry whose first layer has this address. An empty one is made if need be."""
         entries, bucket = self._entries, xxh3_64_intdigest(digest) & self._mask

@@ -112,12 +112,14 @@ class TierManager:
         """The first-put time for a put that starts now."""
         return self.store.marks.stamp(self._wall_ns())
 
-    async def flush(self, stall_seconds: float) -> None:
-        """Save and sync what RAM holds now, or raise `FlushError`."""
+    async def flush(self, stall_seconds: float, model: str | None = None) -> int:
+        """Save and sync the blocks that RAM holds now, and count them; or raise `FlushError`."""
         if self.flusher:
-            await self.flusher.flush(stall_seconds)
-        elif blocks := self.store.ram_blocks:
+            return await self.flusher.flush(stall_seconds, model)
+        held = self.store.catalog.scopes.blocks_by_model
+        if blocks := self.store.ram_blocks if model is None else held.get(model, 0):
             raise FlushError(f"{blocks} blocks were not saved: kv.ssd_gib is 0", blocks)
+        return 0
 
     async def clear(self, model: str | None, stall_seconds: float) -> int:
         """Remove a model's blocks, or all, for good. Returns how many there were."""

@@ -123,6 +123,18 @@ def test_a_folder_is_known_by_its_content(tmp_path):
     assert files_fingerprint(tmp_path) != first
 
 
+def test_a_subfolder_counts_only_for_the_shards_that_an_index_names(tmp_path):
+    (tmp_path / "shards").mkdir()
+    (tmp_path / "model.index.json").write_text('{"weight_map": {"w": "shards/1.safetensors"}}')
+    (tmp_path / "broken.index.json").write_text("[]")
+    (tmp_path / "shards/1.safetensors").write_bytes(b"old")
+    first = files_fingerprint(tmp_path)
+    (tmp_path / "shards/other.safetensors").write_bytes(b"unused")
+    assert files_fingerprint(tmp_path) == first
+    (tmp_path / "shards/1.safetensors").write_bytes(b"new")
+    assert files_fingerprint(tmp_path) != first
+
+
 def test_the_prefill_rate_ignores_short_runs_and_can_be_off():
     on, off = PrefillRate(), PrefillRate(enabled=False)
     for rate in (on, off):

@@ -10,12 +10,12 @@ from hypothesis.stateful import run_state_machine_as_test
 
 from kvcached.abc import RamStorage
 from kvcached.backends.ssd import BlockFiles
-from kvcached.backends.ssd.engine import address_of
 from kvcached.core.lru import LruPolicy
 from kvcached.core.marks import ClearMarks
 from kvcached.core.recency import Recency
 from kvcached.core.room import Room
 from kvcached.core.store import Store
+from kvcached.libc import address_of
 from kvcached.plugins import POLICY, load_plugin
 from kvcached.services.disk.saver import Saver
 from kvcached.services.evictor import Evictor

@@ -1,6 +1,5 @@
 """What the two I/O engines have in common."""
 
-import ctypes
 import errno
 import os
 from collections.abc import Sequence
@@ -58,7 +57,3 @@ class Engine(Protocol):
         """For each name, 0 or an errno."""
 
     def close(self) -> None: ...
-
-
-def address_of(view: memoryview) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(view))

@@ -10,7 +10,7 @@ import trio
 
 from kvcached.abc import Address, Lease, SsdStorage, StartupError, StorageSettings, StoredBlock
 from kvcached.backends.ssd import ring_lock
-from kvcached.backends.ssd.engine import NO_ROOM, Engine, Transfer, address_of
+from kvcached.backends.ssd.engine import NO_ROOM, Engine, Transfer
 from kvcached.backends.ssd.folder import Folder, name_of
 from kvcached.backends.ssd.held import HeldFolder
 from kvcached.backends.ssd.prober import Prober
@@ -18,6 +18,7 @@ from kvcached.backends.ssd.threads import ThreadEngine
 from kvcached.backends.ssd.uring import UringEngine
 from kvcached.block import PAGE_BYTES
 from kvcached.errors import ConfigError
+from kvcached.libc import address_of
 from kvcached.wire import kvb
 
 logger = logging.getLogger(__name__)

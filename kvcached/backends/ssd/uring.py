@@ -14,9 +14,9 @@ from kvcached.backends.ssd.engine import (
     MAX_UNLINKS,
     MAX_WRITES,
     Transfer,
-    address_of,
 )
 from kvcached.backends.ssd.lanes import Call, Lane
+from kvcached.libc import address_of
 from kvcached.wire.kvb import HEADER_BYTES, pack_header
 
 _SLOTS = MAX_READS + MAX_WRITES + MAX_UNLINKS

@@ -1,6 +1,7 @@
 """Fingerprints of the things that decide what a model's KV bytes are."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,25 +33,30 @@ def config_fingerprint(config: Any) -> str:
 def files_fingerprint(path: Path) -> str | None:
     """Names a model or an adapter on disk by its whole content. None if there is nothing."""
     hashes = {}
-    for file in _model_files(path):
+    for name, file in _model_files(path).items():
         hasher = blake3(max_threads=blake3.AUTO)
         with file.open("rb") as stream:
             while chunk := stream.read(16 << 20):
                 hasher.update(chunk)
-        hashes[file.name] = hasher.hexdigest()
+        hashes[name] = hasher.hexdigest()
     return fingerprint(hashes) if hashes else None
 
 
 def files_stamp(path: Path) -> list[tuple[str, int, int, int]]:
     """Cheap, and changes whenever `files_fingerprint` may have."""
-    found = ((file.name, file.stat()) for file in _model_files(path))
+    found = ((name, file.stat()) for name, file in _model_files(path).items())
     return [(name, stat.st_ino, stat.st_size, stat.st_ctime_ns) for name, stat in found]
 
 
-def _model_files(path: Path) -> list[Path]:
+def _model_files(path: Path) -> dict[str, Path]:
     if not path.is_dir():
-        return [path] if path.is_file() else []
-    return sorted(f for f in path.iterdir() if f.suffix in _MODEL_SUFFIXES and f.is_file())
+        return {path.name: path} if path.is_file() else {}
+    names = {file.name for file in path.iterdir() if file.suffix in _MODEL_SUFFIXES}
+    # Subfolders often hold other checkpoints, so only the shards that an index names count there.
+    for index in path.glob("*.index.json"):
+        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+            names.update(map(str, json.loads(index.read_bytes())["weight_map"].values()))
+    return {name: path / name for name in sorted(names) if (path / name).is_file()}
 
 
 def _plain(value: object) -> object:

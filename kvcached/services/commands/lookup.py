@@ -62,10 +62,7 @@ class Lookup:
 
     def _source(self, address: Address) -> Tier | None:
         """Where a read would take it from, or else the GPU if that is the only place."""
-        catalog, tiers = self.store.catalog, 0
-        for entry in catalog.entries_of(address.digest):
-            if catalog.covers(entry, address.layer):
-                tiers |= catalog.tiers[entry]
+        tiers = self.store.catalog.tiers_at(*address)
         if not tiers & STORED and self.cluster.reads.holds(address):
             return Tier.REMOTE
         return nearest_tier(tiers & STORED or tiers & IN_GPU)

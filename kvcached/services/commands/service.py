@@ -3,19 +3,15 @@
 import trio
 
 from kvcached.config import Config
-from kvcached.errors import FlushError, FormatError
+from kvcached.errors import FormatError
 from kvcached.services.commands.bench import BenchBlocks
 from kvcached.services.commands.clearing import ClusterClear
 from kvcached.services.commands.lookup import Lookup
-from kvcached.services.disk.flush import Snapshot
 from kvcached.services.local.ingest import Ingest
 from kvcached.services.local.session import Session
 from kvcached.services.peers.service import PeerService
 from kvcached.services.tiers import TierManager
 from kvcached.wire import commands, local
-from kvcached.wire.table import IN_RAM
-
-_SCAN_BATCH = 2048
 
 
 class Commands:
@@ -49,17 +45,7 @@ class Commands:
         return local.StatsReply({"peers": self._cluster.rows()})
 
     async def _flush_model(self, session: Session, request: local.FlushModel) -> local.Done:
-        catalog, snapshot = self._tiers.store.catalog, Snapshot(self._tiers.store)
-        for block in range(1, catalog.end):
-            if catalog.tiers[block] & IN_RAM and catalog.scope(block).model == request.model:
-                snapshot.add(block)
-            if not block % _SCAN_BATCH:
-                await trio.lowlevel.checkpoint()
-        if self._tiers.flusher:
-            await self._tiers.flusher.save(snapshot, request.seconds)
-        elif count := len(snapshot):
-            raise FlushError(f"{count} blocks were not saved: kv.ssd_gib is 0", count)
-        return local.Done(len(snapshot))
+        return local.Done(await self._tiers.flush(request.seconds, request.model))
 
     async def _answer(self, raw: bytes) -> bytes:
         request = commands.unpack(raw, commands.Message)

@@ -61,11 +61,17 @@ class Flusher:
         self._saver = saver
         self._indexer = indexer
 
-    async def flush(self, stall_seconds: float) -> None:
+    async def flush(self, stall_seconds: float, model: str | None) -> int:
         self.require_service(self._store.ram_blocks)
-        snapshot = Snapshot(self._store)
-        await sweep(self._store.catalog, IN_RAM, snapshot.add, _SCAN_BATCH)
+        catalog, snapshot = self._store.catalog, Snapshot(self._store)
+
+        def add_if_wanted(block: int) -> None:
+            if model is None or catalog.scope(block).model == model:
+                snapshot.add(block)
+
+        await sweep(catalog, IN_RAM, add_if_wanted, _SCAN_BATCH)
         await self.save(snapshot, stall_seconds)
+        return len(snapshot)
 
     def require_service(self, blocks: int) -> None:
         if not self._health.is_readable:
@@ -120,8 +126,7 @@ class Flusher:
             batch: list[int] = []
             batch_bytes, is_exhausted = 0, True
             for count, (block, tiers) in enumerate(blocks, 1):
-                # A caller may have named a block twice.
-                if tiers == IN_RAM and not saver.is_saving(block) and block not in batch:
+                if tiers == IN_RAM and not saver.is_saving(block):
                     batch.append(block)
                     batch_bytes += sizes[block]
                 is_full = len(batch) == BATCH_BLOCKS or batch_bytes > saver.batch_bytes

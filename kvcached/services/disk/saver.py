@@ -100,8 +100,9 @@ class Saver:
         With `then_evict` the caller has taken them out of `ram_victims`. They stay readable, and
         leave RAM once written unless they were used meanwhile.
         """
-        store = self._store
-        batch = [_Save(block, store.lease(block), store.catalog.touches[block]) for block in blocks]
+        store, touches = self._store, self._store.catalog.touches
+        # A client may have named a block twice.
+        batch = [_Save(b, store.lease(b), touches[b]) for b in dict.fromkeys(blocks)]
         for save in batch:
             slot, size = save.lease.offset // PAGE_BYTES, len(save.lease.pages)
             self._slots.add(slot)

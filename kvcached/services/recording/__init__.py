@@ -1,0 +1,1 @@
+"""Recording the daemon's own traffic as a trace, for `kvcached simulate`."""
