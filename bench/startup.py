@@ -55,6 +55,7 @@ def write_files(folder: Path, count: int) -> None:
 
 
 def drop_from_page_cache(folder: Path) -> None:
+    """Opening each file also brings its inode back, if the kernel had let go of it."""
     for path in Folder(folder).block_paths():
         fd = os.open(path, os.O_RDONLY)
         os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
@@ -99,8 +100,8 @@ def rows(folder: Path, counts: list[int], rounds: int) -> Iterator[Row]:
             starts: dict[str, list[Start]] = {"index lost": [], "index kept": []}
             for _ in range(rounds):
                 shutil.rmtree(daemon.index_dir)
-                drop_from_page_cache(daemon.ssd_dir)
                 for each in starts.values():
+                    drop_from_page_cache(daemon.ssd_dir)
                     each.append(timed_start(daemon, count))
             for case, each in starts.items():
                 seconds, cpu_seconds = _middle(each)

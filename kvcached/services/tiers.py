@@ -26,6 +26,7 @@ from kvcached.services.disk.saver import Saver
 from kvcached.services.disk.shelf import Shelf
 from kvcached.services.evictor import Evictor
 from kvcached.services.layers import Service, running
+from kvcached.services.process import collector_paused
 from kvcached.services.reader import Reader
 from kvcached.services.shared_call import SharedCall
 from kvcached.stats import Stats
@@ -93,7 +94,7 @@ class TierManager:
         The evictor's loop is not among these tasks: the caller runs or steps it.
         """
         self.marks_file.load_into(self.store.marks)
-        with self.retention.restoring() if self.retention else nullcontext():
+        with collector_paused(), self.retention.restoring() if self.retention else nullcontext():
             sources = self._ssd, self._index
             await restore(self.store, self.admission, *sources, self.indexer, self._wall_ns())
         async with AsyncExitStack() as stack:

@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import gc
 import logging
 import os
 import stat
@@ -11,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from kvcached.errors import FormatError, NewerFormat, StartupError
+from kvcached.services.process import collector_paused
 from kvcached.wire import ledger
 from kvcached.wire.ledger import CELL_BYTES, Cell, SlideCell
 
@@ -152,18 +152,6 @@ class CellFile:
                 else:
                     self._unused.append(self._end)
                 self._end += 1
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """A cell is an object with no cycles, and the collector would walk them all many times."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _check_is_ours(path: Path, status: os.stat_result) -> None:

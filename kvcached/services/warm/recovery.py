@@ -14,7 +14,8 @@ from kvcached.core.admission import Admission
 from kvcached.core.store import Store
 from kvcached.errors import FormatError, InvalidRequest
 from kvcached.services.local.locks import SessionLocks
-from kvcached.services.warm.cells import Found, collector_paused
+from kvcached.services.process import collector_paused
+from kvcached.services.warm.cells import Found
 from kvcached.services.warm.ledger import Ledger
 from kvcached.services.warm.slides import resume_slide
 from kvcached.wire.ledger import BlockCell, LeaseCell, ScopeCell, scope_key
