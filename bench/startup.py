@@ -1,7 +1,7 @@
 """How long a real daemon takes from its launch to its first answer, with many blocks on the SSD.
 
 The files are real, and hold 4 KiB each in chains of 64. As after a restart of the daemon, the
-kernel has their inodes cached, but none of their contents.
+kernel has none of their contents cached, and as many of their inodes as it will keep.
 """
 
 import argparse
