@@ -36,6 +36,7 @@ class Engine:
         self._own = []
         self._calls = {}
         self._thawed_at = self._hurry_until = 0.0
+        self._thawing = threading.Lock()
         self._may_work = threading.Event()
         self._wakeups = SimpleQueue()  # Unlike an event, it is safe in nested signal handlers.
         self._may_work.set()
@@ -43,7 +44,8 @@ class Engine:
 
     def run(self):
         """The main thread handles signals and looks for calls that hang."""
-        signal.signal(signal.SIGCONT, self._thaw)
+        # Left pending, it shows before any thread resumes. A handler could run much later.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCONT])
         signal.signal(signal.SIGUSR1, self._hurry)
         signal.signal(signal.SIGUSR2, self._rest_or_go_on)
         quick = {self._put_shared: 20, self._put_own: 12, self._get: 20, self._get_into: 20}
@@ -61,8 +63,11 @@ class Engine:
             was_resting = is_resting
             self._look_for_hangs()
 
-    def _thaw(self, *_):
-        self._thawed_at = time.monotonic()
+    def _last_thaw(self):
+        with self._thawing:
+            if signal.sigtimedwait([signal.SIGCONT], 0):
+                self._thawed_at = time.monotonic()
+            return self._thawed_at
 
     def _hurry(self, *_):
         self._hurry_until = time.monotonic() + HURRY_SECONDS
@@ -207,6 +212,7 @@ class Engine:
 
     @contextlib.contextmanager
     def _timed(self, name, deadline=None):
+        self._last_thaw()  # So that an earlier freeze does not excuse this call.
         call = name, time.monotonic(), deadline or self._deadline
         self._calls[threading.get_ident()] = call
         try:
@@ -214,14 +220,12 @@ class Engine:
         finally:
             took = time.monotonic() - call[1]
             self._calls.pop(threading.get_ident(), None)
-            if took > call[2] / 10:
-                time.sleep(0.05)  # If this process was frozen, the main thread is about to say so.
-            if self._thawed_at < call[1]:
+            if self._last_thaw() < call[1]:
                 self._note("call", name=name, seconds=round(took, 3), deadline=call[2])
 
     def _look_for_hangs(self):
         for thread, (name, started, deadline) in list(self._calls.items()):
-            if time.monotonic() - max(started, self._thawed_at) > 2 * deadline:
+            if time.monotonic() - max(started, self._last_thaw()) > 2 * deadline:
                 self._calls.pop(thread, None)
                 stack = "".join(traceback.format_stack(sys._current_frames()[thread]))
                 self._note("broken", what=f"hang: {name} is still in\n{stack}")
