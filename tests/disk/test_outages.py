@@ -220,6 +220,17 @@ async def test_retention_outlasts_an_outage_and_a_failed_call_retains_nothing(ri
     assert await retention.release(kept) == 8
 
 
+async def test_a_refused_flush_of_one_model_counts_only_its_blocks(rig, autojump_clock):
+    rig.put("wanted", 3)
+    rig.put("other", 8)
+    rig.disk.error = EIO
+    await rig.await_state(OUT, within=15)
+    for model, blocks in (("wanted", 3), (None, 11)):
+        with pytest.raises(FlushError) as refusal:
+            await rig.tiers.flush(5, model)
+        assert refusal.value.unsaved == blocks
+
+
 async def test_the_index_keeps_the_records_of_blocks_that_are_set_aside(rig, autojump_clock):
     await rig.put_cold("cold")
     await go_out(rig)

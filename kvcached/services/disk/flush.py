@@ -62,7 +62,8 @@ class Flusher:
         self._indexer = indexer
 
     async def flush(self, stall_seconds: float, model: str | None) -> int:
-        self.require_service(self._store.ram_blocks)
+        if model is None:  # One model's blocks have to be counted first.
+            self.require_service(self._store.ram_blocks)
         catalog, snapshot = self._store.catalog, Snapshot(self._store)
 
         def add_if_wanted(block: int) -> None:
