@@ -3,7 +3,7 @@
 No bytes move, and the evictor is taken to keep up: it runs to its end after every request.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from itertools import takewhile
 
@@ -98,9 +98,8 @@ class _Node:
         if now >= self._next_tick:
             self._next_tick = now + _TICK_SECONDS
             store.policy.tick(now)
-        found = [self._entries.get(number, 0) for number in request.blocks]
-        run = list(takewhile(bool, found))
-        store.record_use(Use.MATCH, run, len(found) - len(run), now)
+        run = self._leading_run(request)
+        store.record_use(Use.MATCH, run, len(request.blocks) - len(run), now)
         promoted = [block for block in run if not tiers[block] & IN_RAM]
         self.ram_hits += len(run) - len(promoted)
         self.ssd_hits += len(promoted)
@@ -109,23 +108,24 @@ class _Node:
             store.ram_victims.add(block, now)
         if promoted:
             # The daemon makes room while it reads, before it hears that the read has ended.
-            self._shed_ram(now)
-            self._trim_ssd(now)
-            found = [self._entries.get(number, 0) for number in request.blocks]
-            run = list(takewhile(bool, found))
+            self._evict(now)
+            run = self._leading_run(request)
         if run:
             store.record_use(Use.GET, run, 0, now)
-        self._put(request, found, now)
-        self._shed_ram(now)
-        self._trim_ssd(now)
+        self._put(request, now)
+        self._evict(now)
 
-    def _put(self, request: Request, found: Sequence[int], now: float) -> None:
+    def _leading_run(self, request: Request) -> list[int]:
+        held = takewhile(self._entries.__contains__, request.blocks)
+        return [self._entries[number] for number in held]
+
+    def _put(self, request: Request, now: float) -> None:
         store = self._store
         size, scope = self._cache.block_bytes(request), self._scope(request)
         run: list[int] = []
         new, parent = [], 0
-        for number, block in zip(request.blocks, found, strict=True):
-            if not block:
+        for number in request.blocks:
+            if not (block := self._entries.get(number, 0)):
                 address = Address(number.to_bytes(DIGEST_BYTES, "little"))
                 block = store.describe(address, 1, size, 0, parent, scope, 0, now)
                 self._entries[number], self._numbers[block] = block, number
@@ -148,6 +148,10 @@ class _Node:
         self._store.add_to_ram(block, slot)
         self._store.arena.unpin(slot)
         self._ram_bytes += padded(self._store.catalog.sizes[block])
+
+    def _evict(self, now: float) -> None:
+        self._shed_ram(now)
+        self._trim_ssd(now)
 
     def _shed_ram(self, now: float) -> None:
         store, catalog = self._store, self._store.catalog

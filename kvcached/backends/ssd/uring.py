@@ -27,7 +27,7 @@ _STEPS = 4
 _ARGUMENTS = struct.Struct("<4Q64s")
 _IOVEC_BYTES, _NAME_OFFSET = 16, 32
 # A block this large is written before its header, so that it gets an aligned extent of its own.
-# On a virtual disk that is half as fast again; for smaller blocks the second write only costs.
+# On a virtual disk that is about 50% faster; for smaller blocks the second write only costs.
 _OWN_EXTENT_BYTES = 2 << 20
 _SLOT_BYTES = 2 * HEADER_BYTES
 _RESUBMIT_SECONDS = 0.01

@@ -53,7 +53,7 @@ def _model_files(path: Path) -> dict[str, Path]:
         return {path.name: path} if path.is_file() else {}
     names = {file.name for file in path.iterdir() if file.suffix in _MODEL_SUFFIXES}
     # Subfolders often hold other checkpoints, so only the shards that an index names count there.
-    for index in path.glob("*.index.json"):
+    for index in [path / name for name in names if name.endswith(".index.json")]:
         with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
             names.update(map(str, json.loads(index.read_bytes())["weight_map"].values()))
     return {name: path / name for name in sorted(names) if (path / name).is_file()}
