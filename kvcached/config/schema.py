@@ -57,6 +57,7 @@ class KvConfig:
     )
     ssd_gib: float = attrs.field(default=64, metadata=_key(_disk_gib))
     ssd_ttl_secs: int = attrs.field(default=86400, metadata=_key(whole(0, 2**32 - 1)))
+    max_age_secs: int = attrs.field(default=0, metadata=_key(whole(0, 2**32 - 1)))
     retain_gib: float | None = attrs.field(default=None, metadata=_key(optional(_disk_gib)))
     index_dir: Path = attrs.field(
         default=Path("/var/lib/cognitora/kv/index"), metadata=_key(values.path)
