@@ -1,6 +1,9 @@
 """Loads and saves a run of a chain's blocks, with no copy between the engine and the arena."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any
 
 import torch
 
@@ -78,6 +81,23 @@ def save(
         if count < step:
             break
     return done
+
+
+def start_save(*arguments: Any, **options: Any) -> Future[int]:
+    """`save`, which returns once the pages are read. The future has its result."""
+    saved: Future[int] = Future()
+    saved.set_result(save(*arguments, **options))
+    return saved
+
+
+def self_test(memory: Pages, pages: Sequence[int]) -> None:
+    """Raise `Unsupported` unless `pages` can be copied. They are left as they were."""
+
+
+@contextlib.contextmanager
+def pause_pinning(link: Link) -> Iterator[None]:
+    """No host memory is being registered with CUDA inside this block."""
+    yield
 
 
 def close(link: Link) -> None:
