@@ -1,6 +1,7 @@
 """Fingerprints of the things that decide what a model's KV bytes are."""
 
 import json
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from blake3 import blake3
 _MODEL_SUFFIXES = frozenset(
     (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors", ".npz", ".json", ".py")
 )
+_HUB_SNAPSHOT = re.compile(r".*/models--([^/]+)/snapshots/([0-9a-f]{40})")
 
 
 def fingerprint(value: object) -> str:
@@ -46,6 +48,15 @@ def files_stamp(path: Path) -> list[tuple[str, int, int, int]]:
     """Cheap, and changes whenever `files_fingerprint` may have."""
     found = ((name, file.stat()) for name, file in _model_files(path).items())
     return [(name, stat.st_ino, stat.st_size, stat.st_ctime_ns) for name, stat in found]
+
+
+def hub_snapshot(path: Path) -> tuple[str, str] | None:
+    """The repository and the commit, if `path` is a snapshot in the Hugging Face cache."""
+    if not (found := _HUB_SNAPSHOT.fullmatch(str(path.resolve()))):
+        return None
+    # The cache links every file or none, so a mixture means that someone has saved into it.
+    is_untouched = len({file.is_symlink() for file in _model_files(path).values()}) == 1
+    return (found[1].replace("--", "/"), found[2]) if is_untouched else None
 
 
 def _model_files(path: Path) -> dict[str, Path]:

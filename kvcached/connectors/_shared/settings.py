@@ -15,6 +15,7 @@ class Settings:
     # The link checks these two.
     uds: str | None = None
     timeout: float = DEFAULT_TIMEOUT_SECONDS
+    model: str | None = None
     revision: str | None = None
 
     @classmethod
@@ -29,8 +30,9 @@ class Settings:
         return cls(**{name: given[name] for name in names if name in given})
 
     def __post_init__(self) -> None:
-        if not isinstance(self.revision, str | None) or self.revision == "":
-            raise InvalidRequest(f"revision must be text, not {self.revision!r}")
+        for name, value in (("model", self.model), ("revision", self.revision)):
+            if not isinstance(value, str | None) or value == "":
+                raise InvalidRequest(f"{name} must be text, not {value!r}")
 
 
 @dataclass(frozen=True)
@@ -38,12 +40,17 @@ class SchedulerSettings(Settings):
     """For a connector that sees the engine's steps, and so measures the prefill rate itself."""
 
     skip_slow_loads: bool = True
+    on_unsupported: str = "refuse"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not isinstance(self.skip_slow_loads, bool):
             raise InvalidRequest(
                 f"skip_slow_loads must be true or false, not {self.skip_slow_loads!r}"
+            )
+        if self.on_unsupported not in ("refuse", "run_uncached"):
+            raise InvalidRequest(
+                f'on_unsupported must be "refuse" or "run_uncached", not {self.on_unsupported!r}'
             )
 
 
