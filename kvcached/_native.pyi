@@ -12,10 +12,22 @@ def copy_in(
 def copy_out(
     arena: ReadableBuffer, offsets: Sequence[int], targets: Sequence[WriteableBuffer]
 ) -> None: ...
+def copy_pages(
+    arena: ReadableBuffer,
+    offsets: Sequence[int],
+    pages: Sequence[int],
+    runs: ReadableBuffer,
+    to_pages: bool,
+) -> None:
+    """`runs` holds bare addresses. The caller vouches for them and for the page numbers."""
+
+def checksums(
+    arena: ReadableBuffer, offsets: Sequence[int], sizes: Sequence[int], skip: int
+) -> list[int]: ...
 
 @final
 class SharedTable:
-    """`kvcached.client.table.TableReader`'s two walks. Each returns the position of its `Stop`."""
+    """`kvcached.client.table.TableReader`'s walks. `match` and `read` return a `Stop`'s index."""
 
     def __new__(
         cls,
@@ -36,6 +48,10 @@ class SharedTable:
         out: list[bytes | None] | Sequence[memoryview],
         run: list[int],
     ) -> int: ...
+    def places(self, digests: Sequence[bytes], size: int) -> tuple[list[int], list[int], list[int]]:
+        """The numbers, generations and offsets of the leading blocks of `size` bytes in RAM."""
+    def unchanged(self, numbers: Sequence[int], generations: Sequence[int]) -> int:
+        """How many leading blocks are still what and where `places` found them."""
 
 @final
 class Hits:
@@ -82,6 +98,8 @@ class QuicEndpoint:
     def collect(self) -> tuple[list[int], list[tuple[int, int, str, str, int, bool]], list[str]]:
         """Tokens to wake, new streams (link, stream, ALPN, host, port, early), and log lines."""
     def renew(self, credentials: _Credentials) -> None: ...
+    def admit(self, networks: Sequence[tuple[str, int]]) -> None:
+        """Connections from outside these (address, prefix length) get few places, and briefly."""
     def close(self) -> None:
         """Tell the peers, end the thread and free the port."""
     def connect(self, host: str, port: int) -> int: ...

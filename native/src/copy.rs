@@ -10,7 +10,7 @@ use crate::buffer::Buffer;
 use crate::{crew, gil, streaming};
 
 /// Smaller batches are copied sooner than a contended GIL is handed back.
-const DETACH_BYTES: usize = 256 << 10;
+pub const DETACH_BYTES: usize = 256 << 10;
 
 /// Where a batch goes, which decides from what size on it is written past the cache.
 pub enum Destination {

@@ -7,13 +7,24 @@ use std::{fs, thread};
 
 /// More than this gain little: memory is the limit by then.
 const MAX_THREADS: usize = 4;
+/// A core hashes at a fraction of the rate at which a GPU's bus delivers.
+const MAX_HASHING_THREADS: usize = 8;
 /// Starting a thread takes about a tenth of the time of copying this.
 const BYTES_A_THREAD: usize = 4 << 20;
 const SHARES_A_THREAD: usize = 8;
 
 /// How many threads should copy `bytes`, the caller's included.
 pub fn threads_for(bytes: usize) -> usize {
-    match (bytes / BYTES_A_THREAD).min(MAX_THREADS) {
+    useful_threads(bytes, MAX_THREADS)
+}
+
+/// As `threads_for`, for bytes that are only read.
+pub fn threads_to_hash(bytes: usize) -> usize {
+    useful_threads(bytes, MAX_HASHING_THREADS)
+}
+
+fn useful_threads(bytes: usize, most: usize) -> usize {
+    match (bytes / BYTES_A_THREAD).min(most) {
         0 | 1 => 1,
         useful => useful.min(allowed_cores()).min(1 + idle_cores().unwrap_or(0)),
     }

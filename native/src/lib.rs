@@ -6,6 +6,7 @@ mod crew;
 mod digest;
 mod gil;
 mod hits;
+mod pages;
 #[cfg(target_os = "linux")]
 mod quic;
 #[cfg_attr(not(target_arch = "x86_64"), path = "no_streaming.rs")]
@@ -20,6 +21,8 @@ mod _native {
     use crate::digest::digest_chain;
     #[pymodule_export]
     use crate::hits::Hits;
+    #[pymodule_export]
+    use crate::pages::{checksums, copy_pages};
     #[cfg(target_os = "linux")]
     #[pymodule_export]
     use crate::quic::QuicEndpoint;
