@@ -105,3 +105,7 @@ class Stats(Counters):
     directory_entries: int = 0
     directory_bytes: int = 0
     directory_forgotten: int = 0
+    strangers_refused: int = 0
+    """Calls that were refused because nobody had named their address."""
+    refused_addresses: list[str] = attrs.field(factory=list)
+    """The latest of those addresses that are still not admitted."""

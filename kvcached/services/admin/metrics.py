@@ -78,6 +78,7 @@ _COUNTERS: list[tuple[str, str, _Source]] = [
         "Bytes of blocks moved between nodes.",
         ("direction", {"pushed": "bytes_pushed", "pulled": "bytes_pulled"}),
     ),
+    ("strangers_refused", "Calls from hosts that are not admitted.", "strangers_refused"),
 ]
 
 
