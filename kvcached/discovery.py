@@ -78,6 +78,11 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise ValueError("its values are nested too deeply") from None
 
 
+def is_url(path: str) -> bool:
+    """As a path, `s3://bucket/kv` would be a folder called `s3:` in the working directory."""
+    return bool(re.match(r"[A-Za-z][A-Za-z0-9+.-]*:/", path))
+
+
 def absolute(path: str) -> Path:
     """`path` with `~` expanded, starting from the working directory if it is relative."""
     return Path(os.path.expanduser(path)).absolute()

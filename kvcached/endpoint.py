@@ -3,6 +3,15 @@
 import ipaddress
 from typing import NamedTuple, Self
 
+IpAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
+IpNetwork = ipaddress.IPv4Network | ipaddress.IPv6Network
+
+
+def ip_address_of(host: str) -> IpAddress:
+    """Without its zone, and IPv4 as such even if an IPv6 socket mapped it. Raises `ValueError`."""
+    address = ipaddress.ip_address(host.partition("%")[0])
+    return getattr(address, "ipv4_mapped", None) or address
+
 
 class Endpoint(NamedTuple):
     host: str

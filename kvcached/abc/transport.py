@@ -1,7 +1,7 @@
 """Plugins in the entry-point group `kvcached.transport`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Protocol
@@ -12,12 +12,37 @@ import trio
 from kvcached.abc.storage import Lease
 from kvcached.address import Address
 from kvcached.block import BlockMeta
-from kvcached.endpoint import Endpoint
+from kvcached.endpoint import Endpoint, IpNetwork
 from kvcached.errors import PeerError
 
 
 class NoExchange(PeerError):
     """The peer is alive, but its release moves only blocks and cannot answer `exchange`."""
+
+
+class NotAdmitted(PeerError):
+    """The node that was called does not admit the caller. The text names the remedy."""
+
+    PREFIX = "not admitted: "
+
+
+class Gate(Protocol):
+    """Says which addresses may call. A `host` is an IP address, as a socket reports it."""
+
+    def admits(self, host: str) -> bool:
+        """Whether it is admitted now, for keeping strangers out of members' connection limits."""
+
+    async def check(self, host: str, message: bytes = b"") -> None:
+        """Call before serving each request, once a handshake has proved that `host` is the caller.
+
+        `message` is that of an `exchange`. Raises `NotAdmitted`, whose text is for the caller.
+        """
+
+    def refuse(self, host: str) -> NotAdmitted:
+        """Count and log a stranger that is turned away without a `check`."""
+
+    def watch(self, changed: Callable[[Sequence[IpNetwork]], None]) -> None:
+        """Call `changed` with all that is admitted, now and after every change."""
 
 
 @attrs.frozen
@@ -42,6 +67,8 @@ class TransportSettings:
     """How long a call may go without progress before it fails."""
     options: Mapping[str, object] = attrs.field(factory=dict)
     """The config's `[kv.plugins.NAME]` table."""
+    gate: Gate | None = None
+    """Who may call, if there is no `mtls`. See `Transport.checks_callers`."""
 
 
 class BlockSink(Protocol):
@@ -85,6 +112,14 @@ class Transport(ABC):
     @abstractmethod
     def engine(self) -> str:
         """What carries the bytes, for the log and the stats."""
+
+    @property
+    def checks_callers(self) -> bool:
+        """Whether it serves only those that `TransportSettings.gate` admits.
+
+        If not, the daemon has the kernel filter its TCP listener, or failing that serves no peer.
+        """
+        return False
 
     def counters(self) -> Mapping[str, int]:
         """Running totals for the stats, such as the block bytes that each path carried."""

@@ -1,18 +1,21 @@
-"""The address at which other nodes can reach this one."""
+"""The address at which other nodes can reach this one, and this host's other addresses."""
 
 import fcntl
 import ipaddress
 import socket
 import struct
+from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import trio
 
-from kvcached.endpoint import Endpoint
+from kvcached.endpoint import Endpoint, IpAddress
 
-_SIOCGIFFLAGS, _SIOCGIFADDR = 0x8913, 0x8915
+_SIOCGIFCONF, _SIOCGIFFLAGS, _SIOCGIFADDR = 0x8912, 0x8913, 0x8915
+_IFREQ_BYTES = struct.calcsize("16s2L8x")
+_MAX_OWN_ADDRESSES = 1024
 _IFF_RUNNING = 0x40
 _RESOLVE_SECONDS = 1.0
 
@@ -28,12 +31,28 @@ async def advertised_endpoint(bound: Endpoint, others: Iterable[Endpoint]) -> En
     family = socket.AF_INET if bound.host == "0.0.0.0" else socket.AF_UNSPEC
     with trio.move_on_after(_RESOLVE_SECONDS):
         for other in others:
-            if host := await _source_towards(other, family):
+            if host := await source_towards(other, family):
                 return Endpoint(host, bound.port)
     return Endpoint(next(_interface_addresses(), "127.0.0.1"), bound.port)
 
 
-async def _source_towards(other: Endpoint, family: int) -> str | None:
+def own_addresses() -> frozenset[IpAddress]:
+    """Those of this host's interfaces, but for link-local ones, which others may have too."""
+    found: list[IpAddress] = []
+    with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        table = array("B", bytes(_MAX_OWN_ADDRESSES * _IFREQ_BYTES))
+        request = struct.pack("iP", len(table), table.buffer_info()[0])
+        length, _ = struct.unpack("iP", fcntl.ioctl(probe, _SIOCGIFCONF, request))
+        starts = range(20, length, _IFREQ_BYTES)
+        found += (ipaddress.IPv4Address(bytes(table[at : at + 4])) for at in starts)
+    with suppress(OSError):
+        lines = Path("/proc/net/if_inet6").read_bytes().splitlines()
+        found += (ipaddress.IPv6Address(int(line[:32], 16)) for line in lines)
+    return frozenset(address for address in found if not address.is_link_local)
+
+
+async def source_towards(other: Endpoint, family: int = socket.AF_UNSPEC) -> str | None:
+    """The address from which this host would call `other`, unless that is loopback."""
     with suppress(OSError, UnicodeError):
         found = await trio.socket.getaddrinfo(other.host, other.port, family, socket.SOCK_DGRAM)
         with socket.socket(found[0][0], socket.SOCK_DGRAM) as probe:

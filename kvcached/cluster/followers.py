@@ -1,11 +1,11 @@
 """One task for each member, which keeps its listing current by long polling."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import trio
 
-from kvcached.abc.transport import NoExchange, Transport
+from kvcached.abc.transport import NoExchange, NotAdmitted, Transport
 from kvcached.backoff import BackOff
 from kvcached.cluster.directory import Directory
 from kvcached.cluster.peers import Contact, Peer, Peers
@@ -36,9 +36,10 @@ def pause_seconds(peers: int) -> float:
 
 
 class Followers:
-    """A peer is followed while it is listed, and after that for as long as it answers.
+    """A peer is followed while it is listed, and after that for as long as that process answers.
 
-    So a wiped etcd loses nobody, and neither does a node whose lease ran out in an etcd outage.
+    So a wiped etcd loses nobody, and neither does a node whose lease ran out in an etcd outage,
+    while whoever gets the address of one that has left is a stranger.
     """
 
     def __init__(
@@ -48,7 +49,10 @@ class Followers:
         directory: Directory,
         own: Publisher,
         stall_seconds: float,
+        changed: Callable[[Collection[Endpoint]], None] = lambda members: None,
     ) -> None:
+        """`changed` is told who the members are, whenever that may have changed."""
+        self._changed = changed
         self._transport = transport
         self._peers = peers
         self._directory = directory
@@ -63,6 +67,7 @@ class Followers:
     def set_members(self, members: Sequence[tuple[str, Endpoint]]) -> None:
         self._listed = {endpoint: node_id for node_id, endpoint in members}
         self._list_changed.set()
+        self._announce()
 
     def retry_now(self) -> None:
         """A node has made its first contact, and it may be one that was not answering."""
@@ -83,6 +88,9 @@ class Followers:
                     nursery.start_soon(self._follow, known[endpoint])
                 await self._list_changed.wait()
 
+    def _announce(self) -> None:
+        self._changed({*self._listed, *(peer.endpoint for peer in self._peers.answering())})
+
     async def _follow(self, peer: Peer) -> None:
         retries = BackOff(_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS)
         last_heard = trio.current_time()
@@ -102,7 +110,8 @@ class Followers:
                 # This node's poll of itself is a first contact too, and must not cause the next.
                 newcomer = trio.Event()
             retry_seconds = retries.next_pause(trio.current_time())
-            delay = retry_seconds if peer.contact is Contact.SILENT else _RECHECK_SECONDS
+            may_change = peer.contact in (Contact.SILENT, Contact.REFUSING)
+            delay = retry_seconds if may_change else _RECHECK_SECONDS
             await trio.sleep(_FIRST_RETRY_SECONDS)
             with trio.move_on_after(delay - _FIRST_RETRY_SECONDS):
                 await newcomer.wait()
@@ -125,13 +134,17 @@ class Followers:
             self._set_contact(peer, Contact.LEGACY, "release 0.3.1, so every miss asks it")
             return None
         except (PeerError, FormatError) as error:
-            self._set_contact(peer, Contact.SILENT, str(error))
+            contact = Contact.REFUSING if isinstance(error, NotAdmitted) else Contact.SILENT
+            self._set_contact(peer, contact, str(error))
             return None
         if update.cluster != self._own.cluster:
             self._set_contact(peer, Contact.FOREIGN, repr(update.cluster))
             return None
         async with self._applying:
             has_restarted = update.cursor.epoch != peer.listing.cursor.epoch
+            if has_restarted and peer.endpoint not in self._listed:
+                self._set_contact(peer, Contact.SILENT, "another process has its address")
+                return None
             is_new = has_restarted or peer.contact is not Contact.FOLLOWED
             if is_new and not self._meet(peer, update):
                 return None
@@ -154,7 +167,9 @@ class Followers:
 
     def _set_contact(self, peer: Peer, contact: Contact, detail: str) -> None:
         if contact is not peer.contact:
-            trouble = contact in (Contact.SILENT, Contact.FOREIGN)
+            trouble = contact in (Contact.SILENT, Contact.REFUSING, Contact.FOREIGN)
             level = logging.WARNING if trouble else logging.INFO
             log.log(level, "peer %s: %s (%s)", peer.node_id, contact.value, detail)
-            peer.contact = contact
+            peer.contact, peer.problem = contact, detail if trouble else ""
+            if peer.endpoint not in self._listed:
+                self._announce()

@@ -21,6 +21,7 @@ class Contact(enum.Enum):
     FOLLOWED = "followed"
     LEGACY = "has no directory"
     SILENT = "not answering"
+    REFUSING = "does not admit this node"
     FOREIGN = "in another cluster"
     DUPLICATE = "this node, or one that is followed at another address"
 
@@ -33,6 +34,8 @@ class Peer:
         self.node_id = node_id
         self.listing = Listing()
         self.contact = Contact.NONE
+        self.problem = ""
+        """Why it is not followed."""
         self.meter = Meter()
         self.round_trip_seconds: float | None = None
         self.timed_at = 0.0

@@ -14,9 +14,9 @@ import tomli_w
 from cattrs.gen import make_dict_structure_fn, override
 
 from kvcached.config.environment import apply_environment
-from kvcached.config.schema import TABLES, Config
+from kvcached.config.schema import TABLES, Config, SecurityConfig
 from kvcached.discovery import find_config, read_toml
-from kvcached.endpoint import Endpoint
+from kvcached.endpoint import Endpoint, IpNetwork
 from kvcached.errors import ConfigError
 
 log = logging.getLogger(__name__)
@@ -52,12 +52,20 @@ def load_config(path: str | os.PathLike[str] | None = None) -> Config:
     reader.notice_strays(document)
     tables = {name: reader.read_table(name, document.get(name, {})) for name in TABLES}
     if not reader.problems:
-        config = _with_etcd_schemes(Config(source=source, **tables))
+        named = _named_certificates(document.get("security", {}), tables["security"])
+        config = _with_etcd_schemes(Config(source=source, names_certificates=bool(named), **tables))
         reader.problems += _conflicts(config)
     if reader.problems:
         raise ConfigError(f"{origin}: {'; '.join(reader.problems)}")
     if config.cluster.state_backend == "gossip" and not config.cluster.peers:
         log.warning("%s: kvcached does not gossip: list the other nodes in cluster.peers", origin)
+    if config.names_certificates and not config.security.require_mtls:
+        log.warning(
+            "%s: mTLS is off, so security.%s has no effect: set security.require_mtls = true, or "
+            "remove the certificates",
+            origin,
+            named[0],
+        )
     return config
 
 
@@ -145,6 +153,18 @@ class _Reader:
         log.warning("%s: %s", self.origin, message)
 
 
+def _named_certificates(written: dict[str, Any], security: SecurityConfig) -> list[str]:
+    """The keys that name a file. A default that is missing, as `check` prints it, names none."""
+    named = []
+    for spelled in written:
+        table, key = _KEYS.get(spelled, ("", ""))
+        if table != "security" or not isinstance(file := getattr(security, key), Path):
+            continue
+        if file != getattr(SecurityConfig(), key) or os.path.exists(file):
+            named.append(spelled)
+    return named
+
+
 def _hook(parse: Any) -> Any:
     return lambda value, _: parse(value)
 
@@ -169,7 +189,7 @@ def _conflicts(config: Config) -> Iterator[str]:
 
 
 def _plain(value: object) -> object:
-    if isinstance(value, Endpoint | Path):
+    if isinstance(value, Endpoint | Path | IpNetwork):
         return str(value)
     if isinstance(value, tuple):
         return [_plain(item) for item in value]

@@ -11,7 +11,7 @@ from kvcached import logs
 from kvcached.block import PAGE_BYTES
 from kvcached.config import values
 from kvcached.config.values import list_of, number, optional, plugin, whole
-from kvcached.endpoint import Endpoint
+from kvcached.endpoint import Endpoint, IpNetwork
 from kvcached.plugins import INDEX, POLICY, STORAGE, TRANSPORT
 
 T = TypeVar("T")
@@ -118,6 +118,9 @@ class ClusterConfig:
 @attrs.frozen(kw_only=True)
 class SecurityConfig:
     require_mtls: bool = attrs.field(default=False, metadata=_key(values.flag))
+    allow: tuple[IpNetwork, ...] = attrs.field(
+        default=(), metadata=_key(list_of(values.network, '["10.0.0.0/8", "192.168.1.7"]'))
+    )
     ca_file: Path = attrs.field(
         default=_PKI / "ca.crt", metadata=_key(values.path, "client_ca_file")
     )
@@ -132,6 +135,8 @@ class Config:
     security: SecurityConfig = attrs.field(factory=SecurityConfig)
     source: Path | None = attrs.field(default=None, eq=False)
     """The file that the settings came from, if any."""
+    names_certificates: bool = attrs.field(default=False, eq=False)
+    """Whether the settings name any file of `[security]`."""
 
 
 TABLES: dict[str, type[KvConfig | ClusterConfig | SecurityConfig]] = {

@@ -1,5 +1,6 @@
 """Parsers for single TOML values. Each raises `ValueError` saying what is allowed."""
 
+import ipaddress
 import os
 import re
 from collections.abc import Callable
@@ -7,8 +8,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from kvcached import plugins
-from kvcached.discovery import absolute
-from kvcached.endpoint import Endpoint
+from kvcached.discovery import absolute, is_url
+from kvcached.endpoint import Endpoint, IpNetwork
 
 T = TypeVar("T")
 Parser = Callable[[object], T]
@@ -90,6 +91,8 @@ def plugin(group: str) -> Parser[str]:
 def path(value: object) -> Path:
     if not (written := text(value, "a path")):
         raise ValueError("a path that is not empty")
+    if is_url(written):
+        raise ValueError("a path on this machine, not a URL")
     try:
         os.fsencode(written)
     except UnicodeEncodeError:
@@ -110,6 +113,17 @@ def listen_address(value: object) -> Endpoint:
 
 def peer_address(value: object) -> Endpoint:
     return _endpoint(value, lowest_port=1)
+
+
+def network(value: object) -> IpNetwork:
+    allowed = 'an IP address, or a network with no host bits set such as "10.0.0.0/8"'
+    try:
+        parsed = ipaddress.ip_network(written := text(value))
+    except ValueError:
+        raise ValueError(allowed) from None
+    if "%" in written or getattr(parsed.network_address, "ipv4_mapped", None):
+        raise ValueError(f"{allowed}, with no zone and no ::ffff: before IPv4")
+    return parsed
 
 
 def etcd_address(value: object) -> str:
@@ -143,10 +157,12 @@ def optional(parse_one: Parser[T]) -> Parser[T | None]:
     return parse
 
 
-def list_of(parse_one: Parser[T]) -> Parser[tuple[T, ...]]:
+def list_of(
+    parse_one: Parser[T], example: str = '["host:port", "other:port"]'
+) -> Parser[tuple[T, ...]]:
     def parse(value: object) -> tuple[T, ...]:
         if not isinstance(value, list):
-            raise ValueError('a list in brackets, such as ["host:port", "other:port"]')
+            raise ValueError(f"a list in brackets, such as {example}")
         try:
             return tuple(dict.fromkeys(map(parse_one, value)))
         except ValueError as error:

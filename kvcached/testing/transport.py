@@ -1,7 +1,7 @@
 """Conformance checks for a `Transport`. Each takes a `Rig`; `check_transport` runs them all."""
 
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
 from functools import partial
@@ -13,13 +13,16 @@ import trio
 from kvcached.abc import (
     Address,
     Endpoint,
+    Gate,
     Lease,
+    NotAdmitted,
     PeerError,
     StartupError,
     TlsFiles,
     Transport,
     TransportSettings,
 )
+from kvcached.endpoint import IpNetwork
 from kvcached.testing.memory_host import MemoryHost
 from kvcached.transports.pki import Authority
 
@@ -56,13 +59,18 @@ class Rig:
 
     @asynccontextmanager
     async def node(
-        self, *, mtls: TlsFiles | None = None, port: int = 0, impatient: bool = False
+        self,
+        *,
+        mtls: TlsFiles | None = None,
+        port: int = 0,
+        impatient: bool = False,
+        gate: Gate | None = None,
     ) -> AsyncIterator[Node]:
         host = MemoryHost(64 << 20)
         stall_seconds = self.stall_seconds if impatient else self.patience_seconds
         listen = Endpoint(self.host, port)
         transport = self.factory(
-            TransportSettings(listen, host.memory, mtls, stall_seconds, self.options)
+            TransportSettings(listen, host.memory, mtls, stall_seconds, self.options, gate)
         )
         try:
             async with trio.open_nursery() as nursery:
@@ -296,6 +304,31 @@ async def picks_up_renewed_certificates(rig: Rig) -> None:
             await rig.fails(veteran.fetch(node, node.host.add(4, 10)), "a CA that was replaced")
 
 
+async def serves_no_stranger(rig: Rig) -> None:
+    async with rig.node() as stranger, rig.second.node(gate=_ClosedGate()) as node:
+        if not node.transport.checks_callers:
+            return
+        pushed = stranger.host.add(1, 10)
+        await rig.fails(stranger.fetch(node, node.host.add(2, 10)), "a stranger's fetch")
+        await rig.fails(stranger.transport.push(node.endpoint, [pushed]), "a stranger's push")
+        await rig.fails(stranger.transport.exchange(node.endpoint, b"?"), "a stranger's message")
+        assert not (node.host.holds(pushed) or node.host.messages), "a stranger got through"
+
+
+class _ClosedGate:
+    def admits(self, host: str) -> bool:
+        return False
+
+    async def check(self, host: str, message: bytes = b"") -> None:
+        raise self.refuse(host)
+
+    def refuse(self, host: str) -> NotAdmitted:
+        return NotAdmitted(f"{NotAdmitted.PREFIX}nobody is")
+
+    def watch(self, changed: Callable[[Sequence[IpNetwork]], None]) -> None:
+        changed([])
+
+
 async def _supports_mtls(rig: Rig, files: TlsFiles) -> bool:
     """A transport without it conforms by refusing to start."""
     try:
@@ -318,6 +351,7 @@ CHECKS = (
     refuses_to_start_on_a_busy_port,
     verifies_both_sides,
     picks_up_renewed_certificates,
+    serves_no_stranger,
 )
 
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import attrs
 import trio
 
+from kvcached.abc.transport import Gate
 from kvcached.credentials import Credentials
 from kvcached.endpoint import Endpoint
 from kvcached.errors import PeerError
@@ -35,6 +36,11 @@ class Limits:
 
     connections: int = 1024
     connections_per_peer: int = 64
+    stranger_connections: int = 32
+    """Hosts that the gate does not admit have these places, and none of the others."""
+    connections_per_stranger: int = 8
+    stranger_seconds: int = 5
+    """How long a stranger keeps its place: enough to be told why it is refused."""
     streams_per_connection: int = 32
     stream_window_bytes: int = 8 << 20
     connection_window_bytes: int = 32 << 20
@@ -58,6 +64,8 @@ class EngineSettings:
 
     It survives a crash, so that peers learn at once that their connections are gone.
     """
+    gate: Gate | None = None
+    """Says who is a stranger. Engines only limit those; the responder refuses them."""
 
 
 class Stream(ABC):
@@ -70,7 +78,7 @@ class Stream(ABC):
 
     alpn: str
     remote: Endpoint
-    """The other side's IP address and port."""
+    """The other side's IP address and port. The address never changes, and `confirm` proves it."""
     early: bool
     """Whether the stream began as 0-RTT data."""
 

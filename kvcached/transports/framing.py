@@ -4,9 +4,10 @@ from collections import Counter, deque
 from collections.abc import Sequence
 
 from kvcached.abc.storage import Lease
-from kvcached.abc.transport import BlockSink
+from kvcached.abc.transport import BlockSink, NotAdmitted
 from kvcached.block import BlockMeta
 from kvcached.errors import PeerError
+from kvcached.logs import printable
 from kvcached.transports.engine import Buffer, Stream
 from kvcached.wire import frame
 from kvcached.wire.frame import Frame
@@ -36,8 +37,17 @@ class FrameStream:
             await self._stream.receive_into([memoryview(header)])
         received = frame.decode_header(prefix, bytes(header))
         if isinstance(received, frame.Refusal):
+            if received.reason.startswith(NotAdmitted.PREFIX):
+                raise NotAdmitted(printable(received.reason))
             raise PeerError(f"refused: {received.reason!r}")
         return received
+
+    async def receive_short(self, most_bytes: int) -> Frame | None:
+        """The next frame, or None if its header is longer than that, and stays unread."""
+        await self._stream.receive_into([self._prefix])
+        self._has_prefix = True
+        is_short = frame.decode_prefix(self._prefix).header_bytes <= most_bytes
+        return await self.receive() if is_short else None
 
     async def receive_blocks(self, metas: Sequence[BlockMeta], sink: BlockSink) -> list[bool]:
         """Put a frame's body into `sink`. For each block, whether it was kept."""

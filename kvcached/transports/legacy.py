@@ -1,4 +1,4 @@
-"""Release 0.3.1's peer protocol, in both directions: one layer on each stream."""
+"""Release 0.3.1's peer protocol, in both directions: one block of one layer on each stream."""
 
 import time
 from collections import Counter
@@ -25,10 +25,9 @@ from kvcached.wire.legacy import (
 _INLINE_COPY_BYTES = 1 << 20
 
 
-def layer_of(lease: Lease, layer: int) -> memoryview:
-    size = lease.meta.size // lease.meta.layers
-    start = (layer - lease.meta.address.layer) * size
-    return lease.data[start : start + size]
+def can_carry(meta: BlockMeta) -> bool:
+    """A block is never cut into layers: the first would come back, and pass for all of it."""
+    return meta.layers == 1 and meta.size <= MAX_BODY_BYTES
 
 
 async def pull(stream: Stream, address: Address, sink: BlockSink, traffic: Counter[str]) -> None:
@@ -40,7 +39,8 @@ async def pull(stream: Stream, address: Address, sink: BlockSink, traffic: Count
         await _receive_block(stream, reply, sink, traffic)
 
 
-async def push(stream: Stream, address: Address, body: memoryview, traffic: Counter[str]) -> None:
+async def push(stream: Stream, lease: Lease, traffic: Counter[str]) -> None:
+    address, body = lease.meta.address, lease.data[: lease.meta.size]
     await stream.send([encode(Header(Op.PUSH, address, len(body))), body], finish=True)
     if (await _receive_header(stream)).op is not Op.ACK:
         raise PeerError("did not acknowledge a push")
@@ -53,9 +53,7 @@ async def respond(stream: Stream, host: BlockHost, quota: Quota, traffic: Counte
     if request.op is Op.PULL:
         async with quota.claim(peer, MAX_BODY_BYTES) as claim, host.lend([address]) as (lease,):
             claim.resize(0 if lease is None else lease.meta.size)
-            body = b"" if lease is None else layer_of(lease, address.layer)
-            if len(body) > MAX_BODY_BYTES:
-                body = b""
+            body = lease.data[: lease.meta.size] if lease and can_carry(lease.meta) else b""
             await stream.send([encode(Header(Op.PUSH, address, len(body))), body], finish=True)
         traffic["legacy_bytes_sent"] += len(body)
         return

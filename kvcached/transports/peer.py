@@ -14,6 +14,7 @@ from kvcached.abc.transport import (
     BlockHost,
     BlockSink,
     NoExchange,
+    NotAdmitted,
     TlsFiles,
     Transport,
     TransportSettings,
@@ -21,7 +22,7 @@ from kvcached.abc.transport import (
 from kvcached.address import Address
 from kvcached.block import BlockMeta
 from kvcached.credentials import Credentials
-from kvcached.endpoint import Endpoint
+from kvcached.endpoint import Endpoint, IpNetwork
 from kvcached.errors import ConfigError, FormatError, PeerError, StartupError
 from kvcached.transports import legacy, own_keys
 from kvcached.transports.engine import (
@@ -37,7 +38,6 @@ from kvcached.transports.framing import FrameStream
 from kvcached.transports.quota import Claim, Quota
 from kvcached.transports.responder import Responder
 from kvcached.wire import frame
-from kvcached.wire.legacy import MAX_BODY_BYTES
 
 log = logging.getLogger(__name__)
 
@@ -67,10 +67,18 @@ class PeerTransport(Transport):
         limits = _limits(settings.options)
         key = own_keys.reset_key(settings.listen, self._credentials)
         self.streams = make_engine(
-            EngineSettings(settings.listen, self._credentials, stall_seconds, alpns, limits, key)
+            EngineSettings(
+                settings.listen, self._credentials, stall_seconds, alpns, limits, key, settings.gate
+            )
         )
         self.renewals = 0
-        """How often the credentials have changed. What was admitted before must ask again."""
+        """How often the credentials have changed or the gate has shut somebody out.
+
+        What was admitted before must ask again.
+        """
+        self._admitted: set[IpNetwork] = set()
+        if settings.gate:
+            settings.gate.watch(self._note_admitted)
         self._traffic: Counter[str] = Counter(bytes_sent=0, bytes_received=0)
         self._transfers = Quota("transfers", TRANSFERS_PER_PEER, stall_seconds)
         self._messages = Quota("messages", MESSAGES_PER_PEER, stall_seconds)
@@ -79,6 +87,10 @@ class PeerTransport(Transport):
     def engine(self) -> str:
         return self.streams.name
 
+    @property
+    def checks_callers(self) -> bool:
+        return True
+
     def counters(self) -> Mapping[str, int]:
         return {f"{self.engine}_{name}": count for name, count in self._traffic.items()}
 
@@ -86,7 +98,7 @@ class PeerTransport(Transport):
         self, host: BlockHost, *, task_status: trio.TaskStatus[Endpoint] = trio.TASK_STATUS_IGNORED
     ) -> None:
         settings = self._settings
-        responder = Responder(host, self._traffic, settings.stall_seconds)
+        responder = Responder(host, self._traffic, settings.stall_seconds, settings.gate)
         async with trio.open_nursery() as nursery:
             try:
                 bound = await nursery.start(self.streams.run)
@@ -146,15 +158,13 @@ class PeerTransport(Transport):
         own_keys.warn_if_out_of_date(self._credentials, files.cert)
         await credentials.watch(files, self._credentials, renew, "peers")
 
+    def _note_admitted(self, networks: Sequence[IpNetwork]) -> None:
+        earlier, self._admitted = self._admitted, set(networks)
+        self.renewals += not earlier <= self._admitted
+
     def _announce(self, bound: Endpoint) -> None:
         mtls = self._settings.mtls is not None
         log.info("peers: %s on %s, %s mTLS", self.engine, bound, "with" if mtls else "without")
-        if not mtls and not bound.is_loopback:
-            log.warning(
-                "mTLS is off, so anyone who can reach %s can read and write cached blocks: "
-                "set security.require_mtls = true, or kv.quic_listen to a loopback address",
-                bound,
-            )
 
     async def _call(
         self,
@@ -171,6 +181,8 @@ class PeerTransport(Transport):
             except Retry:
                 self._traffic["retries"] += 1
                 return await self._attempt(peer, request, False, alpn)
+        except NotAdmitted as error:
+            raise NotAdmitted(f"peer {peer}: {error}") from None
         except (PeerError, FormatError) as error:
             raise PeerError(f"peer {peer}: {error}") from None
 
@@ -224,14 +236,10 @@ class PeerTransport(Transport):
         return list(reply.flags)
 
     async def _push_legacy(self, peer: Endpoint, lease: Lease, claim: Claim) -> bool:
-        meta = lease.meta
-        if meta.size // meta.layers > MAX_BODY_BYTES:
+        if not legacy.can_carry(lease.meta):
             return False
-        for layer in range(meta.address.layer, meta.address.layer + meta.layers):
-            address, body = Address(meta.address.digest, layer), legacy.layer_of(lease, layer)
-            push = partial(legacy.push, address=address, body=body, traffic=self._traffic)
-            await self._call_legacy(peer, push)
-            claim.moved()
+        await self._call_legacy(peer, partial(legacy.push, lease=lease, traffic=self._traffic))
+        claim.moved()
         return True
 
     async def _exchange(self, request: bytes, stream: Stream) -> bytes:

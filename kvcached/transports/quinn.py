@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from kvcached import accel
 from kvcached.credentials import Credentials
-from kvcached.endpoint import Endpoint
+from kvcached.endpoint import Endpoint, IpNetwork
 from kvcached.errors import PeerError, StartupError
 from kvcached.transports import sockets
 from kvcached.transports.engine import (
@@ -57,6 +57,11 @@ class _Port:
             serving=serving,
         )
         self.waits = Waits()
+        if serving and settings.gate:
+            settings.gate.watch(self._admit)
+
+    def _admit(self, networks: Sequence[IpNetwork]) -> None:
+        self.native.admit([(str(each.network_address), each.prefixlen) for each in networks])
 
     async def pump(self, arrivals: trio.MemorySendChannel[Stream]) -> None:
         descriptor = self.native.fileno()

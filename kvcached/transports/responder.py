@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable, Sequence
 
 import trio
 
-from kvcached.abc.transport import BlockHost
+from kvcached.abc.transport import BlockHost, Gate, NotAdmitted
 from kvcached.address import Address
 from kvcached.errors import FormatError, PeerError
 from kvcached.transports import legacy
-from kvcached.transports.engine import LEGACY_ALPN, Stream
+from kvcached.transports.engine import LEGACY_ALPN, Limits, Stream
 from kvcached.transports.framing import FrameStream
 from kvcached.transports.quota import Quota
 from kvcached.wire import frame
@@ -21,14 +21,18 @@ STREAMS_PER_PEER = 128
 # More than one node's own cap on transfers lets it ask for, so that it is never kept waiting.
 BYTES_PER_PEER = 256 << 20
 _SPARE_TASKS = 4
+_STRANGER_HEADER_BYTES = 4096
 _ADDRESSES_PER_LEND = 256
 # What a `lend` is charged until its blocks' sizes are known.
 _LEND_ESTIMATE_BYTES = 16 << 20
 
 
 class Responder:
-    def __init__(self, host: BlockHost, traffic: Counter[str], stall_seconds: float) -> None:
+    def __init__(
+        self, host: BlockHost, traffic: Counter[str], stall_seconds: float, gate: Gate | None = None
+    ) -> None:
         self._host = host
+        self._gate = gate
         self._traffic = traffic
         self._streams: Counter[str] = Counter()
         self._bytes = Quota("bytes in flight", BYTES_PER_PEER, stall_seconds)
@@ -61,7 +65,12 @@ class Responder:
         try:
             if self._streams[peer] > STREAMS_PER_PEER:
                 raise PeerError(f"over the cap of {STREAMS_PER_PEER} streams")
+            if self._gate and stream.early:
+                # Until the handshake ends, the address is only a datagram's claim.
+                await stream.confirm()
             if stream.alpn == LEGACY_ALPN:
+                if self._gate:
+                    await self._gate.check(peer)
                 await legacy.respond(stream, self._host, self._bytes, self._traffic)
             else:
                 await self._respond(stream)
@@ -80,7 +89,15 @@ class Responder:
 
     async def _respond(self, stream: Stream) -> None:
         frames = FrameStream(stream, self._traffic)
-        request = await frames.receive()
+        request = None
+        if self._gate and not self._gate.admits(stream.remote.host):
+            try:
+                request = await _screen(frames, self._gate, stream.remote.host)
+            except NotAdmitted as error:
+                await frames.send_last(frame.Refusal(str(error)))
+                return
+        if request is None:
+            request = await frames.receive()
         if isinstance(request, frame.Fetch):
             self._traffic["early_fetches_served"] += stream.early
             await self._send(frames, request.addresses, stream.remote.host)
@@ -131,3 +148,13 @@ class Responder:
         if not isinstance(received, frame.End):
             raise FormatError(f"{type(received).__name__} in the middle of a push")
         await frames.send_last(frame.Taken(kept))
+
+
+async def _screen(frames: FrameStream, gate: Gate, host: str) -> frame.Frame | None:
+    """A stranger's request, if it is short enough to be read first. Raises `NotAdmitted`."""
+    with trio.move_on_after(Limits().stranger_seconds) as waiting:
+        request = await frames.receive_short(_STRANGER_HEADER_BYTES)
+    if waiting.cancelled_caught:
+        raise PeerError("sent its request too slowly")
+    await gate.check(host, request.payload if isinstance(request, frame.Message) else b"")
+    return request

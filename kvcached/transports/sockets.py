@@ -7,6 +7,7 @@ from typing import Any
 
 import trio
 
+from kvcached.abc.transport import Gate
 from kvcached.endpoint import Endpoint
 from kvcached.transports.engine import Limits
 
@@ -55,20 +56,39 @@ def close(sock: socket.socket) -> None:
         sock.close()
 
 
-class Admission:
-    """Counts incoming connections against the limits."""
+class ConnectionCounts:
+    """Counts incoming connections against the limits, strangers' apart from the others."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, gate: Gate | None) -> None:
         self._limits = limits
+        self._gate = gate
         self._total = 0
         self._by_host: Counter[str] = Counter()
+        self._strangers: set[str] = set()
+
+    def is_stranger(self, host: str) -> bool:
+        return self._gate is not None and not self._gate.admits(host)
+
+    def fullness(self, host: str) -> float:
+        """The share of the places open to `host` that is taken, by the tighter limit."""
+        limits, own = self._limits, self._by_host[host]
+        self._strangers = set(filter(self.is_stranger, self._strangers))
+        strangers = sum(self._by_host[stranger] for stranger in self._strangers)
+        if self.is_stranger(host):
+            return max(
+                strangers / limits.stranger_connections, own / limits.connections_per_stranger
+            )
+        return max(
+            (self._total - strangers) / limits.connections, own / limits.connections_per_peer
+        )
 
     def admit(self, host: str) -> bool:
-        limits = self._limits
-        if self._total >= limits.connections or self._by_host[host] >= limits.connections_per_peer:
+        if self.fullness(host) >= 1:
             return False
         self._total += 1
         self._by_host[host] += 1
+        if self.is_stranger(host):
+            self._strangers.add(host)
         return True
 
     def release(self, host: str) -> None:
@@ -76,3 +96,4 @@ class Admission:
         self._by_host[host] -= 1
         if not self._by_host[host]:
             del self._by_host[host]
+            self._strangers.discard(host)

@@ -1,6 +1,7 @@
 """`transport = "tcp"`: pooled TLS 1.3 connections, each carrying one stream at a time."""
 
 import logging
+import math
 import os
 import socket
 import time
@@ -88,9 +89,9 @@ class TcpEngine(Engine):
 
     def __init__(self, settings: EngineSettings) -> None:
         self._settings = settings
-        self._admission = sockets.Admission(settings.limits)
+        self._counts = sockets.ConnectionCounts(settings.limits, settings.gate)
         self._arrivals, self._accepted = trio.open_memory_channel[Stream](
-            settings.limits.connections
+            settings.limits.connections + settings.limits.stranger_connections
         )
         # For each peer, its unused connections and since when, the latest last.
         self._idle: dict[Endpoint, list[tuple[TlsSocket, float]]] = {}
@@ -189,11 +190,14 @@ class TcpEngine(Engine):
             await trio.sleep(_ACCEPT_PAUSE_SECONDS)
             return
         remote = Endpoint(*address[:2])
-        if self._admission.admit(remote.host):
+        if self._counts.admit(remote.host):
             nursery.start_soon(self._serve, sock, remote)
+            return
+        sock.close()
+        if (gate := self._settings.gate) and not gate.admits(remote.host):
+            gate.refuse(remote.host)
         else:
             log.debug("refused %s: over the cap on connections", remote)
-            sock.close()
 
     async def _serve(self, sock: socket.socket, remote: Endpoint) -> None:
         connection = TlsSocket(sock, self._server, self._settings.stall_seconds)
@@ -202,16 +206,20 @@ class TcpEngine(Engine):
             with trio.fail_after(self._settings.stall_seconds):
                 await connection.handshake()
             while await self._serve_stream(connection, remote):
-                pass
+                if self._counts.is_stranger(remote.host):
+                    break
         except (OSError, ValueError, PeerError, trio.TooSlowError) as error:
             log.debug("dropped the connection from %s: %r", remote, error)
         finally:
             connection.close()
-            self._admission.release(remote.host)
+            self._counts.release(remote.host)
 
     async def _serve_stream(self, connection: TlsSocket, remote: Endpoint) -> bool:
-        if not await connection.wait_for_request(self._settings.limits.idle_seconds):
-            return False
+        limits = self._settings.limits
+        is_stranger = self._counts.is_stranger(remote.host)
+        with trio.fail_after(limits.stranger_seconds if is_stranger else math.inf):
+            if not await connection.wait_for_request(limits.idle_seconds):
+                return False
         if connection.context is not self._server or connection.expires <= time.time():
             return False
         report, outcome = trio.open_memory_channel[bool](1)

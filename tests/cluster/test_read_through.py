@@ -174,3 +174,14 @@ def test_static_peers_meet_in_any_order_and_only_within_their_cluster(make_daemo
     assert (cache.match(theirs.digests), cache.stats().peers) == (0, 1)
     assert service(late).Lookup(Hash(value=ours.digests[0])).owner_node == first.quic_listen
     assert [daemon.stop() for daemon in daemons] == [0, 0, 0]
+
+
+def test_no_block_moves_between_clusters(nodes, caches, make_daemon):
+    other = make_daemon(peer_timeout_ms=PATIENT_MS, cluster={"name": "other"})
+    ours, theirs = chain("ours").put(caches[0]), chain("theirs").put(other.client())
+    push = PushSpec(prefix_hash=ours.digests[0], target_endpoint=other.quic_listen)
+    pull = PullSpec(prefix_hash=theirs.digests[0], source_endpoint=other.quic_listen)
+    for reply in service(nodes[0]).Push(push), service(nodes[0]).Pull(pull):
+        assert reply.code == Status.PERMISSION_DENIED
+        assert "another cluster, 'other'" in reply.message
+    assert other.client().match(ours.digests) == caches[0].match(theirs.digests) == 0

@@ -96,7 +96,7 @@ def test_older_spellings(load, caplog):
     config = load("""
         kv = { listen_grpc = "127.0.0.1:1", listen_quic = "[::1]:2" }
         cluster = { etcd = ["a:2379", "https://b:2379"] }
-        security = { client_ca_file = "/ca" }
+        security = { client_ca_file = "/ca", require_mtls = true }
     """)
     assert (config.kv.listen, config.kv.quic_listen) == (("127.0.0.1", 1), ("::1", 2))
     assert config.cluster.etcd_endpoints == ("http://a:2379", "https://b:2379")

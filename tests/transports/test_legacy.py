@@ -28,12 +28,16 @@ async def listening(old, mtls, port=None):
 @on(*QUIC)
 async def test_an_old_node_pulls_and_pushes(rig, old):
     async with rig.node() as node:
-        block = node.host.add(1, 3 * 5000, layer=4, layers=3)
+        block = node.host.add(1, 5000, layer=5)
         digest = block.meta.address.digest
         reply = await old.request(node.endpoint, old_frame(PULL, digest, 5))
-        assert parse(reply) == (PUSH, digest, 5, bytes(block.data[5000:10000]))
+        assert parse(reply) == (PUSH, digest, 5, bytes(block.data))
         reply = await old.request(node.endpoint, old_frame(PULL, digest, 7))
         assert parse(reply) == (PUSH, digest, 7, b"")
+        # One layer of this would come back to other nodes as if it were the whole block.
+        digest = node.host.add(2, 3 * 5000, layers=3).meta.address.digest
+        reply = await old.request(node.endpoint, old_frame(PULL, digest, 0))
+        assert parse(reply) == (PUSH, digest, 0, b"")
 
         for _ in range(2):
             reply = await old.request(node.endpoint, old_frame(PUSH, DIGEST, 2, BODY))
@@ -55,9 +59,10 @@ async def test_we_pull_from_and_push_to_an_old_node(rig, old, mtls):
 
         node.transport.streams.disconnect(endpoint)
         layered, too_long = node.host.add(1, 2000, layers=2), node.host.add(2, (16 << 20) + 1)
-        assert await node.transport.push(endpoint, [layered, too_long]) == [True, False]
-        digest = layered.meta.address.digest
-        assert old.blocks[digest, 0] + old.blocks[digest, 1] == bytes(layered.data)
+        single = node.host.add(3, 2000)
+        taken = await node.transport.push(endpoint, [single, layered, too_long])
+        assert taken == [True, False, False]
+        assert old.blocks == {(DIGEST, 3): BODY, single.meta.address: bytes(single.data)}
 
         with pytest.raises(NoExchange):
             await node.transport.exchange(endpoint, b"hello")

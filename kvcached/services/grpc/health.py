@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import attrs
 import trio
 
 from kvcached.proto.health_pb2 import HealthCheckRequest, HealthCheckResponse
@@ -24,4 +25,6 @@ def with_health(methods: Iterable[Method]) -> list[Method]:
         await send(HealthCheckResponse(status=status))
         await trio.sleep_forever()
 
-    return [*methods, *bind("grpc.health.v1.Health", Check=check, Watch=watch)]
+    health = bind("grpc.health.v1.Health", Check=check, Watch=watch)
+    # Probes come from addresses that nobody lists, and learn only that the port is open.
+    return [*methods, *(attrs.evolve(method, is_public=True) for method in health)]

@@ -22,6 +22,7 @@ from grpclib.events import _DispatchServerEvents
 from h2.config import H2Configuration
 from h2.exceptions import H2Error
 
+from kvcached.abc import Gate, NotAdmitted
 from kvcached.config import Config
 from kvcached.endpoint import Endpoint
 from kvcached.errors import InvalidRequest, Unavailable
@@ -35,6 +36,8 @@ log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 256
 """For each listener, so that remote callers cannot crowd out local ones."""
+MAX_STRANGER_CONNECTIONS = 16
+"""Hosts that are not admitted have these places, each for `RECEIVE_SECONDS` at most."""
 RECEIVE_SECONDS = 10.0
 """For a handshake, for a connection's first bytes, and for a request."""
 SEND_SECONDS = 30.0
@@ -56,6 +59,7 @@ _Stream = server.Stream[Message, Message]
 async def serve(
     methods: Iterable[Method],
     config: Config,
+    gate: Gate | None = None,
     *,
     task_status: trio.TaskStatus[Endpoint] = trio.TASK_STATUS_IGNORED,
 ) -> None:
@@ -71,7 +75,7 @@ async def serve(
         listeners = {tcp: tls}
         if uds is not None:
             listeners[sockets.enter_context(listen_unix(uds, "kv.uds"))] = None
-        host = _Host(methods)
+        host = _Host(methods, None if tls else gate)
         async with trio.open_nursery() as nursery:
             try:
                 nursery.start_soon(host.run, listeners)
@@ -84,10 +88,12 @@ async def serve(
 
 
 class _Host:
-    def __init__(self, methods: Iterable[Method]) -> None:
+    def __init__(self, methods: Iterable[Method], gate: Gate | None) -> None:
         self.accepting = trio.CancelScope()
         self._methods = list(methods)
+        self._gate = gate
         self._load = Load()
+        self._strangers_load = Load()
 
     async def run(self, listeners: dict[socket.socket, MutualTls | None]) -> None:
         with trio.CancelScope(shield=True):
@@ -114,22 +120,34 @@ class _Host:
             Callers("gRPC", MAX_CONNECTIONS, CallerLoad),
             listener.family == socket.AF_UNIX,
         )
+        strangers = Callers("gRPC", MAX_STRANGER_CONNECTIONS, CallerLoad)
+        gate = None if is_local else self._gate
         with listener:
             while True:
                 accepted = await accept(listener)
                 try:
-                    account = callers.enter(accepted)
+                    host = accepted.getpeername()[0] if gate else ""
+                except OSError:
+                    accepted.close()
+                    continue
+                is_stranger = gate is not None and not gate.admits(host)
+                places = strangers if is_stranger else callers
+                try:
+                    account = places.enter(accepted)
                 except Unavailable as error:
-                    log.warning("refusing a connection: %s", error)
+                    if gate and is_stranger:
+                        gate.refuse(host)
+                    else:
+                        log.warning("refusing a connection: %s", error)
                     accepted.close()
                     continue
                 # With TLS the handshake fails unless the certificate is good.
-                caller = Caller(is_local, bool(tls), account.take_turn)
+                caller = Caller(is_local, bool(tls), account.take_turn, host)
                 handlers = {
                     each.path: self._handler(each, caller, account) for each in self._methods
                 }
-                leave = functools.partial(callers.leave, account)
-                connections.start_soon(_converse, accepted, tls, handlers, leave)
+                leave = functools.partial(places.leave, account)
+                connections.start_soon(_converse, accepted, tls, handlers, leave, is_stranger)
 
     def _handler(self, method: Method, caller: Caller, account: CallerLoad) -> const.Handler:
         return const.Handler(
@@ -145,13 +163,20 @@ class _Host:
         """In asyncio: read the request, cross over to trio, send the reply."""
         if self.accepting.cancel_called:
             raise _stopping()
-        with self._load.call(method, account) as scope, contextlib.ExitStack() as until_the_end:
+        gate = self._gate if caller.host and not method.is_public else None
+        if gate and not gate.admits(caller.host):
+            await trio_asyncio.trio_as_aio(_check)(gate, caller.host)
+        is_stranger = self._gate and caller.host and not self._gate.admits(caller.host)
+        load = self._strangers_load if is_stranger else self._load
+        with load.call(method, account) as scope, contextlib.ExitStack() as until_the_end:
             # grpclib's own `recv_message` would buffer a message of any length for any time.
             async with _within(RECEIVE_SECONDS, "the request did not arrive"):
                 length = _length(await _read(stream, 5))
-                until_the_end.enter_context(self._load.request(length, account))
+                until_the_end.enter_context(load.request(length, account))
                 request = _decode(method.request_type, await _read(stream, length))
-            reply = await trio_asyncio.trio_as_aio(_handle)(method, request, caller, stream, scope)
+            reply = await trio_asyncio.trio_as_aio(_handle)(
+                method, request, caller, stream, scope, gate
+            )
             if not method.streams:
                 with contextlib.suppress(H2Error):
                     async with _within(SEND_SECONDS, "the reply was not read"):
@@ -188,12 +213,26 @@ async def _read(stream: _Stream, length: int) -> bytes:
     raise GRPCError(Status.INVALID_ARGUMENT, "the request is missing or cut short")
 
 
+async def _check(gate: Gate, host: str) -> None:
+    try:
+        await gate.check(host)
+    except NotAdmitted as error:
+        raise GRPCError(Status.PERMISSION_DENIED, str(error)) from None
+
+
 async def _handle(
-    method: Method, request: Message, caller: Caller, stream: _Stream, scope: trio.CancelScope
+    method: Method,
+    request: Message,
+    caller: Caller,
+    stream: _Stream,
+    scope: trio.CancelScope,
+    gate: Gate | None,
 ) -> Any:
     """In trio: run the handler, and let nothing but a `GRPCError` out."""
 
     async def send(reply: Message) -> None:
+        if gate:
+            await _check(gate, caller.host)  # It may have been shut out since its call began.
         try:
             await trio_asyncio.aio_as_trio(stream.send_message)(reply)
         except H2Error:
@@ -230,6 +269,7 @@ async def _converse(
     tls: MutualTls | None,
     handlers: dict[str, const.Handler],
     leave: Callable[[], None],
+    is_stranger: bool,
 ) -> None:
     """In trio: hand one connection to asyncio, and own it until it is closed."""
     connection = None
@@ -238,7 +278,7 @@ async def _converse(
         connection = await trio_asyncio.aio_as_trio(_connect)(accepted, context, handlers)
         with trio.move_on_after(RECEIVE_SECONDS):
             await connection.ended.wait()
-        if connection.has_spoken:
+        if connection.has_spoken and not is_stranger:
             await connection.ended.wait()
     except OSError as error:
         log.debug("gRPC: a handshake failed: %s", error)

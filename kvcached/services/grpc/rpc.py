@@ -32,6 +32,8 @@ class Caller:
     """It showed a certificate from the CA."""
     take_turn: Callable[[], Awaitable[None]] = trio.lowlevel.checkpoint
     """The checkpoint for long work, with which many calls of one caller crowd out nobody."""
+    host: str = ""
+    """Its IP address, if it was admitted by that."""
 
     @property
     def is_trusted(self) -> bool:
@@ -45,6 +47,8 @@ class Method:
     reply_type: type[Message]
     streams: bool
     handler: Callable[..., Awaitable[Any]]
+    is_public: bool = False
+    """Whether hosts that are not admitted may call it."""
 
 
 def bind(service_name: str, **handlers: Callable[..., Awaitable[Any]]) -> list[Method]:

@@ -5,6 +5,7 @@ from collections.abc import Awaitable
 import attrs
 import trio
 
+from kvcached.abc import NotAdmitted
 from kvcached.address import Address
 from kvcached.cluster.peers import Contact, Peer
 from kvcached.endpoint import Endpoint
@@ -45,12 +46,17 @@ class Transfers:
         return await _or_unavailable(self._pull(address, peer, request.use_rdma))
 
     async def _push(self, address: Address, peer: Peer, rdma: bool) -> Status:
+        if refusal := await self._unless_ours(peer):
+            return refusal
         async with self.cluster.host.lend([address]) as (lease,):
             if lease is None:
                 return Status(code=Status.NOT_FOUND, message="not in this node's RAM or SSD")
             (taken,) = await self.cluster.transport.route(rdma=rdma).push(peer.endpoint, [lease])
         if not taken:
-            reasons = "it has no room, has cleared it, or holds it with another shape"
+            reasons = (
+                "it has no room, has cleared it, holds it with another shape, or runs release "
+                "0.3.1, which takes only single layers"
+            )
             message = f"{peer.node_id} did not take the block: {reasons}"
             return Status(code=Status.FAILED_PRECONDITION, message=message)
         self.tiers.store.counters.bytes_pushed += lease.meta.size
@@ -62,10 +68,24 @@ class Transfers:
         reader.unpin(pins)
         if any(pins):
             return Status(code=Status.OK, message="this node already had the block")
+        if refusal := await self._unless_ours(peer):
+            return refusal
         transport = self.cluster.transport.route(rdma=rdma)
         for outcome in await self.cluster.fetcher.pull(transport, peer.endpoint, [address]):
             return Status(code=_CODES[outcome], message=f"the block {outcome.value}")
         return Status(code=Status.NOT_FOUND, message=f"{peer.node_id} does not hold the block")
+
+    async def _unless_ours(self, peer: Peer) -> Status | None:
+        """A peer that is being followed has named its cluster already."""
+        if peer.contact is Contact.FOLLOWED:
+            return None
+        if (name := await self.cluster.other_cluster(peer.endpoint)) is None:
+            return None
+        message = (
+            f"{peer.endpoint} is in another cluster, {name[:128]!r}: blocks move only between "
+            "nodes with the same cluster.name"
+        )
+        return Status(code=Status.PERMISSION_DENIED, message=message)
 
     def _peer(self, role: str, node_id: str, endpoint: str, caller: Caller) -> Peer | Status:
         peers = self.cluster.peers
@@ -83,7 +103,7 @@ class Transfers:
             return member
         if caller.is_trusted:
             return Peer(parsed, str(parsed))
-        # Otherwise anybody who reaches this port could have blocks sent anywhere.
+        # Otherwise any admitted host could have blocks sent anywhere.
         message = (
             f"{parsed} is not a member of this cluster: list it in cluster.peers, or call through "
             "kv.uds or with a client certificate"
@@ -94,5 +114,7 @@ class Transfers:
 async def _or_unavailable(transfer: Awaitable[Status]) -> Status:
     try:
         return await transfer
+    except NotAdmitted as error:
+        return Status(code=Status.PERMISSION_DENIED, message=str(error))
     except PeerError as error:
         return Status(code=Status.UNAVAILABLE, message=str(error))

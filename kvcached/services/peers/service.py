@@ -2,33 +2,40 @@
 
 import logging
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 
 import trio
 
 from kvcached import plugins
-from kvcached.abc import TlsFiles, Transport, TransportSettings
+from kvcached.abc import NoExchange, TlsFiles, Transport, TransportSettings
 from kvcached.cluster.advertise import advertised_endpoint
 from kvcached.cluster.announcer import Announcer
 from kvcached.cluster.directory import Directory
 from kvcached.cluster.followers import Followers, poll_seconds
+from kvcached.cluster.gate import AddressGate
+from kvcached.cluster.member_addresses import MemberAddresses
 from kvcached.cluster.peers import Contact, Peers
 from kvcached.cluster.publisher import Publisher
 from kvcached.config import Config
 from kvcached.endpoint import Endpoint
-from kvcached.errors import StartupError
-from kvcached.services.layers import running
+from kvcached.errors import FormatError, PeerError, StartupError
+from kvcached.services.layers import Service, running
 from kvcached.services.peers.fetcher import Fetcher
+from kvcached.services.peers.guard import GuardedHost
 from kvcached.services.peers.host import Host
 from kvcached.services.peers.read_through import ReadThrough
 from kvcached.services.peers.receiver import Receiver
 from kvcached.services.tiers import TierManager
 from kvcached.stats import Stats
-from kvcached.wire.directory import unpack_poll
+from kvcached.wire import addresses
+from kvcached.wire.directory import Cursor, Poll, pack_poll, unpack_poll, unpack_update
 
 log = logging.getLogger(__name__)
 
 
-def open_transport(config: Config, memory: memoryview) -> Transport:
+def open_transport(
+    config: Config, memory: memoryview, gate: AddressGate | None = None
+) -> Transport:
     """The configured transport. `memory` is the RAM tier's buffer."""
     kv, security = config.kv, config.security
     files = TlsFiles(security.ca_file, security.cert_file, security.key_file)
@@ -38,6 +45,7 @@ def open_transport(config: Config, memory: memoryview) -> Transport:
         mtls=files if security.require_mtls else None,
         stall_seconds=kv.peer_timeout_ms / 1000,
         options=kv.plugins.get(kv.transport, {}),
+        gate=None if security.require_mtls else gate,
     )
     transport: Transport = plugins.load_plugin(plugins.TRANSPORT, kv.transport)(settings)
     return transport
@@ -46,7 +54,13 @@ def open_transport(config: Config, memory: memoryview) -> Transport:
 class PeerService:
     """Hooks itself into `tiers`: reads, eviction and the stats then know of the peers."""
 
-    def __init__(self, config: Config, tiers: TierManager, transport: Transport) -> None:
+    def __init__(
+        self,
+        config: Config,
+        tiers: TierManager,
+        transport: Transport,
+        gate: AddressGate | None = None,
+    ) -> None:
         store, stall_seconds = tiers.store, config.kv.peer_timeout_ms / 1000
         self._config = config
         self._publisher = Publisher(config.cluster.name, config.cluster.node_id)
@@ -54,10 +68,19 @@ class PeerService:
         self.transport = transport
         self.peers = Peers(store.marks.refuses, store.catalog.announce_peers)
         self.directory = Directory(config.cluster.directory_mib << 20)
+        self._gate = gate or AddressGate(config.security.allow)
+        self._addresses = MemberAddresses(self._gate, transport)
         self._followers = Followers(
-            transport, self.peers, self.directory, self._publisher, stall_seconds
+            transport,
+            self.peers,
+            self.directory,
+            self._publisher,
+            stall_seconds,
+            self._addresses.set_members,
         )
-        self.answerers: dict[bytes, Callable[[bytes], Awaitable[bytes]]] = {}
+        self.answerers: dict[bytes, Callable[[bytes], Awaitable[bytes]]] = {
+            addresses.MAGIC: self._addresses.answer
+        }
         """Other services answer the messages that start with their four bytes."""
         receiver = Receiver(store, tiers.admission)
         self.host = Host(store, tiers.reader, receiver, self._answer, stall_seconds)
@@ -81,6 +104,7 @@ class PeerService:
                 "node_id": peer.node_id,
                 "endpoint": str(peer.endpoint),
                 "state": "backed off" if peer in resting else peer.contact.value,
+                "problem": peer.problem,
                 "transport": self.transport.engine,
                 "blocks": len(peer.listing.records),
                 "bytes_per_sec": peer.meter.bytes_a_second(now),
@@ -90,21 +114,37 @@ class PeerService:
             if peer.contact is not Contact.DUPLICATE
         ]
 
+    async def other_cluster(self, endpoint: Endpoint) -> str | None:
+        """The name of that node's cluster, if it has one and it is not ours. Raises `PeerError`."""
+        try:
+            # No cluster has the empty name, so the reply is only the node's own.
+            reply = await self.transport.exchange(endpoint, pack_poll(Poll("", Cursor())))
+            name = unpack_update(reply).cluster
+        except NoExchange:
+            return None
+        except FormatError as error:
+            raise PeerError(f"peer {endpoint}: {error}") from None
+        return None if name == self._publisher.cluster else name
+
     async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Listen and join. Neither etcd nor any peer has to be up for it to start."""
         kv, cluster = self._config.kv, self._config.cluster
         etcds = [Endpoint.parse(url.partition("://")[2]) for url in cluster.etcd_endpoints]
         reachable = await advertised_endpoint(kv.quic_listen, [*etcds, *cluster.peers])
-        async with running(self.transport.serve, self.host) as bound, running(self.fetcher.run):
+        self._set_members([])
+        serve: Service = partial(self.transport.serve, self.host)
+        if not (self._config.security.require_mtls or self.transport.checks_callers):
+            serve = GuardedHost(self.host, self.transport, self._gate).serve
+        async with running(serve) as bound, running(self.fetcher.run):
             me = kv.quic_advertise or reachable._replace(port=bound.port)
             # Unlike a host's or a certificate's name, an address that works is one node's alone.
             self._publisher.node_id = cluster.node_id or str(me)
             log.info("node %s of cluster %r is reached at %s", self.node_id, cluster.name, me)
-            self._set_members([])
             membership = self._etcd_membership(me) if cluster.etcd_endpoints else None
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._announcer.run)
                 nursery.start_soon(self._followers.run)
+                nursery.start_soon(self._addresses.run)
                 if membership:
                     nursery.start_soon(membership)
                 task_status.started()
@@ -146,11 +186,14 @@ class PeerService:
 
     def _report(self, stats: Stats) -> None:
         answering = Contact.FOLLOWED, Contact.LEGACY
+        silent = Contact.SILENT, Contact.REFUSING
         stats.node_id = self.node_id
         stats.transport = self.transport.engine
         stats.transport_counters = dict(self.transport.counters())
         stats.peers = sum(peer.contact in answering for peer in self.peers)
-        stats.silent_peers = sum(peer.contact is Contact.SILENT for peer in self.peers)
+        stats.silent_peers = sum(peer.contact in silent for peer in self.peers)
+        stats.strangers_refused = self._gate.refusals
+        stats.refused_addresses = self._gate.refused
         stats.peer_hits = self.fetcher.outcomes["hit"]
         stats.peer_misses = self.fetcher.outcomes["miss"]
         stats.peer_errors = self.fetcher.outcomes["error"]

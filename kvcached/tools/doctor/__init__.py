@@ -5,7 +5,7 @@ from typing import Any
 
 from kvcached.config import Config
 from kvcached.errors import KvcachedError
-from kvcached.tools.doctor import host, network, trust
+from kvcached.tools.doctor import admitted, host, network, trust
 from kvcached.tools.doctor.finding import Finding
 
 __all__ = ["Finding", "examine"]
@@ -27,6 +27,7 @@ def examine(
         "UDP buffers": network.udp_buffers,
         "MTU": network.mtu,
         "RDMA": network.rdma,
+        "admitted": lambda config: admitted.callers(config, status),
         "certificates": trust.certificates,
         "etcd": network.etcd,
     }

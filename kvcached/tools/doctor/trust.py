@@ -18,13 +18,13 @@ _RENEW = "renew it; the daemon picks up new files by itself"
 
 
 def certificates(config: Config) -> Iterator[Finding]:
-    security, kv = config.security, config.kv
+    security = config.security
     if not security.require_mtls:
-        if exposed := [str(each) for each in (kv.listen, kv.quic_listen) if not each.is_loopback]:
-            fix = "set security.require_mtls (`kvcached pki init DIR`), or listen on 127.0.0.1"
-            yield Finding("warn", f"mTLS is off, so anyone may use {' and '.join(exposed)}", fix)
+        if config.names_certificates:
+            detail = "mTLS is off, so the certificates in [security] are not used"
+            yield Finding("warn", detail, "set security.require_mtls = true, or remove them")
         else:
-            yield Finding("skip", "mTLS is off, and only this host can connect")
+            yield Finding("skip", "mTLS is off")
         return
     files = TlsFiles(security.ca_file, security.cert_file, security.key_file)
     loaded = credentials.load(files)

@@ -22,6 +22,7 @@ from kvcached.transports.pyquic.machine import (
     check_hooks,
     reset_token,
 )
+from kvcached.transports.pyquic.retry import RetryTokens
 from kvcached.transports.pyquic.stream import QuicStream
 from kvcached.transports.pyquic.udp import Ancillary, UdpSocket, is_loss
 from kvcached.transports.sockets import SocketAddress
@@ -42,8 +43,9 @@ class AioquicEngine(Engine):
         logging.getLogger("quic").setLevel(logging.ERROR)
         self._settings = settings
         self._identity = Identity(settings, settings.credentials)
-        self._admission = sockets.Admission(settings.limits)
+        self._counts = sockets.ConnectionCounts(settings.limits, settings.gate)
         self._arrivals, self._accepted = trio.open_memory_channel[Stream](_MAX_UNACCEPTED_STREAMS)
+        self._tokens = RetryTokens()
         self._pool: dict[Endpoint, Connection] = {}
         self._by_id: dict[bytes, Connection] = {}
         self._nursery: trio.Nursery | None = None
@@ -157,7 +159,10 @@ class AioquicEngine(Engine):
             # One socket at the sender may carry several connections.
             batches: dict[Connection, list[bytes]] = {}
             for datagram in datagrams:
-                if connection := self._route(datagram, sender, source, udp, nursery):
+                connection = self._route(datagram, sender, source, udp, nursery)
+                # aioquic would follow a move, even within the handshake. A stranger could then
+                # begin under a member's address and go on under its own.
+                if connection and connection.remote.host == sender[0]:
                     batches.setdefault(connection, []).append(datagram)
             for connection, batch in batches.items():
                 connection.receive(batch, sender)
@@ -193,10 +198,18 @@ class AioquicEngine(Engine):
             or len(datagram) < SAFE_DATAGRAM_BYTES
         ):
             return None
-        if not self._admission.admit(sender[0]):
+        original_id = self._tokens.original_id(header, sender[0])
+        # Near a cap, a forged source address must not be able to take the last places.
+        if original_id is None and 0.5 < self._counts.fullness(sender[0]) < 1:
+            _send(udp, self._tokens.challenge(header, sender[0]), sender, source)
+            return None
+        if not self._counts.admit(sender[0]):
             log.debug("refused %s: over the cap on connections", sender[0])
             return None
-        machine = Machine(self._identity, first_id=first_id)
+        if original_id is None:
+            machine = Machine(self._identity, first_id=first_id)
+        else:
+            machine = Machine(self._identity, first_id=original_id, retry_id=first_id)
         connection = Connection(
             machine,
             udp,
@@ -210,12 +223,22 @@ class AioquicEngine(Engine):
         return connection
 
     async def _run_incoming(self, connection: Connection, ids: tuple[bytes, bytes]) -> None:
+        host = connection.remote.host
+
+        async def close_if_stranger() -> None:
+            await trio.sleep(self._settings.limits.stranger_seconds)
+            if self._counts.is_stranger(host):
+                connection.close("it is not admitted")
+
         try:
-            await connection.run()
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(close_if_stranger)
+                await connection.run()
+                nursery.cancel_scope.cancel()
         finally:
             for connection_id in ids:
                 self._by_id.pop(connection_id, None)
-            self._admission.release(connection.remote.host)
+            self._counts.release(host)
 
     def _arrive(self, stream: QuicStream) -> None:
         try:
@@ -231,7 +254,11 @@ class AioquicEngine(Engine):
         if size >= _MIN_RESET_BYTES:
             token = reset_token(self._settings.reset_key, datagram[1 : 1 + CONNECTION_ID_BYTES])
             noise = os.urandom(size - len(token))
-            try:
-                udp.send([bytes([0x40 | noise[0] & 0x3F]) + noise[1:] + token], sender, source)
-            except OSError as error:
-                log.debug("cannot reach %s: %s", sender[0], error)
+            _send(udp, bytes([0x40 | noise[0] & 0x3F]) + noise[1:] + token, sender, source)
+
+
+def _send(udp: UdpSocket, datagram: bytes, to: SocketAddress, source: Ancillary) -> None:
+    try:
+        udp.send([datagram], to, source)
+    except OSError as error:
+        log.debug("cannot reach %s: %s", to[0], error)

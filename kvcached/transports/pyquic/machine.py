@@ -77,9 +77,17 @@ class _Bursts(QuicPacketPacer):
 
 class Machine(QuicConnection):
     def __init__(
-        self, identity: Identity, *, peer: Hashable = None, first_id: bytes | None = None
+        self,
+        identity: Identity,
+        *,
+        peer: Hashable = None,
+        first_id: bytes | None = None,
+        retry_id: bytes | None = None,
     ) -> None:
-        """A client of `peer`, or the server of whoever sent a first packet to `first_id`."""
+        """A client of `peer`, or the server of whoever sent a first packet to `first_id`.
+
+        `retry_id` is the id that a Retry told it to use instead.
+        """
         configuration = identity.configuration(is_client=first_id is None)
         self._identity = identity
         self._peer = peer
@@ -90,6 +98,7 @@ class Machine(QuicConnection):
         super().__init__(
             configuration=configuration,
             original_destination_connection_id=first_id,
+            retry_source_connection_id=retry_id,
             session_ticket_fetcher=None if configuration.is_client else self._redeem,
             session_ticket_handler=self._keep,
         )

@@ -82,7 +82,9 @@ class Acceptor:
                 while (left := end - trio.current_time()) > 0:
                     request, _ = rdma.decode(await pair.receive(left))
                     if renewals != self._quic.renewals:
-                        await pair.send(rdma.encode(frame.Refusal("our certificates changed")))
+                        await pair.send(
+                            rdma.encode(frame.Refusal("our certificates or members changed"))
+                        )
                         await trio.sleep(self._stall_seconds)  # Closing would drop that frame.
                         return
                     elif isinstance(request, frame.Fetch) and not hello.lending:

@@ -46,6 +46,11 @@ class RdmaTransport(Transport):
     def engine(self) -> str:
         return "rdma"
 
+    @property
+    def checks_callers(self) -> bool:
+        """Pairs are set up over QUIC, and end when the gate shuts anybody out."""
+        return True
+
     def counters(self) -> Mapping[str, int]:
         own = {**self._traffic, "pairs": self.device.pairs, "regions": self.device.regions}
         return {**self._quic.counters(), **{f"rdma_{name}": count for name, count in own.items()}}

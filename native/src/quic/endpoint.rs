@@ -11,6 +11,7 @@ use pyo3::prelude::*;
 
 use super::driver::{Driver, Shared};
 use super::link::Link;
+use super::networks::Networks;
 use super::node::Node;
 use super::settings::{Limits, Settings};
 use super::socket::Socket;
@@ -88,6 +89,13 @@ impl QuicEndpoint {
     fn renew(&self, credentials: Credentials) -> PyResult<()> {
         let tls = load(credentials, &self.shared.with(|node| node.settings.alpns.clone()))?;
         self.shared.with(|node| node.renew(tls));
+        Ok(())
+    }
+
+    fn admit(&self, networks: Vec<(String, u32)>) -> PyResult<()> {
+        let parsed = networks.iter().map(|(address, prefix)| Ok((address.parse()?, *prefix)));
+        let networks = Networks(parsed.collect::<PyResult<_>>()?);
+        self.shared.with(|node| node.set_admitted(networks));
         Ok(())
     }
 

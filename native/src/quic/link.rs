@@ -34,6 +34,8 @@ pub struct Link {
     /// Whether it is in the node's list of links with work to do.
     pub scheduled: bool,
     pub handshake_deadline: Option<Instant>,
+    /// Set while its peer is a stranger: when it is closed.
+    pub stranger_deadline: Option<Instant>,
     pub heard_at: Instant,
     /// When the first stream since `heard_at` was opened.
     pub asked_at: Option<Instant>,
@@ -60,6 +62,7 @@ impl Link {
             retired: false,
             scheduled: false,
             handshake_deadline: None,
+            stranger_deadline: None,
             heard_at: now,
             asked_at: None,
             sent_data_at: now,
@@ -182,7 +185,13 @@ impl Link {
     }
 
     pub fn next_timeout(&mut self) -> Option<Instant> {
-        self.connection.poll_timeout().into_iter().chain(self.handshake_deadline).min()
+        let stranger = self.stranger_deadline.filter(|_| self.lost.is_none());
+        self.connection
+            .poll_timeout()
+            .into_iter()
+            .chain(self.handshake_deadline)
+            .chain(stranger)
+            .min()
     }
 
     pub fn close(&mut self, now: Instant, failure: Failure, mailbox: &mut Mailbox) {

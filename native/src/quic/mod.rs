@@ -4,6 +4,7 @@ mod driver;
 mod endpoint;
 mod link;
 mod mailbox;
+mod networks;
 mod node;
 mod settings;
 mod slabs;

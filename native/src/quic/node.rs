@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 use quinn_proto::{
@@ -16,6 +16,7 @@ use rustc_hash::FxHashMap;
 
 use super::link::Link;
 use super::mailbox::Mailbox;
+use super::networks::Networks;
 use super::settings::Settings;
 use super::tls::Tls;
 use super::{Failure, Token};
@@ -34,6 +35,8 @@ pub struct Node {
     /// Holds the key of address-validation tokens, which every connection's config must share.
     server_template: ServerConfig,
     tls: Tls,
+    /// None while nobody is a stranger.
+    admitted: Option<Networks>,
     discovers_mtu: bool,
     tokens: FxHashMap<ConnectionHandle, Token>,
     scheduled: VecDeque<Token>,
@@ -48,7 +51,7 @@ impl Node {
         config.cid_generator(|| Box::new(RandomConnectionIdGenerator::new(8)));
         config.max_udp_payload_size(MAX_UDP_PAYLOAD).expect("it is legal");
         let mut server_template = ServerConfig::with_crypto(tls.server().0);
-        // A connection that moved would escape its address's cap.
+        // A connection that moved would escape its address's cap, and could claim a member's.
         server_template.migration(false);
         let server = settings.serving.then(|| Arc::new(server_template.clone()));
         Self {
@@ -59,6 +62,7 @@ impl Node {
             endpoint: Endpoint::new(Arc::new(config), server, !may_fragment, None),
             server_template,
             tls,
+            admitted: None,
             discovers_mtu: !may_fragment,
             tokens: FxHashMap::default(),
             scheduled: VecDeque::new(),
@@ -99,6 +103,17 @@ impl Node {
             }
             true
         });
+    }
+
+    pub fn set_admitted(&mut self, networks: Networks) {
+        let deadline = Instant::now() + Duration::from_secs(self.settings.limits.stranger_seconds);
+        self.each_link(|link, _| {
+            let is_stranger = !networks.contains(link.connection.remote_address().ip());
+            link.stranger_deadline =
+                link.stranger_deadline.or(Some(deadline)).filter(|_| is_stranger);
+            is_stranger
+        });
+        self.admitted = Some(networks);
     }
 
     /// Closes the connections that `chosen` picks, without waiting for their streams.
@@ -154,6 +169,9 @@ impl Node {
             }
             if link.handshake_deadline.is_some_and(|due| due <= now) {
                 link.close(now, Failure::new("the handshake got no answer in time"), mailbox);
+            }
+            if link.stranger_deadline.is_some_and(|due| due <= now) {
+                link.close(now, Failure::retryable("it is not admitted"), mailbox);
             }
             link.connection.handle_timeout(now);
             true
@@ -230,20 +248,27 @@ impl Node {
 
     fn admit(&mut self, now: Instant, incoming: Incoming, reply: &mut Vec<u8>) -> Option<Transmit> {
         let (peer, limits) = (incoming.remote_address(), &self.settings.limits);
-        let open = || self.links.values().filter(|link| link.lost.is_none());
+        let is_stranger = self.admitted.as_ref().is_some_and(|it| !it.contains(peer.ip()));
+        // Strangers have places of their own, in which they are told why they are refused.
+        let (most, most_per_peer) = if is_stranger {
+            (limits.stranger_connections, limits.connections_per_stranger)
+        } else {
+            (limits.connections, limits.connections_per_peer)
+        };
+        let alike =
+            || self.links.values().filter(|it| it.stranger_deadline.is_some() == is_stranger);
+        let open = || alike().filter(|link| link.lost.is_none());
+        let stranger_deadline = now + Duration::from_secs(limits.stranger_seconds);
         let total = open().count();
         let same = open().filter(|link| link.connection.remote_address().ip() == peer.ip()).count();
         // Closed connections linger for three round trips, and need a bound of their own.
-        let lingering = self.links.len() - total;
-        if total >= limits.connections
-            || same >= limits.connections_per_peer
-            || lingering >= limits.connections.max(1024)
-        {
+        let lingering = alike().count() - total;
+        if total >= most || same >= most_per_peer || lingering >= most.max(1024) {
             self.mailbox.report(peer, "too many connections are open");
             return Some(self.endpoint.refuse(incoming, reply));
         }
         // Near a cap, a forged source address must not be able to take the last places.
-        let crowded = total > limits.connections / 2 || same > limits.connections_per_peer / 2;
+        let crowded = total > most / 2 || same > most_per_peer / 2;
         if crowded && !incoming.remote_address_validated() {
             return match self.endpoint.retry(incoming, reply) {
                 Ok(transmit) => Some(transmit),
@@ -257,6 +282,7 @@ impl Node {
             Ok((handle, connection)) => {
                 let mut link = Link::new(self.mailbox.new_token(), handle, connection, check, now);
                 link.handshake_deadline = now.checked_add(self.settings.stall.saturating_mul(2));
+                link.stranger_deadline = is_stranger.then_some(stranger_deadline);
                 let token = self.add(link);
                 self.schedule(token);
                 None

@@ -19,6 +19,9 @@ const INITIAL_WINDOW_BYTES: u64 = 128 << 10;
 pub struct Limits {
     pub connections: usize,
     pub connections_per_peer: usize,
+    pub stranger_connections: usize,
+    pub connections_per_stranger: usize,
+    pub stranger_seconds: u64,
     streams_per_connection: u32,
     stream_window_bytes: u32,
     pub connection_window_bytes: u32,
