@@ -20,7 +20,7 @@ _INTEGERS = (
     *(2**31, 2**32 - 2, 2**32 - 1, 2**32, 2**63 - 1, 2**63, 2**64 - 1, -1, -(2**63)),
 )
 _FLOATS = 0.0, 5e-324, 0.001, 1.0, 100.0, 1e9, 1e308, math.inf, math.nan, -1.0
-_TEXTS = "", "model", "rank", "\0\n", *(scope.model for scope in _SCOPES)
+_TEXTS = "", "model", "rank", "\0\n", "0" * 32, *(scope.model for scope in _SCOPES)
 _DIGESTS = 24
 _LONGEST_LIST = 8
 

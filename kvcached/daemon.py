@@ -3,10 +3,11 @@
 import gc
 import logging
 from collections.abc import Awaitable
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack, ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+import attrs
 import trio
 
 from kvcached import accel, logs
@@ -14,13 +15,15 @@ from kvcached.config import Config
 from kvcached.discovery import default_uds
 from kvcached.endpoint import Endpoint
 from kvcached.errors import StartupError
-from kvcached.services import process
+from kvcached.services import private, process
 from kvcached.services.admin import server as admin
 from kvcached.services.commands.service import Commands
+from kvcached.services.expiry import Expiry
 from kvcached.services.grpc import host as grpc
 from kvcached.services.grpc.health import with_health
 from kvcached.services.grpc.kv import kv_methods
 from kvcached.services.grpc.router import router_methods
+from kvcached.services.grpc.rpc import Method
 from kvcached.services.layers import Service, running
 from kvcached.services.local.landing import Landing
 from kvcached.services.local.server import LocalServer
@@ -32,6 +35,7 @@ from kvcached.services.status import Status
 from kvcached.services.systemd import feed_watchdog, notify_ready
 from kvcached.services.tiers import TierManager
 from kvcached.services.warm.recovery import Recovery
+from kvcached.services.warm.wiper import Wiper
 from kvcached.stats import Stats
 
 logger = logging.getLogger(__name__)
@@ -41,7 +45,8 @@ def run(config: Config) -> None:
     """Serve until SIGTERM or SIGINT. Raises `StartupError`."""
     process.raise_descriptor_limit()
     try:
-        trio.run(_until_signalled, config, clock=process.MonotonicClock())
+        with private.private_umask():
+            trio.run(_until_signalled, config, clock=process.MonotonicClock())
     except ExceptionGroup as group:
         cause: BaseException = group
         while isinstance(cause, ExceptionGroup) and len(cause.exceptions) == 1:
@@ -67,8 +72,12 @@ async def serve(config: Config) -> None:
         def start(service: Service, *args: object) -> Awaitable[Any]:
             return services.enter_async_context(running(service, *args))
 
+        # First, since a private folder may share its parents. The listener reports a failure.
+        with suppress(OSError):
+            private.make_socket_folder(uds.parent)
         node = open_node(kv, services.enter_context(ExitStack()))
         tiers = node.tiers
+        tiers.expiry.configure(kv.max_age_secs)
         status = Status(tiers)
         local = LocalServer(node, status, kv.block_size_tokens)
         cluster = PeerService(config, tiers, open_transport(config, node.ram.buffer))
@@ -80,6 +89,14 @@ async def serve(config: Config) -> None:
         await start(tiers.run)
         if node.ledger:
             await start(Recovery(tiers.store, tiers.admission, node.ledger, node.locks).run)
+            wiper = Wiper(tiers.store.arena, is_reused=node.ledger.cells.is_reused)
+            tiers.after_clear.append(wiper.request)
+            tiers.expiry.after_round.append(wiper.request)
+            await start(wiper.run)
+        for folder in tiers.marks_file.folders:
+            if not uds.resolve().is_relative_to(folder.resolve()):
+                private.tighten_unshared_folder(folder)
+        await start(tiers.expiry.run)
         tiers.usage.follow()
         await start(tiers.evictor.run)
         if kv.trace_path:
@@ -87,10 +104,11 @@ async def serve(config: Config) -> None:
         await start(cluster.run)
         await start(commands.run)
         methods = [*kv_methods(tiers, cluster), *router_methods(tiers.store, cluster)]
+        methods = [_behind_expiry(tiers.expiry, method) for method in methods]
         listening = await start(grpc.serve, with_health(methods), config)
         await start(reload_on_signal, config, _appliers(tiers))
         await start(feed_watchdog)
-        await start(node.table.run)
+        await start(node.table.run, lambda: tiers.expiry.safe_until)
         # What exists by now lives as long as the daemon, so the collector need never walk it.
         gc.freeze()
         await start(local.serve, uds)
@@ -100,6 +118,14 @@ async def serve(config: Config) -> None:
         status.is_ready = True
         services.callback(setattr, status, "is_ready", False)
         await trio.sleep_forever()
+
+
+def _behind_expiry(expiry: Expiry, method: Method) -> Method:
+    async def handler(*args: object) -> object:
+        await expiry.caught_up()
+        return await method.handler(*args)
+
+    return attrs.evolve(method, handler=handler)
 
 
 def _appliers(tiers: TierManager) -> Appliers:
@@ -113,6 +139,7 @@ def _appliers(tiers: TierManager) -> Appliers:
         "kv.ram_high_watermark": evictor,
         "kv.evict_interval_ms": evictor,
         "kv.ssd_ttl_secs": lambda new: tiers.store.recency.set_ttl(new.kv.ssd_ttl_secs),
+        "kv.max_age_secs": lambda new: tiers.expiry.configure(new.kv.max_age_secs),
         "kv.log_level": log,
         "kv.log_format": log,
     }

@@ -37,6 +37,7 @@ class Counters:
     ssd_evictions: int = 0
     """Blocks removed from the SSD to hold its cap."""
     expired: int = 0
+    """Blocks removed for `ssd_ttl_secs` or `max_age_secs`."""
     cleared: int = 0
     write_failures: int = 0
     read_failures: int = 0

@@ -10,6 +10,7 @@ from fuzz.parts import SCOPE, Choices, chunks, digest, parse, round_trip
 from fuzz.values import build
 from kvcached.errors import FormatError
 from kvcached.wire import commands, local
+from kvcached.wire.selector import Selector
 
 _DECODERS = local.REQUESTS, local.REPLIES
 _STREAM, _BODY, _COMMAND = range(3)
@@ -25,7 +26,10 @@ def seeds() -> Iterator[bytes]:
     stats = local.StatsReply({"peers": [{"rate": 1.5, "scope": SCOPE.pack(), "idle": None}]})
     yield bytes([_BODY, 1]) + local.pack(stats)[4:]
     marks: commands.MarkList = [(None, 5), ("org/model", 1 << 61)]
+    salt = Selector.of("org/model", "salt", "s")
     for command in (
+        commands.ShareMarks("cluster", marks, commands.REVISION, [(salt, 7)], "node", salt),
+        commands.MarksTaken("cluster", marks, 9, True, 3, "", commands.REVISION, [(salt, 7)]),
         commands.ShareMarks("cluster", marks),
         commands.MarksTaken("cluster", marks, 9, True, 3, "the disk is full"),
         commands.DropBenchBlocks("cluster", [digest(1)]),

@@ -11,6 +11,7 @@ from kvcached.block import MAX_BLOCK_BYTES, BlockMeta, checksum
 from kvcached.core.marks import ClearMarks
 from kvcached.wire import kvb, marks, record, retention
 from kvcached.wire.meta import pack_meta, unpack_meta
+from kvcached.wire.selector import Selector
 from kvcached.wire.table import IN_SSD
 
 _HEADER, _SEALED_HEADER, _RECORD, _META, _SCOPE, _MARKS, _LOG = range(7)
@@ -26,7 +27,9 @@ def seeds() -> Iterator[bytes]:
         yield bytes([_RECORD]) + record.pack_record(StoredBlock(meta, 3, FIRST_PUT_NS), IN_SSD)
         yield bytes([_META]) + pack_meta(meta)
         yield bytes([_SCOPE]) + meta.scope.pack()
-    yield bytes([_MARKS]) + marks.pack_marks({None: 5, LONG_SCOPE.model: FIRST_PUT_NS})
+    selectors = Selector(), Selector(LONG_SCOPE.model), Selector.of(None, "salt", "s")
+    yield bytes([_MARKS]) + marks.pack_marks(dict.fromkeys(selectors, FIRST_PUT_NS))
+    yield bytes([_MARKS]) + b'{"version":1,"marks":[[null,5],["org/model",6]]}'
     promises = [retention.Promise(meta.address, meta.first_put_ns, 8192, 9, 0) for meta in metas]
     yield bytes([_LOG]) + retention.HEADER + b"".join(map(retention.pack_promise, promises))
 

@@ -9,7 +9,6 @@ import contextlib
 import errno
 import logging
 import os
-import re
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -20,18 +19,22 @@ import trio
 from rocksdict import AccessType, BlockBasedOptions, Cache, Options, Rdict, WriteBatch, WriteOptions
 
 from kvcached.abc import FormatError, Index, IndexSettings, StartupError
+from kvcached.backends.rocksdb_owner import (
+    MARKER,
+    VERSION_KEY,
+    has_database,
+    is_ours,
+    linked_copy,
+    require_cognitoras,
+    rocksdb_files,
+)
 from kvcached.backends.ssd.folder import fsync
 from kvcached.errors import NewerFormat
 
 logger = logging.getLogger(__name__)
 
 VERSION = 1
-_VERSION_KEY = b"kvcached.format"  # in the default column family, so that `kv` has only addresses
-_FAMILY = "kv"
-_OWN_FILE = re.compile(
-    r"\d{6,}\.(sst|log|blob|dbtmp)|CURRENT|IDENTITY|LOCK|LOG(\.old\.\d+)?|MANIFEST-\d+"
-    r"|OPTIONS-\d+(\.dbtmp)?|rocksdict-config\.json"
-)
+_FAMILY = "kv"  # It has only addresses: the version is in the default column family.
 _MIB = 1 << 20
 _STALL_SECONDS = 10
 _STALL_POLL_SECONDS = 0.01
@@ -47,7 +50,7 @@ class RocksIndex(Index):
         self._never_stall.no_slowdown = True
         self._handles: list[Rdict] = []
         try:
-            self._path.mkdir(parents=True, exist_ok=True)
+            self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._open_or_replace()
         except Exception as error:
             self.close()
@@ -88,6 +91,13 @@ class RocksIndex(Index):
                 self._handles.pop().close()
 
     def _open_or_replace(self) -> None:
+        if has_database(self._path) and not is_ours(self._path):
+            require_cognitoras(self._path)
+            logger.warning("discarded the index in %s, which is Cognitora's", self._path)
+            return self._replace()
+        for name in rocksdb_files(self._path):  # The first release left them to the umask.
+            with contextlib.suppress(OSError):
+                (self._path / name).chmod(0o600)
         try:
             return self._open()
         except StartupError:
@@ -101,14 +111,20 @@ class RocksIndex(Index):
 
     def _replace(self) -> None:
         self.close()
+        self._claim()
         # CURRENT goes first: without it, what a crash leaves of the rest counts as damage.
-        for name in sorted(self._own_files(), key=lambda name: name != "CURRENT"):
+        for name in sorted(rocksdb_files(self._path), key=lambda name: name != "CURRENT"):
             (self._path / name).unlink(missing_ok=True)
         self._open()
 
+    def _claim(self) -> None:
+        if not (self._path / MARKER).exists():
+            (self._path / MARKER).touch(0o600)
+            fsync(self._path)
+
     def _reset(self) -> None:
         # Never its parents: if a mount is gone, the index must not go to the disk beneath.
-        self._path.mkdir(exist_ok=True)
+        self._path.mkdir(mode=0o700, exist_ok=True)
         # RocksDB is about to hold the GIL, so see first that the disk answers and has room.
         with tempfile.TemporaryFile(dir=self._path, buffering=0) as trial:
             os.posix_fallocate(trial.fileno(), 0, _MIB)
@@ -124,11 +140,12 @@ class RocksIndex(Index):
             raise OSError(errno.ENOSPC, f"there was no room to open the index in {self._path}")
 
     def _open(self) -> None:
+        self._claim()
         families = [_FAMILY]
-        if set(self._own_files()) - {"LOCK", "LOG"}:
+        if has_database(self._path):
             families = Rdict.list_cf(str(self._path), _options())
             if _FAMILY not in families:
-                raise FormatError("it is Cognitora's, with no column family 'kv'")
+                raise FormatError("it has no column family 'kv'")
         database = Rdict(str(self._path), _options(), {name: _options() for name in families})
         self._handles.append(database)
         self._check_version(database)
@@ -144,9 +161,9 @@ class RocksIndex(Index):
             del cursor  # a traceback would keep it, and with it the database's lock
 
     def _check_version(self, database: Rdict) -> None:
-        stored = database.get(_VERSION_KEY)
+        stored = database.get(VERSION_KEY)
         if stored is None:
-            database.put(_VERSION_KEY, b"%d" % VERSION)
+            database.put(VERSION_KEY, b"%d" % VERSION)
         elif not stored.isdigit():
             raise FormatError("its format version is unreadable")
         elif int(stored) > VERSION:
@@ -154,9 +171,6 @@ class RocksIndex(Index):
                 f"the index in {self._path} is from a newer release (format version {int(stored)}, "
                 f"and this one reads {VERSION}): upgrade kvcached, or choose another index_dir"
             )
-
-    def _own_files(self) -> list[str]:
-        return [name for name in os.listdir(self._path) if _OWN_FILE.fullmatch(name)]
 
     def _write(self, changes: Sequence[tuple[bytes, bytes | None]]) -> None:
         self._require_open()
@@ -187,7 +201,7 @@ class RocksIndex(Index):
 
     def _sync_logs(self) -> None:
         self._require_open()
-        names = self._own_files()
+        names = rocksdb_files(self._path)
         logs = [name for name in names if name.endswith(".log")]
         if not logs or "CURRENT" not in names:
             raise OSError(errno.ENOENT, f"files of the index in {self._path} were removed")
@@ -198,19 +212,16 @@ class RocksIndex(Index):
 
 
 def read_offline(path: Path) -> dict[bytes, bytes]:
-    """Every record, changing nothing. Raises `FormatError` for damage, or `OSError`."""
-    names = [name for name in os.listdir(path) if _OWN_FILE.fullmatch(name)]
-    if not set(names) - {"LOCK", "LOG"}:
+    """Every record, changing nothing. Raises `FormatError`, `StartupError` or `OSError`."""
+    if not has_database(path):
         return {}
-    # rocksdict writes its own settings even into a folder that it opens read-only.
-    with tempfile.TemporaryDirectory() as links:
-        for name in names:
-            if not name.startswith(("rocksdict", "LO")):
-                os.symlink(path.absolute() / name, f"{links}/{name}")
+    if not is_ours(path):
+        require_cognitoras(path)
+    with linked_copy(path) as links:
         try:
             families = {_FAMILY: _options()}
             database = Rdict(links, _options(), families, AccessType.read_only())
-            version = int(database.get(_VERSION_KEY) or VERSION)
+            version = int(database.get(VERSION_KEY) or VERSION)
             cursor = database.get_column_family(_FAMILY).iter()
             cursor.seek_to_first()
             records = {}

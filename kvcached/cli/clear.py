@@ -1,4 +1,4 @@
-"""Remove a model's blocks, or all, for good: on this node or in the whole cluster."""
+"""Remove a model's or a salt's blocks, or all, for good: here or in the whole cluster."""
 
 import argparse
 import json
@@ -10,27 +10,54 @@ from kvcached.tools.units import counted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    what = parser.add_mutually_exclusive_group(required=True)
-    what.add_argument("--model", help="the model's name, as `kvcached top` shows it")
-    what.add_argument("--all", action="store_true", help="every model")
+    parser.add_argument(
+        "--model", action=_Once, help="the model's name, as `kvcached top` shows it"
+    )
+    parser.add_argument("--salt", action=_Once, help="a cache salt, as requests carry it")
+    parser.add_argument("--all", action="store_true", help="every block")
     parser.add_argument("--cluster", action="store_true", help="on every node; needs mTLS")
     add_common_options(parser)
+    parser.set_defaults(usage_error=parser.error)
+
+
+class _Once(argparse.Action):
+    """Refuses a second value, which would otherwise leave the first uncleared without a word."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: object,
+        option_string: str | None = None,
+    ) -> None:
+        if getattr(namespace, self.dest) is not None:
+            raise argparse.ArgumentError(self, "give it once, and run the command for each")
+        setattr(namespace, self.dest, values)
 
 
 def run(args: argparse.Namespace) -> int:
     from kvcached.address import Scope
     from kvcached.tools.control import TIMEOUT_SECONDS
     from kvcached.wire import local
+    from kvcached.wire.selector import Selector
 
+    if args.all == (args.model is not None or args.salt is not None):
+        args.usage_error("give either --all, or one or both of --model and --salt")
     if args.model is not None:
         Scope(model=args.model, dtype="", block_size=1)
+    selector = Selector(args.model)
+    if args.salt is not None:
+        selector = Selector.of(args.model, "salt", args.salt)
     nodes: list[dict[str, Any]]
     with connect(args) as daemon, progress("clearing"):
         status = daemon.status()
+        request = local.clear_request(
+            selector, TIMEOUT_SECONDS, daemon.welcome, cluster=args.cluster
+        )
         if args.cluster:
-            nodes = daemon.ask(local.ClearCluster(TIMEOUT_SECONDS, args.model))["nodes"]
+            nodes = daemon.ask(request)["nodes"]
         else:
-            count = daemon.call(local.Clear(TIMEOUT_SECONDS, args.model), local.Done).count
+            count = daemon.call(request, local.Done).count
             nodes = [{"node_id": status["stats"]["node_id"], "cleared": count, "problem": None}]
     nodes[1:] = sorted(nodes[1:], key=lambda node: node["node_id"])
     missed = [node["node_id"] for node in nodes if node["cleared"] is None]
@@ -40,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         _print(nodes, bool(missed))
         held = [row["model"] for row in status["models"] if row["blocks"]]
-        if not total and held and args.model is not None:
+        if not total and held and args.model is not None and args.model not in held:
             say(f"No model was called {args.model!r}. This node holds: {', '.join(held[:10])}")
         if status["peers"] and not args.cluster:
             say("Its peers keep theirs; --cluster clears those too.")

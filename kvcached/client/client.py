@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from numbers import Real
 from pathlib import Path
+from types import EllipsisType
 from typing import Self
 
 import attrs
@@ -21,6 +22,7 @@ from kvcached.client.weighing import worth_loading
 from kvcached.errors import InvalidRequest
 from kvcached.stats import Stats
 from kvcached.wire import local
+from kvcached.wire.selector import Selector
 
 _MAX_TIMEOUT_SECONDS = 86400
 _MAX_RETAIN_SECONDS = 366 * 86400
@@ -233,7 +235,7 @@ class Client:
         self._link.session().call(local.Flush(self._link.timeout), local.Done)
 
     def retain(self, digests: Iterable[bytes], seconds: float, layer: int = 0) -> int:
-        """Keep a prefix for `seconds`, against everything but `release` and `clear`.
+        """Keep a prefix for `seconds`, against everything but `release`, `clear` and max age.
 
         It returns once the leading blocks that this node holds are safe on the SSD, and says how
         many they are. Raises `RetentionFull` past the cap, and `FlushError` if the SSD fails.
@@ -257,11 +259,19 @@ class Client:
             for part in reversed(_prefix_parts(digests))
         )
 
-    def clear(self, model: str | None = None) -> int:
-        """Remove a model's blocks, or all of this node's, for good. Returns how many went."""
+    def clear(self, model: str | None = None, *, salt: str | EllipsisType = ...) -> int:
+        """Remove this node's blocks for good: a model's, a salt's, or all. Returns how many went.
+
+        `salt` is the one that requests carry. If an engine hides the salt of blocks that are left,
+        it raises `KvcachedError` after removing the others.
+        """
         if model is not None:
             model = Scope(model=model, dtype="", block_size=1).model
-        return self._link.session().call(local.Clear(self._link.timeout, model), local.Done).count
+        # Not None as the default: a request with no salt must not turn into a clear of everything.
+        selector = Selector(model) if salt is ... else Selector.of(model, "salt", salt)
+        session = self._link.session()
+        request = local.clear_request(selector, session.timeout, session.welcome)
+        return session.call(request, local.Done).count
 
     def stats(self) -> Stats:
         reply = self._link.session().call(local.GetStats(), local.StatsReply)

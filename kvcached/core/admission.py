@@ -62,9 +62,9 @@ class Admission:
         store = self._store
         self._check(put)
         held = self._find_held(put, store.catalog.known_positions(put.digests), now)
-        if store.marks.refuses(put.scope.model, put.first_put_ns):
+        if store.marks.refuses(put.scope, put.first_put_ns):
             return []
-        put.series.add_piece()
+        put.series.add_piece(put.parent)
         store.recency.touch(filter(None, held), put.series.use_time(now))
         wanted = [size for block, size in zip(held, put.sizes, strict=True) if not block]
         if sum(wanted) + len(wanted) * PAGE_BYTES > max_bytes:
@@ -92,8 +92,9 @@ class Admission:
         `checksums` has an entry for each slot. The slots stay pinned until `abort`.
         """
         store = self._store
-        if store.marks.refuses(put.scope.model, put.first_put_ns):
+        if store.marks.refuses(put.scope, put.first_put_ns):
             return 0
+        put.series.end_piece(put.parent)
         digests = put.digests[: len(slots)]
         known = store.catalog.known_positions(digests)
         # Another put may have taken an address since the reservation.
@@ -276,5 +277,5 @@ class Admission:
         if earlier:
             known = catalog.known_positions(earlier.digests)
             series.kin.update(catalog.find(earlier.digests[at], earlier.layer) for at in known)
-        first = earlier or put
-        return series.kin, series.extend(self._store, first.parent, first.layer)
+        parent = series.first_open_parent if earlier else put.parent
+        return series.kin, series.extend(self._store, parent, (earlier or put).layer)

@@ -12,6 +12,7 @@ from kvcached.block import PAGE_BYTES
 from kvcached.core.catalog import Catalog
 from kvcached.core.flat import integers
 from kvcached.core.holes import Holes
+from kvcached.core.residue import Residue
 
 # Bounds on one compaction, which runs inside a put. Past them the put evicts more instead.
 _COMPACTION_STARTS = 16
@@ -28,6 +29,7 @@ class Arena:
         self._lengths = integers("I", self._pages)
         self._owners = integers("I", self._pages)
         self._pins: dict[int, int] = {}
+        self._residue: Residue | None = None
         self.capacity_bytes = self._pages * PAGE_BYTES
         self.slots = self.pinned_bytes = 0
         self.carry: Callable[[int, int, int], None] = self.copy_pages
@@ -50,6 +52,17 @@ class Arena:
     def is_pinned(self, slot: int) -> bool:
         return slot in self._pins
 
+    def unowned_slots(self) -> set[int]:
+        """Those of reservations, and of blocks that were removed under a reader."""
+        return {slot for slot in self._pins if not self._owners[slot]}
+
+    def track_residue(self, *, is_reused: bool) -> Residue:
+        """From now on, note the pages that are freed; with `is_reused`, those free now too."""
+        self._residue = Residue(self.memory)
+        for start in self._holes.largest_first() if is_reused else ():
+            self._residue.add(start, self._holes.length_at(start))
+        return self._residue
+
     def allocate(self, size: int) -> int | None:
         """A new slot, pinned once, if a gap is large enough."""
         slots = self.allocate_many(size, 1)
@@ -61,6 +74,8 @@ class Arena:
         slots: list[int] = []
         while len(slots) < count and (run := self._holes.take(length, count - len(slots))):
             slots += run
+            if self._residue:
+                self._residue.hand_out(run, size)
         self._open(slots, length)
         return slots
 
@@ -160,12 +175,17 @@ class Arena:
         for slot in sorted(slots):
             if slot != end:
                 if end:
-                    self._holes.give(start, end - start)
+                    self._give(start, end - start)
                 start = slot
             end = slot + lengths[slot]
         if end:
-            self._holes.give(start, end - start)
+            self._give(start, end - start)
         self.slots -= len(slots)
+
+    def _give(self, start: int, length: int) -> None:
+        self._holes.give(start, length)
+        if self._residue:
+            self._residue.add(start, length)
 
     def _plan(self, start: int, wanted: int, budget: int) -> tuple[int, int] | None:
         """Where the stretch from `start` with `wanted` free pages ends, and the pages to move."""
@@ -198,4 +218,6 @@ class Arena:
             catalog.pages[block] = target
             catalog.generations[block] += 1
             source, target = source + length, target + length
-        self._holes.give(target, end - target)
+        if self._residue:
+            self._residue.discard(start, target - start)
+        self._give(target, end - target)

@@ -1,38 +1,76 @@
-"""What `clear` has ruled out, by the time at which blocks were first put."""
+"""What `clear` and the age limit have ruled out, by the time at which blocks were first put."""
 
+from kvcached.address import Scope
 from kvcached.errors import InvalidRequest
+from kvcached.wire.legacy import LEGACY_SCOPE
+from kvcached.wire.selector import EVERYTHING, Selector, selectors_of
 
-MAX_MARKED_MODELS = 65536
+MAX_MARKS = 65536
+_MAX_CACHED_SCOPES = 4096
+_NEVER = -(1 << 63) - 1
 
 
 class ClearMarks:
     """Blocks first put at or before their mark are refused, wherever they come from."""
 
     def __init__(self) -> None:
-        self.marks: dict[str | None, int] = {}
-        """Unix nanoseconds by model, where None stands for every model."""
-        self._latest_ns = 0
+        self.marks: dict[Selector, int] = {}
+        """Unix nanoseconds. Only `add` changes it."""
+        self.expired_ns: int | None = None
+        """With an age limit, a mark on every block that moves with the clock and is not saved."""
+        self.latest_ns = 0
+        """The latest time that was stamped or observed."""
+        self._fields: set[str] = set()
+        self._mark_by_root: dict[bytes, int] = {}
 
-    def refuses(self, model: str, first_put_ns: int) -> bool:
-        marks = self.marks
-        return bool(marks) and first_put_ns <= max(marks.get(None, -1), marks.get(model, -1))
+    @property
+    def is_empty(self) -> bool:
+        """Whether no block at all is refused."""
+        return not self.marks and self.expired_ns is None
+
+    def refuses(self, scope: Scope, first_put_ns: int) -> bool:
+        if isinstance(scope, str):  # TRANSITION
+            scope = Scope(model=scope, dtype="", block_size=1)  # TRANSITION
+        # Blocks from release 0.3.1's peers are stamped on arrival, so their age is unknown.
+        if self.expired_ns is not None and (
+            first_put_ns <= self.expired_ns or scope == LEGACY_SCOPE
+        ):
+            return True
+        return bool(self.marks) and first_put_ns <= self._mark_of(scope)
 
     def stamp(self, wall_ns: int) -> int:
         """A time later than every mark and block so far, even if the clock was set back."""
-        self._latest_ns = max(wall_ns, self._latest_ns + 1)
-        return self._latest_ns
+        self.latest_ns = max(wall_ns, self.latest_ns + 1)
+        return self.latest_ns
 
     def observe(self, stamp_ns: int) -> None:
         """Take note of a block from disk or a peer, so that the next mark covers it."""
-        self._latest_ns = max(self._latest_ns, stamp_ns)
+        self.latest_ns = max(self.latest_ns, stamp_ns)
 
-    def add(self, model: str | None, mark_ns: int) -> None:
-        if model is None:
-            self.marks = {name: old for name, old in self.marks.items() if old > mark_ns}
-        elif model not in self.marks and len(self.marks) >= MAX_MARKED_MODELS:
+    def add(self, selector: Selector, mark_ns: int) -> None:
+        """Raises `InvalidRequest` at the limit: forgetting a mark would let its blocks return."""
+        if selector == EVERYTHING:
+            self.marks = {each: old for each, old in self.marks.items() if old > mark_ns}
+        elif (
+            selector not in self.marks
+            and len(self.marks) >= MAX_MARKS
+            and selector != Selector(LEGACY_SCOPE.model)
+        ):
             raise InvalidRequest(
-                f"{MAX_MARKED_MODELS} models have been cleared one by one, which is the limit: "
+                f"{MAX_MARKS} models and salts have been cleared one by one, which is the limit: "
                 "clear the whole node to start the count again"
             )
-        self.marks[model] = max(mark_ns, self.marks.get(model, mark_ns))
+        self.marks[selector] = max(mark_ns, self.marks.get(selector, mark_ns))
+        if selector.field:
+            self._fields.add(selector.field)
+        self._mark_by_root.clear()
         self.observe(mark_ns)
+
+    def _mark_of(self, scope: Scope) -> int:
+        known = self._mark_by_root
+        if (mark_ns := known.get(scope.root)) is None:
+            if len(known) == _MAX_CACHED_SCOPES:
+                known.clear()
+            covering = selectors_of(scope, self._fields)
+            mark_ns = known[scope.root] = max(self.marks.get(each, _NEVER) for each in covering)
+        return mark_ns

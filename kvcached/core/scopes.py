@@ -20,6 +20,9 @@ class ScopeTable:
         """Each scope and how many of its blocks RAM and SSD hold."""
         return ((scope, self._blocks[number]) for number, scope in self._scopes.items())
 
+    def snapshot(self) -> list[Scope]:
+        return list(self._scopes.values())
+
     def acquire(self, scope: Scope, blocks: int = 1) -> int:
         number = self._numbers.get(scope.root)
         if number is None:

@@ -1,12 +1,14 @@
 """What the pieces of one put share, so that none of them has to walk the whole chain."""
 
 import math
+from collections import deque
 from itertools import takewhile
 
 from kvcached.address import Address
 from kvcached.core.store import Store
 
 _MAX_AGE_SECONDS = 1.0
+_MAX_OPEN_PIECES = 64
 
 
 class Series:
@@ -17,9 +19,20 @@ class Series:
         self._root = 0
         self._used_at = -math.inf
         self._pieces = 0
+        self._open_parents: deque[bytes | None] = deque(maxlen=_MAX_OPEN_PIECES)
 
-    def add_piece(self) -> None:
+    def add_piece(self, parent: bytes | None) -> None:
         self._pieces += 1
+        self._open_parents.append(parent)
+
+    def end_piece(self, parent: bytes | None) -> None:
+        if parent in self._open_parents:
+            self._open_parents.remove(parent)
+
+    @property
+    def first_open_parent(self) -> bytes | None:
+        """What the reserved pieces hang from. Their own blocks are still to come, so no hole."""
+        return self._open_parents[0]
 
     def use_time(self, now: float) -> float:
         """One time for several pieces: with a later one, each would warm all before it again."""

@@ -1,7 +1,7 @@
 """`clear`: removing blocks for good, which takes marks that outlive the daemon."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 
 import attrs
@@ -16,12 +16,14 @@ from kvcached.services.disk.retention import Retention
 from kvcached.services.disk.saver import Saver
 from kvcached.services.sweep import sweep
 from kvcached.wire.legacy import LEGACY_SCOPE
+from kvcached.wire.selector import EVERYTHING, Selector
 from kvcached.wire.table import STORED
 
 logger = logging.getLogger(__name__)
 
 # With the SSD out of service, this is time enough for the copy on another disk.
 _MARK_SECONDS = 1.0
+_SCOPES_PER_STEP = 1024
 
 
 @attrs.frozen
@@ -32,25 +34,29 @@ class Clearer:
     _health: SsdHealth | None
     _saver: Saver | None
     _retention: Retention | None
+    _after_removal: Callable[[], None]
 
-    async def enforce(self, marks: Mapping[str | None, int], stall_seconds: float) -> int:
+    async def enforce(self, marks: Mapping[Selector, int], stall_seconds: float) -> int:
         """Returns how many blocks the marks removed."""
         store, catalog = self._store, self._store.catalog
-        for model, mark_ns in marks.items():
-            # Blocks from release 0.3.1's peers name no model, so they could be of this one.
-            for name in (None,) if model is None else (LEGACY_SCOPE.model, model):
-                store.marks.add(name, mark_ns)
+        # A mark on everything goes first, because it makes room for the others.
+        for selector in sorted(marks, key=EVERYTHING.__ne__):
+            store.marks.add(selector, marks[selector])
+            if selector != EVERYTHING:
+                # Blocks from release 0.3.1's peers have no scope, so they could be among these.
+                store.marks.add(Selector(LEGACY_SCOPE.model), marks[selector])
         failure = await self._save_marks()
         cleared = 0
 
         def remove_if_refused(block: int) -> None:
             nonlocal cleared
-            if store.marks.refuses(catalog.scope(block).model, catalog.first_puts[block]):
+            if store.marks.refuses(catalog.scope(block), catalog.first_puts[block]):
                 store.remove(block, trio.current_time())
                 store.counters.cleared += 1
                 cleared += 1
 
         await sweep(catalog, STORED, remove_if_refused)
+        self._after_removal()
         if self._saver:
             await self._saver.await_deletions(stall_seconds)
         if self._retention:
@@ -64,6 +70,22 @@ class Clearer:
                 f"was not saved: {failure}; mend the disk and clear again"
             )
         return cleared
+
+    async def left_behind(self, selector: Selector) -> str:
+        """What an operator must hear about blocks that `selector` cannot judge, or ""."""
+        models: set[str] = set()
+        if selector.field:
+            for count, scope in enumerate(self._store.catalog.scopes.snapshot(), 1):
+                if selector.is_blind_to(scope):
+                    models.add(scope.model)
+                if count % _SCOPES_PER_STEP == 0:
+                    await trio.lowlevel.checkpoint()
+        if not models:
+            return ""
+        return (
+            f"blocks remain whose engine hides their {selector.field}: to be sure, also clear "
+            f"by model alone {', '.join(map(repr, sorted(models))):.300}"
+        )
 
     async def rewrite_files(self) -> None:
         """A folder that is back may be new, or may have missed a change."""

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from typing import Any, NamedTuple
 
 from kvcached import plugins
@@ -10,7 +10,7 @@ from kvcached.abc import Index, IndexSettings, RamStorage, SsdStorage, StorageSe
 from kvcached.block import padded
 from kvcached.config.schema import KvConfig
 from kvcached.core.store import Limits, Store
-from kvcached.errors import ConfigError
+from kvcached.errors import ConfigError, StartupError
 from kvcached.services.disk.marks_file import MarksFile
 from kvcached.services.disk.retention_log import RetentionLog
 from kvcached.services.local.locks import SessionLocks
@@ -52,6 +52,13 @@ def open_node(kv: KvConfig, stack: ExitStack) -> Node:
     if kv.index != "memory":
         folders["kv.index_dir"] = kv.index_dir
     stack.enter_context(own_folders(folders))
+    mark_folders = list(folders.values())
+    if os.access(kv.ssd_dir, os.W_OK) and not any(map(kv.ssd_dir.samefile, mark_folders)):
+        # Even with the tier off: its old files must not come back if it is turned on again.
+        # But if another daemon uses the folder, its blocks and marks are not this one's to touch.
+        with suppress(StartupError):
+            stack.enter_context(own_folders({"kv.ssd_dir": kv.ssd_dir}))
+            mark_folders.append(kv.ssd_dir)
 
     ssd: SsdStorage | None = None
     if kv.ssd_bytes:
@@ -76,10 +83,6 @@ def open_node(kv: KvConfig, stack: ExitStack) -> Node:
         table=table.memory,
         footprint=ssd.footprint if ssd else padded,
     )
-    mark_folders = list(folders.values())
-    if os.access(kv.ssd_dir, os.W_OK):
-        # Even with the tier off: its old files must not come back if it is turned on again.
-        mark_folders.append(kv.ssd_dir)
     tiers = TierManager(
         store,
         ssd,

@@ -14,6 +14,7 @@ from kvcached.services.disk import read_ahead
 from kvcached.services.disk.loader import Loader
 from kvcached.services.disk.read_ahead import ReadAhead
 from kvcached.services.evictor import Evictor
+from kvcached.services.expiry import Expiry
 from kvcached.wire.table import IN_RAM
 
 _PIN_BYTES = 64 << 20
@@ -53,7 +54,10 @@ class Pin(NamedTuple):
 
 
 class Reader:
-    def __init__(self, store: Store, loader: Loader | None, evictor: Evictor) -> None:
+    def __init__(
+        self, store: Store, loader: Loader | None, evictor: Evictor, expiry: Expiry
+    ) -> None:
+        self._expiry = expiry
         self._store = store
         self._loader = loader
         self._evictor = evictor
@@ -100,6 +104,11 @@ class Reader:
         The part has at least one entry, and exceeds `max_bytes` only if its first block does. It
         ends at the first miss unless `past_misses`. What has not arrived by `deadline` is a miss.
         """
+        if self._expiry.max_age_seconds:
+            with trio.move_on_at(deadline) as waiting:
+                await self._expiry.caught_up()
+            if waiting.cancelled_caught:
+                return [None] * min(1, len(addresses))
         catalog = self._store.catalog
         pins: list[Pin | None] = []
         pinned_bytes = asked = 0

@@ -1,5 +1,6 @@
 """The tier manager: one node's store together with the tasks that move its blocks."""
 
+import logging
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack, nullcontext, suppress
@@ -11,7 +12,7 @@ from kvcached.abc import Index, SsdStorage
 from kvcached.core.admission import Admission
 from kvcached.core.store import Store
 from kvcached.core.usage import Usage
-from kvcached.errors import FlushError
+from kvcached.errors import FlushError, KvcachedError
 from kvcached.services.clearer import Clearer
 from kvcached.services.disk.flush import Flusher
 from kvcached.services.disk.health import SsdHealth
@@ -25,11 +26,15 @@ from kvcached.services.disk.retention_log import RetentionLog
 from kvcached.services.disk.saver import Saver
 from kvcached.services.disk.shelf import Shelf
 from kvcached.services.evictor import Evictor
+from kvcached.services.expiry import Expiry
 from kvcached.services.layers import Service, running
 from kvcached.services.process import collector_paused
 from kvcached.services.reader import Reader
 from kvcached.services.shared_call import SharedCall
 from kvcached.stats import Stats
+from kvcached.wire.selector import Selector
+
+logger = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 3.0
 
@@ -58,7 +63,9 @@ class TierManager:
         self.usage = Usage(store)
         self.reporters: list[Callable[[Stats], None]] = [self.usage.report, self.indexer.report]
         """Other services add what they know to the stats here."""
-        rewriting = SharedCall(lambda: self._clearer.rewrite_files())
+        self.after_clear: list[Callable[[], None]] = [self.indexer.request_purge]
+        """Each is to erase, in the background, the traces of blocks that a clear removed."""
+        rewriting = self._rewriting = SharedCall(lambda: self._clearer.rewrite_files())
         self.indexer.on_rebuilt = rewriting.request
         self._services: list[Service] = [self.indexer.run, rewriting.run]
         self.health: SsdHealth | None = None
@@ -82,21 +89,25 @@ class TierManager:
                 self._services.append(self.retention.run)
                 self.reporters.append(self.retention.report)
         self._clearer: Clearer = Clearer(
-            store, marks_file, self.indexer, self.health, self.saver, self.retention
+            store, marks_file, self.indexer, self.health, self.saver, self.retention, self._erase
         )
+        self.expiry = Expiry(store, wall_ns)
+        self.expiry.on_expiring = self._notice_expiry
         self.evictor = Evictor(store, self.saver, watermark, evict_interval_seconds)
-        self.reader = Reader(store, self.loader, self.evictor)
+        self.reader = Reader(store, self.loader, self.evictor, self.expiry)
         self.admission.on_growth = self.evictor.notice_growth
 
     async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Reconcile the index, the files and the limits, then move blocks until cancelled.
 
-        The evictor's loop is not among these tasks: the caller runs or steps it.
+        The loops of the evictor and of expiry are not among these tasks: the caller runs them.
         """
         self.marks_file.load_into(self.store.marks)
         with collector_paused(), self.retention.restoring() if self.retention else nullcontext():
             sources = self._ssd, self._index
             await restore(self.store, self.admission, *sources, self.indexer, self._wall_ns())
+        if not self.store.marks.is_empty:  # The last daemon may have died before it could.
+            self.indexer.request_purge(soon=False)
         async with AsyncExitStack() as stack:
             for service in self._services:
                 await stack.enter_async_context(running(service))
@@ -111,7 +122,8 @@ class TierManager:
 
     def stamp(self) -> int:
         """The first-put time for a put that starts now."""
-        return self.store.marks.stamp(self._wall_ns())
+        clock = self.expiry.now_ns if self.expiry.max_age_seconds else self._wall_ns
+        return self.store.marks.stamp(clock())
 
     async def flush(self, stall_seconds: float, model: str | None = None) -> int:
         """Save and sync the blocks that RAM holds now, and count them; or raise `FlushError`."""
@@ -122,13 +134,23 @@ class TierManager:
             raise FlushError(f"{blocks} blocks were not saved: kv.ssd_gib is 0", blocks)
         return 0
 
-    async def clear(self, model: str | None, stall_seconds: float) -> int:
-        """Remove a model's blocks, or all, for good. Returns how many there were."""
-        return await self.enforce({model: self.stamp()}, stall_seconds)
+    async def clear(self, selector: Selector, stall_seconds: float, asker: str) -> int:
+        """Remove blocks for good, and count them. Raises `KvcachedError` if some may be left."""
+        cleared = await self.enforce({selector: self.stamp()}, stall_seconds, asker)
+        if left := await self.left_behind(selector):
+            raise KvcachedError(f"cleared {cleared} blocks, but {left}")
+        return cleared
 
-    async def enforce(self, marks: Mapping[str | None, int], stall_seconds: float) -> int:
-        """`clear`, as of the times given."""
-        return await self._clearer.enforce(marks, stall_seconds)
+    async def enforce(self, marks: Mapping[Selector, int], stall_seconds: float, asker: str) -> int:
+        """Remove what was first put up to the times given. Every clear comes through here."""
+        for selector in marks:
+            logger.info("clearing %s, for %s", selector, asker)
+        cleared = await self._clearer.enforce(marks, stall_seconds)
+        logger.info("cleared %d blocks, for %s", cleared, asker)
+        return cleared
+
+    async def left_behind(self, selector: Selector) -> str:
+        return await self._clearer.left_behind(selector)
 
     def stats(self) -> Stats:
         store, counters = self.store, self.store.counters
@@ -149,6 +171,15 @@ class TierManager:
         for report in self.reporters:
             report(stats)
         return stats
+
+    def _erase(self) -> None:
+        for erase in self.after_clear:
+            erase()
+
+    def _notice_expiry(self, block: int) -> None:
+        self.indexer.request_purge(soon=False)
+        if self.retention and block in self.retention:
+            self._rewriting.request()
 
     async def _drain(self) -> None:
         """Let the writes in flight end, so that the next start has nothing to repair."""

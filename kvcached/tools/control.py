@@ -20,7 +20,7 @@ class Control:
         failures = []
         for self.uds in candidates:
             try:
-                self._connection = _greet(Path(f"{self.uds}{local.SOCKET_SUFFIX}"))
+                self._connection, self.welcome = _greet(self.uds)
                 return
             except Unavailable as error:
                 failures.append(str(error).removeprefix("cannot use the kvcached daemon at "))
@@ -37,7 +37,7 @@ class Control:
 
     def reconnect(self) -> None:
         self._connection.close()
-        self._connection = _greet(Path(f"{self.uds}{local.SOCKET_SUFFIX}"))
+        self._connection, self.welcome = _greet(self.uds)
 
     def call(self, request: local.Message, reply: type[Reply]) -> Reply:
         deadline = time.monotonic() + TIMEOUT_SECONDS
@@ -51,14 +51,14 @@ class Control:
         return self.ask(local.GetStatus())
 
 
-def _greet(path: Path) -> Connection:
+def _greet(uds: Path) -> tuple[Connection, local.Welcome]:
     deadline = time.monotonic() + TIMEOUT_SECONDS
-    connection = Connection(path, deadline)
+    connection = Connection(Path(f"{uds}{local.SOCKET_SUFFIX}"), deadline)
     try:
-        _, descriptors = connection.greet(0, deadline)
+        welcome, descriptors = connection.greet(0, deadline)
     except BaseException:
         connection.close()
         raise
     for descriptor in descriptors:
         os.close(descriptor)
-    return connection
+    return connection, welcome

@@ -19,6 +19,7 @@ from kvcached.errors import FormatError, InvalidRequest, KvcachedError, NewerFor
 from kvcached.services.commands import clearing
 from kvcached.services.disk import marks_file, retention_log
 from kvcached.services.disk.small_files import read_file, replace_durably
+from kvcached.services.private import private_umask
 from kvcached.wire.marks import unpack_marks
 from kvcached.wire.record import pack_record, unpack_record
 from kvcached.wire.retention import unpack_log
@@ -66,7 +67,7 @@ def check(kv: KvConfig, *, repair: bool, progress: Callable[[str, float], None])
                 f"there is nothing to check at {' or '.join(map(str, folders))}: "
                 "name the daemon's config with --config"
             )
-        with ExitStack() as locks:
+        with private_umask(), ExitStack() as locks:
             for folder in {folder.resolve() for folder in present}:
                 _lock(folder, locks, repair)
             checker = _Checker(kv, present)

@@ -87,6 +87,14 @@ def pack_header(arena_bytes: int) -> bytes:
     return _seal(_HEADER.pack(_MAGIC, VERSION, arena_bytes))
 
 
+def is_ledger(start: bytes) -> bool:
+    """Whether a file that begins so is a ledger, however damaged."""
+    whole = start[: len(start) - len(start) % CELL_BYTES]
+    return start.startswith(_MAGIC) or any(
+        checksum(body) == seal for body, seal in _SEALED.iter_unpack(whole)
+    )
+
+
 def unpack_header(cell: bytes) -> int:
     """The size of the arena that the ledger describes."""
     if len(cell) != CELL_BYTES or not cell.startswith(_MAGIC):

@@ -13,9 +13,12 @@ import msgspec
 from msgspec import Meta
 
 from kvcached.address import MAX_LAYER, MAX_SCOPE_BYTES
-from kvcached.errors import FormatError
+from kvcached.errors import FormatError, InvalidRequest
+from kvcached.wire.selector import Selector
 
 VERSION = 1
+REVISION = 2
+"""Grows when requests are added, which leaves the version as it is. 2 added clears by field."""
 SOCKET_SUFFIX = ".shm"
 MAX_MESSAGE_BYTES = 1 << 20
 MAX_BATCH = 1024
@@ -249,6 +252,22 @@ class Land(Message, tag=40):
     seconds: Seconds
 
 
+class ClearByField(LongRequest, tag=41):
+    """`Clear` for a `Selector`. It has a tag of its own, so no daemon can take it for wider."""
+
+    model: Annotated[str, Meta(max_length=MAX_SCOPE_BYTES)] | None
+    field: str
+    fingerprint: str
+
+
+class ClearClusterByField(LongRequest, tag=42):
+    """`ClearCluster` for a `Selector`."""
+
+    model: Annotated[str, Meta(max_length=MAX_SCOPE_BYTES)] | None
+    field: str
+    fingerprint: str
+
+
 class Welcome(Message, tag=64):
     """For a new session it comes with three descriptors: the table, the arena and a lock.
 
@@ -261,6 +280,7 @@ class Welcome(Message, tag=64):
     arena_bytes: int
     direct: bool
     """Whether the arena is the RAM tier itself, so that a block can be read without a pin."""
+    revision: int = 1
 
 
 class Done(Message, tag=65):
@@ -313,6 +333,29 @@ class Savings(Message, tag=72):
     """For each leading block that could be read, what loading it saves over recomputing it."""
 
     seconds: list[float]
+
+
+def clear_request(
+    selector: Selector, seconds: float, welcome: Welcome, *, cluster: bool = False
+) -> LongRequest:
+    """Raises `InvalidRequest` if the daemon that sent `welcome` would not understand it."""
+    if not selector.field:
+        return (ClearCluster if cluster else Clear)(seconds, selector.model)
+    if welcome.revision < 2:
+        raise InvalidRequest(
+            f"nothing was cleared: this daemon is too old to clear by {selector.field}; upgrade it"
+        )
+    return (ClearClusterByField if cluster else ClearByField)(seconds, *selector)
+
+
+def selector_of(request: Clear | ClearCluster | ClearByField | ClearClusterByField) -> Selector:
+    """The inverse of `clear_request`. Raises `InvalidRequest`."""
+    if isinstance(request, Clear | ClearCluster):
+        return Selector(request.model)
+    selector = Selector(request.model, request.field, request.fingerprint)
+    if not (selector.field and selector.is_well_formed):
+        raise InvalidRequest("nothing was cleared: a clear by field needs a name and a fingerprint")
+    return selector
 
 
 def _decoder(tags: range) -> "msgspec.msgpack.Decoder[Message]":

@@ -32,6 +32,8 @@ LIFE_WORD = 11  # index of the 32-bit word that the kernel marks when the daemon
 UNLINKS = 16
 LIFE_MUTEX_OFFSET = 256
 OWNER_DIED = 0x4000_0000
+SILENCE_SECONDS = 1.0
+"""A client that finds the heartbeat this old must hear from the daemon before it reads."""
 
 # generation, digest, first layer, layers, size, tiers, first page in the arena, next in the bucket
 ENTRY = struct.Struct("=Q32sIIIIII")

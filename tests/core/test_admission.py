@@ -2,6 +2,7 @@
 
 import random
 
+import attrs
 import pytest
 
 from kvcached import InvalidRequest, Scope
@@ -11,6 +12,7 @@ from kvcached.core.admission import Admission, Put
 from kvcached.core.lru import LruPolicy
 from kvcached.core.store import Limits, Store
 from kvcached.wire.local import HELD
+from kvcached.wire.selector import Selector
 from kvcached.wire.table import IN_RAM
 
 SCOPE = Scope(model="m", dtype="d", block_size=1)
@@ -192,13 +194,26 @@ def test_of_two_racing_puts_the_first_commit_wins():
     assert node.store.arena.used_bytes == PAGE_BYTES
 
 
+def test_a_parent_that_is_only_reserved_is_no_hole():
+    node = Node(4)
+    for name in "wxyz":
+        node.put(name)
+    earlier = None
+    for name in "abcd":
+        put = node.request(name)
+        if earlier:
+            put = attrs.evolve(put, parent=earlier.digests[-1], series=earlier.series)
+        assert len(node.admission.reserve(put, 1, earlier=earlier)) == 1
+        earlier = put
+
+
 def test_a_mark_refuses_a_put_in_flight_even_if_the_clock_goes_back():
     node = Node(4)
     marks = node.store.marks
     marks.observe(10**18)
     put = node.request("old")
     slots = node.admission.reserve(put, 0)
-    marks.add("m", marks.stamp(5))
+    marks.add(Selector("m"), marks.stamp(5))
     assert node.admission.commit(put, slots, [0], 1) == 0
     assert node.put("new") == 1
     assert node.held() == "new"

@@ -1,5 +1,6 @@
 import os
 import random
+import struct
 
 import pytest
 import trio
@@ -11,6 +12,7 @@ from kvcached.backends.rocksdb_index import RocksIndex
 from kvcached.testing import check_index
 from tests.disk.faults import flip_bit, mounted
 
+COGNITORAS_RECORD = struct.pack("<Q5sI3QI", 5, b"llama", 4, 4096, 1, 2, 1)
 DICE = random.Random(0)
 RECORDS = sorted((DICE.randbytes(36), DICE.randbytes(2000)) for _ in range(256))
 
@@ -80,9 +82,37 @@ async def test_damaged_settings_files_do_not_stop_the_start(tmp_path, pattern):
 
 def test_cognitoras_index_is_discarded_with_one_line(tmp_path, caplog):
     with Rdict(str(tmp_path), Options(raw_mode=True)) as database:
-        database[bytes(36)] = b"old"
+        database[bytes(32) + b"\4\0\0\0"] = COGNITORAS_RECORD
     assert contents(tmp_path) == contents(tmp_path) == []
     assert len(caplog.records) == 1 and "Cognitora" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["plain", "mixed", "with a family kv", "damaged", "no database"])
+def test_another_programs_files_are_refused_and_kept(tmp_path, kind):
+    if kind == "no database":
+        (tmp_path / "20261229.log").write_text("precious")
+    else:
+        with Rdict(str(tmp_path), Options(raw_mode=True)) as database:
+            database[b"\xff" * 36 if kind == "mixed" else b"user:1"] = b"precious"
+            if kind == "mixed":
+                database[bytes(32) + b"\4\0\0\0"] = COGNITORAS_RECORD
+            if kind == "with a family kv":
+                database.create_column_family("kv", Options(raw_mode=True)).close()
+    if kind == "damaged":
+        (tmp_path / "CURRENT").unlink()
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(StartupError, match=r"another program's.*kv\.index_dir"):
+        contents(tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize("openings", [0, 3])
+async def test_an_index_with_no_marker_is_known_by_its_version_key(tmp_path, openings):
+    await fill(tmp_path)
+    for _ in range(openings):
+        contents(tmp_path)
+    (tmp_path / "KVCACHED").unlink()
+    assert contents(tmp_path) == RECORDS
 
 
 async def test_a_newer_index_is_refused_and_kept(tmp_path):

@@ -9,6 +9,7 @@ import pytest
 import trio
 
 from kvcached.errors import FlushError
+from kvcached.wire.selector import Selector
 from tests.disk.rig import BLOCK_BYTES, RAM_BLOCKS, started
 
 OUT = "out_of_service"
@@ -194,7 +195,7 @@ async def test_what_was_cleared_meanwhile_stays_away_and_the_first_put_stands(ri
     cleared, replaced, repeated = [await rig.put_cold(name) for name in ("c", "other", "same")]
     await go_out(rig)
     with taking(0):
-        await rig.tiers.clear("c", 5)
+        await rig.tiers.clear(Selector("c"), 5, "a test")
     rig.put("other", fill=b"y")
     rig.put("same")
     await come_back(rig)
@@ -242,7 +243,7 @@ async def test_a_failed_index_fails_flush_until_it_is_rebuilt(rig, autojump_cloc
     await rig.put_cold("gone")
     kept = await rig.put_cold("kept")
     rig.index.error = EIO
-    await rig.tiers.clear("gone", 5)
+    await rig.tiers.clear(Selector("gone"), 5, "a test")
     kept += rig.put("new")
     with pytest.raises(FlushError, match="the index cannot be synced"):
         await rig.tiers.flush(5)

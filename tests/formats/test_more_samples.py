@@ -10,6 +10,7 @@ from kvcached.services.commands import clearing
 from kvcached.services.disk.marks_file import MarksFile
 from kvcached.services.local.locks import SessionLocks
 from kvcached.simulator.trace import read_trace
+from kvcached.wire.selector import Selector
 from tests.formats.samples import FOLDER, SAVED, unpack
 from tests.local.blocks import chain
 from tests.support import wait_until
@@ -44,7 +45,7 @@ def test_an_arena_with_a_lease_and_a_block_in_the_middle_of_a_slide(make_daemon)
 def test_marks_of_a_cluster():
     marks = ClearMarks()
     MarksFile([MORE], clearing.FILE_NAME).load_into(marks)
-    assert marks.marks == {"cleared": 1798190987096353274}
+    assert marks.marks == {Selector("cleared"): 1798190987096353274}
 
 
 def test_a_trace():

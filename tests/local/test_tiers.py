@@ -177,7 +177,7 @@ def test_a_clear_while_the_ssd_tier_is_off_still_covers_its_files(daemon):
 def test_unreadable_marks_stop_the_start_and_destroy_nothing(make_daemon):
     daemon = make_daemon(index="memory", start=False)
     daemon.ssd_dir.mkdir()
-    for text, complaint in (("{", "which blocks were cleared"), ('{"version":2}', "upgrade")):
+    for text, complaint in (("{", "which blocks were cleared"), ('{"version":3}', "upgrade")):
         (daemon.ssd_dir / "clear-marks.json").write_text(text)
         with pytest.raises(DaemonFailed, match=complaint):
             daemon.start()

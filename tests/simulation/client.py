@@ -10,6 +10,7 @@ from kvcached.proto import kv_pb2
 from kvcached.services.grpc.rpc import Caller
 from kvcached.services.grpc.transfers import Transfers
 from kvcached.wire import local
+from kvcached.wire.selector import Selector
 from kvcached.wire.table import ENTRY, IN_RAM
 from tests.simulation.model import Clear
 from tests.simulation.session import LONGEST_CALL_SECONDS, Gone, Session
@@ -177,15 +178,15 @@ class Client:
             self.machine.releases_in_flight -= 1
             self._model.forget_retentions(self.machine)
 
-    async def clear(self, model):
-        finish = self._begin_clear(model)
-        if is_done := await self._succeeds("clear", local.Clear(_STALL_SECONDS, model)):
+    async def clear(self, model, salt=None):
+        finish = self._begin_clear(model, salt)
+        if is_done := await self._succeeds("clear", _clear_request(model, salt, cluster=False)):
             finish(self._session.process)
         return is_done
 
-    async def clear_cluster(self, model, machines):
-        finish, processes = self._begin_clear(model), {m.name: m.process for m in machines}
-        reply = await self._call_long(local.ClearCluster(_STALL_SECONDS, model))
+    async def clear_cluster(self, model, machines, salt=None):
+        finish, processes = self._begin_clear(model, salt), {m.name: m.process for m in machines}
+        reply = await self._call_long(_clear_request(model, salt, cluster=True))
         rows = [] if isinstance(reply, local.Failed) else reply.stats["nodes"]
         done = sorted(row["node_id"] for row in rows if not row["problem"])
         for name in done:
@@ -242,13 +243,13 @@ class Client:
         checksums = [checksum(version.data) if version else 0 for version in piece.versions]
         return (await self._call(local.Commit(piece.ticket, checksums))).count
 
-    def _begin_clear(self, model):
+    def _begin_clear(self, model, salt):
         machine, began = self.machine, self._model.now()
         offsets = machine.clock_offsets_ns
         first, true_ns = len(offsets) - 1, machine.wall_ns() - offsets[-1]
 
         def finish(process):
-            clear = Clear(model, process, began, true_ns + min(offsets[first:]))
+            clear = Clear(model, salt, process, began, true_ns + min(offsets[first:]))
             self._model.clears[process.machine].append(clear)
 
         return finish
@@ -293,6 +294,13 @@ class Client:
             self._world.struck(fault, self.machine.name)
             return True
         return False
+
+
+def _clear_request(model, salt, *, cluster):
+    if salt is None:
+        return (local.ClearCluster if cluster else local.Clear)(_STALL_SECONDS, model)
+    kind = local.ClearClusterByField if cluster else local.ClearByField
+    return kind(_STALL_SECONDS, *Selector.of(model, "salt", salt))
 
 
 def _digests(blocks):

@@ -39,13 +39,18 @@ class Version:
 
 class Clear(NamedTuple):
     model: str | None
+    salt: str | None
     process: object
     began: int
     earliest_mark_ns: int
 
     def covers(self, block, version):
         """Between daemons, `clear` goes by wall clocks; within one, by the order of events."""
-        return self.model in (None, block.scope.model) and (
+        is_selected = self.model in (None, block.scope.model) and self.salt in (
+            None,
+            block.scope.fields.get("salt"),
+        )
+        return is_selected and (
             version.seen.get(self.process, math.inf) < self.began
             or version.latest_stamp_ns < self.earliest_mark_ns
         )
@@ -135,7 +140,7 @@ class Model:
 
     def _is_cleared(self, machine, digest, first_put_ns):
         marks = machine.process.node.tiers.store.marks
-        return marks.refuses(self.blocks[digest].scope.model, first_put_ns)
+        return marks.refuses(self.blocks[digest].scope, first_put_ns)
 
     def _excuse(self, machine, name):
         for debts in (self.flushed[machine], self.retained[machine]):

@@ -17,7 +17,7 @@ _ACTIONS = 80
 
 
 def draw_configs(world, root):
-    endpoints = [Endpoint(f"n{n}.invalid", 7091) for n in range(world.pick(1, 2, 2, 2, 3))]
+    endpoints = [Endpoint(f"127.0.0.{n + 1}", 7091) for n in range(world.pick(1, 2, 2, 2, 3))]
     security = SecurityConfig(require_mtls=len(endpoints) > 1 and world.chance(0.25))
     timeout_ms, configs = world.pick(1000, 2000), []
     for number, endpoint in enumerate(endpoints):
@@ -48,7 +48,8 @@ def draw_configs(world, root):
 
 def draw_chain(world, model, name, label, sizes, start=()):
     """Blocks that continue `start`. A few share a file name with another block."""
-    scope = start[0].scope if start else Scope(model=name, dtype="uint8", block_size=16)
+    fields = world.pick({}, {"salt": "x"}, {"salt": "y"})
+    scope = start[0].scope if start else Scope(model=name, dtype="uint8", block_size=16, **fields)
     layers, chain = start[0].layers if start else world.pick(1, 2, 4), list(start)
     for size in sizes:
         digest = world.dice.randbytes(32)
@@ -143,9 +144,10 @@ class Workload:
 
     async def _clear(self, client, chain):
         model = self._world.pick(None, chain[0].scope.model, chain[0].scope.model)
+        salt = self._world.pick(None, chain[0].scope.fields.get("salt"))
         if client.machine.config.security.require_mtls and self._world.chance(0.6):
-            await client.do(Client.clear_cluster, model, self._machines)
-        elif await client.do(Client.clear, model) and self._world.chance(0.15):
+            await client.do(Client.clear_cluster, model, self._machines, salt)
+        elif await client.do(Client.clear, model, salt) and self._world.chance(0.15):
             self._faults.restart(client.machine)
 
     async def _retain(self, client, chain):

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 
 import trio
 
@@ -17,6 +18,7 @@ from kvcached.services.pulse import Pulse
 from kvcached.services.status import Row
 from kvcached.services.tiers import TierManager
 from kvcached.wire import commands, local
+from kvcached.wire.selector import EVERYTHING, Selector
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +35,7 @@ _NEEDS_MTLS = (
     "clearing a cluster needs mTLS, since anyone could otherwise order it: set "
     "security.require_mtls on every node, or run `kvcached clear` on each"
 )
+_TOO_OLD = "its release cannot clear by {}: upgrade it, and it will catch up"
 _UNREACHED = {
     Contact.NONE: "it has not answered yet",
     Contact.SILENT: "it is not answering",
@@ -54,6 +57,8 @@ class ClusterClear:
         self._enforced = dict(self._known.marks)
         self._version = self._settled_version = self._cleared = 0
         self._failure = ""
+        self._askers: dict[Selector, str] = {}
+        """Who asked for each mark, if it was since this daemon started."""
         self._changed = Pulse()
         self._calls = trio.CapacityLimiter(_MAX_CALLS)
         self._last_seen: dict[str, float] = {}
@@ -64,19 +69,23 @@ class ClusterClear:
                 nursery.start_soon(self._enforce)
                 nursery.start_soon(self._keep_peers_current)
 
-    async def clear(self, session: Session, request: local.ClearCluster) -> local.StatsReply:
+    async def clear(
+        self, session: Session, request: local.ClearCluster | local.ClearClusterByField
+    ) -> local.StatsReply:
         if not self._is_allowed:
             raise InvalidRequest(f"nothing was cleared: {_NEEDS_MTLS}")
+        selector = local.selector_of(request)
         peers, missed = self._cluster.peers.answering(), self._out_of_reach()
         # One mark must cover the blocks of the node whose clock is furthest ahead.
         before = await self._ask(peers, self._share, missed)
         mark_ns = max([self._tiers.stamp(), *(reply.now_ns for reply in before.values())])
         cleared_here = self._cleared
-        self._learn([(request.model, mark_ns)])
-        after = await self._ask(before, self._share_until_settled, missed)
+        self._learn([(selector, mark_ns)], f"{session.who}, with the cluster")
+        after = await self._ask(before, partial(self._share_until_settled, selector), missed)
         while self._settled_version != self._version:
             await self._changed.wait()
-        nodes = [_row(self._cluster.node_id, self._cleared - cleared_here, self._failure)]
+        problem = self._failure or await self._tiers.left_behind(selector)
+        nodes = [_row(self._cluster.node_id, self._cleared - cleared_here, problem)]
         for peer, reply in after.items():
             cleared = max(0, reply.cleared - before[peer].cleared)
             nodes.append(_row(peer.node_id, cleared, reply.failure))
@@ -86,35 +95,52 @@ class ClusterClear:
     async def answer(self, request: commands.ShareMarks) -> commands.MarksTaken:
         if not self._is_allowed:
             raise FormatError(_NEEDS_MTLS)
+        sender = (
+            f"peer {request.sender!r:.200}" if request.sender else "a peer of the first release"
+        )
         try:
-            self._learn(request.marks)
+            self._learn(commands.marks_of(request), sender)
         except InvalidRequest as error:
             raise FormatError(str(error)) from None
         with trio.move_on_after(self._wait_seconds):
             while self._settled_version != self._version:
                 await self._changed.wait()
+        left = await self._tiers.left_behind(request.subject)
+        by_model, by_field = commands.split_marks(self._known.marks)
         return commands.MarksTaken(
             self._name,
-            list(self._known.marks.items()),
+            by_model,
             self._tiers.stamp(),
             self._settled_version == self._version,
             self._cleared,
-            self._failure,
+            self._failure or left,
+            commands.REVISION,
+            by_field,
         )
 
-    def _learn(self, marks: Iterable[tuple[str | None, int]]) -> None:
-        merged = ClearMarks()
-        merged.marks = dict(self._known.marks)
-        for model, mark_ns in marks:
-            if mark_ns > max(merged.marks.get(None, -1), merged.marks.get(model, -1)):
-                merged.add(model, mark_ns)
-        if merged.marks == self._known.marks:
+    def _learn(self, marks: Iterable[tuple[Selector, int]], asker: str) -> None:
+        known = self._known.marks
+        news = [
+            (selector, mark_ns)
+            for selector, mark_ns in marks
+            if mark_ns > max(known.get(EVERYTHING, -1), known.get(selector, -1))
+        ]
+        if not news:
             return
+        merged = ClearMarks()
+        merged.marks = dict(known)
+        for selector, mark_ns in news:
+            if mark_ns > merged.marks.get(EVERYTHING, -1):
+                merged.add(selector, mark_ns)
         if len(self._offer(merged)) > _MAX_MARKS_BYTES:
             raise InvalidRequest(
-                "too many models have been cleared one by one: `kvcached clear --all --cluster` "
-                "starts the count again"
+                "too many models and salts have been cleared one by one: "
+                "`kvcached clear --all --cluster` starts the count again"
             )
+        askers = self._askers | {selector: asker for selector, _ in news}
+        self._askers = {
+            selector: who for selector, who in askers.items() if selector in merged.marks
+        }
         # From now on, what this node stores is later than the marks, whatever its clock says.
         self._tiers.store.marks.observe(max(merged.marks.values()))
         self._known = merged
@@ -127,17 +153,15 @@ class ClusterClear:
                 await self._changed.wait()
             version, known = self._version, self._known
             fresh = dict(known.marks.items() - self._enforced.items())
+            asker = " and ".join(sorted({self._askers[selector] for selector in fresh}))
             try:
-                cleared = await self._tiers.enforce(fresh, _STALL_SECONDS)
-                self._cleared += cleared
+                self._cleared += await self._tiers.enforce(fresh, _STALL_SECONDS, asker)
                 await self._file.save(known)
             except (KvcachedError, OSError) as error:
                 self._failure = str(error)
                 logger.warning("a cluster-wide clear is incomplete here: %s", error)
             else:
                 self._enforced, self._failure = known.marks, ""
-                models = ", ".join("every model" if m is None else repr(m) for m in fresh)
-                logger.info("cleared %d blocks of %.200s with the cluster", cleared, models)
             self._settled_version = version
             self._changed.fire()
 
@@ -191,22 +215,29 @@ class ClusterClear:
                 nursery.start_soon(ask, peer)
         return replies
 
-    async def _share(self, peer: Peer) -> commands.MarksTaken:
+    async def _share(self, peer: Peer, subject: Selector = EVERYTHING) -> commands.MarksTaken:
         async with self._calls:
-            raw = await self._cluster.transport.exchange(peer.endpoint, self._offer(self._known))
+            offer = self._offer(self._known, subject)
+            raw = await self._cluster.transport.exchange(peer.endpoint, offer)
         reply = commands.unpack(raw, commands.MarksTaken)
-        self._learn(reply.marks)
+        self._learn(commands.marks_of(reply), f"peer {peer.node_id!r}")
+        if subject.field and reply.revision < 2:
+            raise KvcachedError(_TOO_OLD.format(subject.field))
         return reply
 
-    async def _share_until_settled(self, peer: Peer) -> commands.MarksTaken:
+    async def _share_until_settled(self, subject: Selector, peer: Peer) -> commands.MarksTaken:
         with trio.move_on_after(_SETTLE_SECONDS):
-            while not (reply := await self._share(peer)).is_settled:
+            while not (reply := await self._share(peer, subject)).is_settled:
                 await trio.sleep(_LOOK_SECONDS)
             return reply
         raise KvcachedError(f"it is still removing blocks after {_SETTLE_SECONDS:g} s")
 
-    def _offer(self, marks: ClearMarks) -> bytes:
-        return commands.pack(commands.ShareMarks(self._name, list(marks.marks.items())))
+    def _offer(self, marks: ClearMarks, subject: Selector = EVERYTHING) -> bytes:
+        by_model, by_field = commands.split_marks(marks.marks)
+        sender = self._cluster.node_id
+        return commands.pack(
+            commands.ShareMarks(self._name, by_model, commands.REVISION, by_field, sender, subject)
+        )
 
 
 def _row(node_id: str, cleared: int | None, problem: str) -> Row:

@@ -31,6 +31,7 @@ class Commands:
             local.Survey: lookup.survey,
             local.FindScopes: lookup.find_scopes,
             local.ClearCluster: self._clear.clear,
+            local.ClearClusterByField: self._clear.clear,
             local.FlushModel: self._flush_model,
             local.GetPeers: self._peers,
             local.MoveBenchBlocks: self._bench.move,

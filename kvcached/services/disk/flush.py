@@ -41,13 +41,13 @@ class Snapshot:
         self._scope_numbers.append(scopes.setdefault(catalog.scope(block), len(scopes)))
 
     def __iter__(self) -> Iterator[tuple[int, int]]:
-        """Each block with the tiers that hold it now. One that was cleared is block 0."""
+        """Each block with the tiers that hold it now. A cleared or expired one is block 0."""
         catalog, marks = self._store.catalog, self._store.marks
-        models = [scope.model for scope in self._scopes]
+        scopes = list(self._scopes)
         for block, first_put, scope in zip(
             self._blocks, self._first_puts, self._scope_numbers, strict=True
         ):
-            if marks.refuses(models[scope], first_put):
+            if marks.refuses(scopes[scope], first_put):
                 yield 0, 0
             else:
                 is_same = catalog.first_puts[block] == first_put

@@ -32,6 +32,8 @@ _BURST_BYTES_A_SECOND = 100e6
 _BURST_CHECK_SECONDS, _MAX_BURST_CHECKS = 1.0, 30
 # Past this, records outlive their files. That is harmless, and the next start-up removes them.
 _MAX_REMOVALS = 1 << 18
+# A purge writes every record again, so the pause after one grows with their number.
+_PURGE_DELAY_SECONDS, _PURGE_PAUSE_SECONDS, _PURGE_PAUSE_SECONDS_PER_BLOCK = 2.0, 60.0, 0.001
 
 
 @attrs.define(eq=False)
@@ -56,6 +58,7 @@ class Indexer:
         self._trouble = ""
         self._rebuilds = self._written_bytes = 0
         self._is_overlooking = False
+        self._purge_at, self._next_purge_from = math.inf, -math.inf
         self.progress_at = -math.inf
         self.on_rebuilt: Callable[[], None] = lambda: None
 
@@ -65,8 +68,9 @@ class Indexer:
         task_status.started()
         back_off = BackOff(first_seconds=1, longest_seconds=60, forget_seconds=600)
         while True:
-            while not (self._outdated.first or self._removed or self._requests or self._trouble):
-                await self._changed.wait()
+            while not self._has_work:
+                with trio.move_on_at(self._purge_at):
+                    await self._changed.wait()
             if self._trouble and not self._requests:
                 await self._requested.within(back_off.next_pause(trio.current_time()))
             else:
@@ -93,6 +97,13 @@ class Indexer:
         if request.error:
             raise request.error
 
+    def request_purge(self, *, soon: bool = True) -> None:
+        """Have the index made anew, since its logs and tables keep records that were deleted."""
+        delay = _PURGE_DELAY_SECONDS if soon else _PURGE_PAUSE_SECONDS
+        if (due := max(trio.current_time() + delay, self._next_purge_from)) < self._purge_at:
+            self._purge_at = due
+            self._changed.fire()
+
     def rewrite(self, block: int) -> None:
         if block not in self._outdated:
             self._outdated.append(block)
@@ -116,6 +127,11 @@ class Indexer:
     def report(self, stats: Stats) -> None:
         stats.index_trouble, stats.index_rebuilds = self._trouble, self._rebuilds
 
+    @property
+    def _has_work(self) -> bool:
+        waiting = self._outdated.first or self._removed or self._requests or self._trouble
+        return bool(waiting) or trio.current_time() >= self._purge_at
+
     def _notice_change(self, block: int, before: int, after: int) -> None:
         if after & IN_SSD:
             self._written_bytes += self._store.catalog.sizes[block]
@@ -135,7 +151,9 @@ class Indexer:
 
     async def _update(self, *, sync: bool) -> OSError | None:
         try:
-            if self._trouble:
+            # A flush does not wait for a purge to begin.
+            is_purge_due = trio.current_time() >= self._purge_at and not sync
+            if is_afresh := bool(self._trouble) or is_purge_due:
                 await self._start_afresh()
             await self._catch_up()
             if sync:
@@ -149,12 +167,15 @@ class Indexer:
             logger.info("rebuilt the index, with %d blocks", self._store.ssd_blocks)
             self._trouble = ""
             self._rebuilds += 1
+        if is_afresh:
             self.on_rebuilt()
         return None
 
     async def _start_afresh(self) -> None:
         # A record that missed a change could make start-up discard a newer file, so none may stay.
         self._removed.clear()
+        pause = _PURGE_PAUSE_SECONDS + self._store.ssd_blocks * _PURGE_PAUSE_SECONDS_PER_BLOCK
+        self._purge_at, self._next_purge_from = math.inf, trio.current_time() + pause
         await self._index.reset()
         tiers = self._store.catalog.tiers
         for start in range(0, self._store.catalog.end, _SCAN_BATCH):

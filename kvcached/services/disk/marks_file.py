@@ -10,6 +10,7 @@ import trio
 from kvcached.core.marks import ClearMarks
 from kvcached.errors import FormatError, NewerFormat, StartupError
 from kvcached.services.disk.small_files import read_file, replace_durably
+from kvcached.services.private import tighten
 from kvcached.wire.marks import pack_marks, unpack_marks
 
 logger = logging.getLogger(__name__)
@@ -30,9 +31,10 @@ class MarksFile:
         unreadable, is_loaded = None, False
         for path in self._threads:
             try:
-                for model, mark_ns in unpack_marks(read_file(path)):
-                    marks.add(model, mark_ns)
+                for selector, mark_ns in unpack_marks(read_file(path)):
+                    marks.add(selector, mark_ns)
                 is_loaded = True
+                tighten(path)
             except FileNotFoundError:
                 pass
             except NewerFormat as error:

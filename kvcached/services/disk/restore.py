@@ -102,7 +102,7 @@ async def restore(
 def _is_wanted(store: Store, admission: Admission, meta: BlockMeta) -> bool:
     try:
         return not (
-            store.marks.refuses(meta.scope.model, meta.first_put_ns)
+            store.marks.refuses(meta.scope, meta.first_put_ns)
             or admission.find_same(*meta.address, meta.layers, meta.size)
             or store.footprint(meta.size) > store.limits.ssd_bytes
         )

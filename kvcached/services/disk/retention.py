@@ -136,6 +136,9 @@ class Retention:
             if self._log.is_in_use and self._health.is_writable:
                 await self._record_quietly(None)
 
+    def __contains__(self, block: int) -> bool:
+        return block in self._retained
+
     def set_aside(self, block: int) -> None:
         if block in self._retained:
             self._set_aside[self._store.catalog.address(block)] = self._retained.term(block)

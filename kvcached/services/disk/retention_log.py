@@ -10,6 +10,7 @@ import trio
 from kvcached.address import Address
 from kvcached.errors import FormatError, NewerFormat, StartupError
 from kvcached.services.disk.small_files import read_file, replace_durably
+from kvcached.services.private import tighten
 from kvcached.wire.retention import HEADER, Promise, unpack_log
 
 logger = logging.getLogger(__name__)
@@ -43,6 +44,7 @@ class RetentionLog:
                 else:
                     promises.pop(promise.address, None)
             self.is_in_use = True
+            tighten(self.path)
         except FileNotFoundError:
             pass
         except NewerFormat as error:

@@ -105,6 +105,8 @@ class Saver:
         batch = [_Save(b, store.lease(b), touches[b]) for b in dict.fromkeys(blocks)]
         for save in batch:
             slot, size = save.lease.offset // PAGE_BYTES, len(save.lease.pages)
+            # The file takes whole pages, and their end may hold a part of some earlier block.
+            save.lease.pages[save.lease.meta.size :] = bytes(size - save.lease.meta.size)
             self._slots.add(slot)
             self._bytes_in_flight += size
             if then_evict:

@@ -96,7 +96,7 @@ class Shelf:
     def _entry_for(self, meta: BlockMeta, last_used: float) -> int:
         """0 if the block was cleared meanwhile, or its address now holds another shape."""
         store, catalog = self._store, self._store.catalog
-        if store.marks.refuses(meta.scope.model, meta.first_put_ns):
+        if store.marks.refuses(meta.scope, meta.first_put_ns):
             return 0
         try:
             block = self._admission.find_same(*meta.address, meta.layers, meta.size)

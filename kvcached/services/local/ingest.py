@@ -57,6 +57,7 @@ class Ingest:
             local.GpuReport: self._gpu_report,
             local.Flush: self._flush,
             local.Clear: self._clear,
+            local.ClearByField: self._clear,
             local.GetStats: self._stats,
             local.GetStatus: self._snapshot,
             local.Retain: self._retain,
@@ -82,7 +83,7 @@ class Ingest:
         session.share.check_tickets()
         earlier = session.open_put(request.follows) if request.follows else None
         scope, stamp = Scope.unpack(request.scope), self._tiers.stamp()
-        if earlier and self._store.marks.refuses(scope.model, earlier.first_put_ns):
+        if earlier and self._store.marks.refuses(scope, earlier.first_put_ns):
             stamp = earlier.first_put_ns  # A clear between two pieces covers the rest of the put.
         put = Put(
             scope,
@@ -193,9 +194,12 @@ class Ingest:
         await self._tiers.flush(max(request.seconds, _MIN_STALL_SECONDS))
         return local.Done()
 
-    async def _clear(self, session: Session, request: local.Clear) -> local.Done:
+    async def _clear(
+        self, session: Session, request: local.Clear | local.ClearByField
+    ) -> local.Done:
         stall_seconds = max(request.seconds, _MIN_STALL_SECONDS)
-        return local.Done(await self._tiers.clear(request.model, stall_seconds))
+        selector = local.selector_of(request)
+        return local.Done(await self._tiers.clear(selector, stall_seconds, session.who))
 
     async def _retain(self, session: Session, request: local.Retain) -> local.Done:
         if not (retention := self._tiers.retention):

@@ -108,7 +108,7 @@ class Landing:
                 log.warning("backing off from peer %s: %s", peer.node_id, error)
 
     def _admits(self, meta: BlockMeta) -> bool:
-        return not self._store.marks.refuses(meta.scope.model, meta.first_put_ns)
+        return not self._store.marks.refuses(meta.scope, meta.first_put_ns)
 
 
 async def _receive_buffer(client: socket.socket) -> int:

@@ -37,6 +37,8 @@ logger = logging.getLogger(__name__)
 MAX_CONNECTIONS = 4096
 _DRAIN_SECONDS = 1.0
 _GPU_SHED_BATCH = 256
+# After a `Ping`, the client looks in the shared table. `Pin` waits in the reader, to its deadline.
+_LOOKUPS = (local.Ping, local.Match, local.Locate, local.Weigh, local.Describe, local.Survey)
 
 
 class LocalServer:
@@ -44,6 +46,7 @@ class LocalServer:
         tiers, arena_fd = node.tiers, node.ram.fd
         self._node = node
         self._store = tiers.store
+        self._expiry = tiers.expiry
         self._block_size_tokens = block_size_tokens
         self._window = CopyingWindow(tiers.store.arena) if arena_fd is None else Window(arena_fd)
         self.ingest = Ingest(tiers, self._window, status)
@@ -100,6 +103,7 @@ class LocalServer:
         session, share = None, channel.share
         try:
             first = await channel.receive()
+            await self._expiry.caught_up()
             if isinstance(first, local.Land) and self.landing:
                 await self.landing.serve(channel.socket, first)
             else:
@@ -109,6 +113,8 @@ class LocalServer:
                 request = await channel.receive()
                 if share.connections > STEPS_A_TURN:
                     await share.take_turn()
+                if self._expiry.max_age_seconds and isinstance(request, _LOOKUPS):
+                    await self._expiry.caught_up()
                 await self._handle(channel, session, request)
         except KvcachedError as error:
             logger.warning("closing a client's connection: %s", error)
@@ -152,6 +158,7 @@ class LocalServer:
             self._block_size_tokens,
             self._store.arena.capacity_bytes,
             self._window.is_direct,
+            local.REVISION,
         )
         if session.is_welcomed:
             return await channel.send(welcome)

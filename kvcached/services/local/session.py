@@ -59,6 +59,11 @@ class Session:
         self._gpu_entries: set[int] = set()
 
     @property
+    def who(self) -> str:
+        """The client, for the log."""
+        return f"{self.name!r} (process {self.pid})"
+
+    @property
     def has_tickets(self) -> bool:
         return bool(self._tickets)
 

@@ -6,7 +6,7 @@ import mmap
 import os
 import secrets
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import trio
 
@@ -28,21 +28,31 @@ class SharedTable:
     def close(self) -> None:
         os.close(self.fd)
 
-    async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+    async def run(
+        self,
+        safe_until: Callable[[], float],
+        *,
+        task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
+    ) -> None:
         """Show clients that the daemon lives, until cancelled.
 
         The heartbeat reveals a frozen daemon. A killed one shows at once, through `_death_notice`.
+        It also lapses at `safe_until()`, from when the table may list an expired block.
         """
         words, times = self._header.cast("Q"), self._header.cast("d")
+
+        def beat() -> None:
+            times[table.HEARTBEAT] = min(trio.current_time(), safe_until() - table.SILENCE_SECONDS)
+
         with self._death_notice() as word:
             words[table.LIFE_WORD] = word
-            times[table.HEARTBEAT] = trio.current_time()
+            beat()
             words[table.EPOCH] = secrets.randbits(62) + 1
             task_status.started()
             try:
                 while True:
                     await trio.sleep(_HEARTBEAT_SECONDS)
-                    times[table.HEARTBEAT] = trio.current_time()
+                    beat()
             finally:
                 words[table.EPOCH] = 0
 

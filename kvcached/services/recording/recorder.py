@@ -10,6 +10,7 @@ import trio
 from kvcached.abc import Use
 from kvcached.core.store import Store
 from kvcached.errors import StartupError
+from kvcached.services.private import tighten
 from kvcached.services.recording.requests import Requests
 
 logger = logging.getLogger(__name__)
@@ -31,6 +32,7 @@ class Recorder:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._room = max_bytes - _append(path, b"")
+            tighten(path)
         except OSError as error:
             raise StartupError(
                 f"cannot write kv.trace_path {path}: {error.strerror}; choose another file"
@@ -98,7 +100,7 @@ class Recorder:
 def _append(path: Path, content: bytes) -> int:
     """Add whole lines or nothing, and return the file's size before."""
     flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK
-    descriptor = os.open(path, flags, 0o640)
+    descriptor = os.open(path, flags, 0o600)
     try:
         size, rest = os.fstat(descriptor).st_size, memoryview(content)
         try:

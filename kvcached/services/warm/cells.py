@@ -37,6 +37,8 @@ class CellFile:
         self.slide: SlideCell | None = None
         """The move that it died in."""
         self._slide_cell = 0
+        self.is_reused = False
+        """Whether the arena is the one that the last daemon left."""
         try:
             arena_path.parent.mkdir(parents=True, exist_ok=True)
             self.fd = self._open_locked()
@@ -71,6 +73,18 @@ class CellFile:
         except OSError:
             return False
         return is_same and os.path.exists(self._arena_path)
+
+    def arena_status(self) -> os.stat_result | None:
+        with contextlib.suppress(OSError):
+            return self._arena_path.lstat()
+        return None
+
+    def remove_orphaned_arena(self, ours: os.stat_result | None) -> None:
+        """Without its ledger, the next daemon could not tell it from another program's file."""
+        found = self.arena_status()
+        if ours and found and os.path.samestat(ours, found):
+            with contextlib.suppress(OSError):
+                self._arena_path.unlink()
 
     def add(self, cells: Iterable[bytes]) -> list[int]:
         """Write cells and return their numbers; or write none and raise `OSError`."""
@@ -118,9 +132,7 @@ class CellFile:
             _check_is_ours(arena_path, arena)
         except FileNotFoundError:
             arena = None
-        if arena and arena.st_size not in (0, arena_bytes) and not os.fstat(self.fd).st_size:
-            self._path.unlink()
-            raise StartupError(f"{arena_path} is not an arena: move it, or change kv.ram_path")
+        self._refuse_others_files(arena)
         try:
             recorded_bytes = ledger.unpack_header(os.pread(self.fd, CELL_BYTES, 0))
             if recorded_bytes != arena_bytes:
@@ -129,6 +141,7 @@ class CellFile:
                 raise FormatError("the arena is missing or cut short")
             with collector_paused():
                 self.found = list(self._read())
+            self.is_reused = True
         except NewerFormat:
             raise
         except FormatError as error:
@@ -138,6 +151,18 @@ class CellFile:
             os.ftruncate(self.fd, 0)
             os.pwrite(self.fd, ledger.pack_header(arena_bytes), 0)
             self._unused, self._end, self.slide, self._slide_cell = array("I"), 1, None, 0
+
+    def _refuse_others_files(self, arena: os.stat_result | None) -> None:
+        """The ledger is written first, so only a ledger proves the file beside it an arena."""
+        start = os.pread(self.fd, _READ_BYTES, 0)
+        if start and not ledger.is_ledger(start):
+            raise StartupError(f"{self._path} is not a ledger: move it, or change kv.ram_path")
+        if arena and arena.st_size and not start:
+            self._path.unlink()
+            raise StartupError(
+                f"{self._arena_path} is not an arena with its ledger: remove it if it was one, "
+                "or change kv.ram_path"
+            )
 
     def _read(self) -> Iterator[tuple[int, Cell]]:
         while chunk := os.pread(self.fd, _READ_BYTES, self._end * CELL_BYTES):

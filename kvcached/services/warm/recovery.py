@@ -58,6 +58,7 @@ class Recovery:
 
     async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """It has started once every block is verified and in the store."""
+        arena_file = self._ledger.cells.arena_status()
         with collector_paused():
             leases = await self._recover()
         async with trio.open_nursery() as nursery:
@@ -66,6 +67,7 @@ class Recovery:
             task_status.started()
             while self._ledger.cells.is_in_place():
                 await trio.sleep(_WATCH_SECONDS)
+            self._ledger.cells.remove_orphaned_arena(arena_file)
             logger.warning(
                 "kv.ram_path or its ledger was removed: serving goes on, but the next start will "
                 "have empty RAM. If systemd did it, set RemoveIPC=no"
@@ -103,7 +105,10 @@ class Recovery:
             level = logging.INFO if recovered == len(blocks) else logging.WARNING
             lost = len(blocks) - recovered
             logger.log(
-                level, "warm RAM: %d blocks recovered, %d damaged or cleared", recovered, lost
+                level,
+                "warm RAM: %d blocks recovered, %d damaged, cleared or expired",
+                recovered,
+                lost,
             )
         return leases
 
@@ -133,7 +138,7 @@ class Recovery:
         """The block that these bytes belong to, or 0 if they are no longer wanted."""
         store, catalog = self._store, self._store.catalog
         _, _, address, layers, size, check, first_put_ns, parent_digest = cell
-        if store.marks.refuses(scope.model, first_put_ns):
+        if store.marks.refuses(scope, first_put_ns):
             return 0
         try:
             block = self._admission.find_same(*address, layers, size)

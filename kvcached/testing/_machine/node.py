@@ -23,6 +23,7 @@ from kvcached.services.disk.marks_file import MarksFile
 from kvcached.services.tiers import TierManager
 from kvcached.testing._fakes import FaultyDisk
 from kvcached.testing._machine.loop import SteppedLoop
+from kvcached.wire.selector import Selector
 
 # In the past, so that a real file's time, which a lost index falls back on, reads as "just now".
 _WALL_ORIGIN_NS = 1_600_000_000 * 10**9
@@ -48,11 +49,11 @@ class _KeptMarks(MarksFile):
     """Marks that outlive a restart without a thread, which would not keep to the clock."""
 
     def __init__(self) -> None:
-        self._kept: dict[str | None, int] = {}
+        self._kept: dict[Selector, int] = {}
 
     def load_into(self, marks: ClearMarks) -> None:
-        for model, mark_ns in self._kept.items():
-            marks.add(model, mark_ns)
+        for selector, mark_ns in self._kept.items():
+            marks.add(selector, mark_ns)
 
     async def save(self, marks: ClearMarks) -> None:
         kept = dict(marks.marks)

@@ -19,6 +19,7 @@ from kvcached.testing._machine.ledger import TIER_BITS, Hold, Ledger
 from kvcached.testing._machine.node import Config, Node, Plugins
 from kvcached.testing._machine.watched_policy import WatchedPolicy
 from kvcached.wire.local import HELD
+from kvcached.wire.selector import Selector
 from kvcached.wire.table import IN_RAM, IN_SSD
 
 _TTL_SECONDS = 100
@@ -191,7 +192,7 @@ class EvictionMachine(RuleBasedStateMachine):
     @_step
     async def clear(self, model: str | None) -> None:
         self._ledger.clears.update([model] if model else MODELS)
-        await self._node.tiers.clear(model, _PATIENCE_SECONDS)
+        await self._node.tiers.clear(Selector(model), _PATIENCE_SECONDS, "a check")
 
     @rule(run=_RUNS)
     @_step
