@@ -1,6 +1,11 @@
-"""One blocking connection to the block socket."""
+"""One blocking connection to the block socket.
+
+Each system call gives up the GIL, which a busy engine keeps for 5 ms. A round trip makes three
+here, where a socket with a timeout would make six.
+"""
 
 import os
+import select
 import socket
 import sys
 import time
@@ -35,8 +40,9 @@ class Connection:
         except OSError as error:  # The process is out of descriptors.
             raise self._broken(error) from None
         try:
-            self._limit(deadline)
+            self._socket.settimeout(_seconds_left(deadline))
             self._socket.connect(str(path))
+            self._socket.setblocking(False)
         except OSError as error:
             self.close()
             raise self._broken(error) from None
@@ -48,7 +54,7 @@ class Connection:
         """Open or join a session. The caller owns the descriptors that come back."""
         self.send(local.pack(local.Hello(local.VERSION, session, _program())), deadline)
         try:
-            self._limit(deadline)
+            self._wait(select.POLLIN, deadline)
             data, fds, _, _ = socket.recv_fds(self._socket, _RECEIVE_BYTES, 3)
         except OSError as error:
             raise self._broken(error) from None
@@ -64,8 +70,13 @@ class Connection:
 
     def send(self, data: bytes, deadline: float) -> None:
         try:
-            self._limit(deadline)
-            self._socket.sendall(data, socket.MSG_NOSIGNAL)
+            _seconds_left(deadline)
+            rest = memoryview(data)
+            while rest:
+                try:
+                    rest = rest[self._socket.send(rest, socket.MSG_NOSIGNAL) :]
+                except BlockingIOError:
+                    self._wait(select.POLLOUT, deadline)
         except OSError as error:
             raise self._broken(error) from None
 
@@ -78,7 +89,7 @@ class Connection:
             while True:
                 message = self._parser.next()
                 if message is None:
-                    self._limit(deadline)
+                    self._wait(select.POLLIN, deadline)
                     if not (data := self._socket.recv(_RECEIVE_BYTES)):
                         raise ConnectionResetError("it closed the connection")
                     self._parser.feed(data)
@@ -89,11 +100,13 @@ class Connection:
         except (OSError, FormatError) as error:
             raise self._broken(error) from None
 
-    def _limit(self, deadline: float) -> None:
-        left = deadline - time.monotonic()
-        if left <= 0:
+    def _wait(self, event: int, deadline: float) -> None:
+        if self._socket.fileno() < 0:
+            raise ConnectionAbortedError("the connection is closed")
+        poller = select.poll()
+        poller.register(self._socket, event)
+        if not poller.poll(1000 * _seconds_left(deadline)):
             raise TimeoutError
-        self._socket.settimeout(left)
 
     def _broken(self, error: Exception) -> Broken:
         if isinstance(error, TimeoutError):
@@ -110,6 +123,12 @@ def expected(reply: local.Message, kind: type[Reply]) -> Reply:
     if isinstance(reply, local.Failed):
         raise _error(reply)
     raise Broken(f"the kvcached daemon sent {type(reply).__name__} in place of {kind.__name__}")
+
+
+def _seconds_left(deadline: float) -> float:
+    if (left := deadline - time.monotonic()) <= 0:
+        raise TimeoutError
+    return left
 
 
 def _program() -> str:

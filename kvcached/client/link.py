@@ -38,6 +38,8 @@ class Link:
             mapping = session.mapping
             if mapping.is_current() and mapping.is_beating():
                 return session
+            del mapping
+        del session  # Or an error's traceback would keep a dead daemon's arena mapped.
         return self._revive()
 
     def report_gpu(self, digests: Sequence[bytes], layer: int, size: int | None) -> int:
@@ -84,7 +86,7 @@ class Link:
                     if time.monotonic() >= deadline:
                         raise
             session.close()
-            self.latest = None
+            self.latest = session = None
         if self._is_closed:
             raise InvalidRequest("this client is closed")
         session = self._connect(deadline)

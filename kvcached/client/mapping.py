@@ -5,7 +5,10 @@ import mmap
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Iterable
+from itertools import repeat
+from operator import setitem
 
 from kvcached import accel
 from kvcached.client.table import TableReader
@@ -63,9 +66,9 @@ class Mapping:
         return self._words[table.HAS_PEERS] != 0
 
     def touch(self, blocks: Iterable[int]) -> None:
-        now, touches = time.monotonic() + self._clock_offset, self._touches
-        for block in blocks:
-            touches[block] = now
+        now = time.monotonic() + self._clock_offset
+        # A loop that runs in C: runs have thousands of blocks.
+        deque(map(setitem, repeat(self._touches), blocks, repeat(now)), 0)
 
     def export(self) -> "ctypes.Array[ctypes.c_ubyte]":
         """A new exporter of the arena, which lives exactly as long as the buffers made from it."""

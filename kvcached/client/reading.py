@@ -27,7 +27,7 @@ def match(session: Session, digests: list[bytes], layer: int) -> int:
             run += blocks
             if len(blocks) < len(batch):
                 break
-    _report(session, local.MATCH, run, len(digests) - len(run), layer, 0.0)
+    report(session, local.MATCH, run, len(digests) - len(run), layer, 0.0)
     return len(run)
 
 
@@ -63,7 +63,7 @@ def read(
             position += 1
         if len(run) < position and not past_misses:
             break
-    _report(session, local.GET, run, len(digests) - len(run), layer, monotonic() - started)
+    report(session, local.GET, run, len(digests) - len(run), layer, monotonic() - started)
     return len(run)
 
 
@@ -75,7 +75,7 @@ def view(
     started, is_over = monotonic(), False
     while len(run) < len(digests) and not is_over:
         lock = session.hold()
-        pinned = _pin(session, digests, len(run), layer, whole, past_misses=False, lasting=True)
+        pinned = pin(session, digests, len(run), layer, whole, past_misses=False, lasting=True)
         is_over = pinned.is_late or not pinned.ticket
         if pinned.ticket:
             arena = lend(session, lock, pinned.ticket).toreadonly()
@@ -85,7 +85,7 @@ def view(
                     break
                 views.append(arena[offset : offset + size])
                 run.append(block)
-    _report(session, local.GET, run, len(digests) - len(run), layer, monotonic() - started)
+    report(session, local.GET, run, len(digests) - len(run), layer, monotonic() - started)
 
 
 def _read_pinned(
@@ -100,7 +100,7 @@ def _read_pinned(
 ) -> tuple[int, bool]:
     """Read one piece. Returns the position after it, and whether the daemon ran out of time."""
     lock = session.hold()
-    pinned = _pin(session, digests, position, layer, whole, past_misses=past_misses, lasting=False)
+    pinned = pin(session, digests, position, layer, whole, past_misses=past_misses, lasting=False)
     try:
         arena = session.mapping.arena
         offsets, targets = [], []
@@ -130,7 +130,7 @@ def _read_pinned(
     return position, pinned.is_late
 
 
-def _pin(
+def pin(
     session: Session,
     digests: list[bytes],
     start: int,
@@ -144,7 +144,7 @@ def _pin(
     return session.call(local.Pin(batch, layer, whole, past_misses, lasting, seconds), local.Pinned)
 
 
-def _report(
+def report(
     session: Session, use: int, run: list[int], missing: int, layer: int, seconds: float
 ) -> None:
     session.mapping.touch(run)

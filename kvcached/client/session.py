@@ -95,9 +95,13 @@ class Session:
         return lock
 
     def call(
-        self, request: local.Message, kind: type[Reply], deadline: float | None = None
+        self,
+        request: local.Message,
+        kind: type[Reply],
+        deadline: float | None = None,
+        meanwhile: Callable[[], None] | None = None,
     ) -> Reply:
-        (reply,) = self.exchange((request,), deadline=deadline)
+        (reply,) = self.exchange((request,), meanwhile, deadline)
         try:
             return expected(reply, kind)
         except Broken:

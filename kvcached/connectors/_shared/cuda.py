@@ -1,109 +1,189 @@
-"""Pages on a CUDA device: DMA straight from the arena, on a stream apart from the engine's."""
+"""Copies to and from a GPU's pages, with one launch a batch, on streams apart from the engine's."""
 
-import logging
+import contextlib
+import math
+import mmap
+import operator
 import threading
 from collections.abc import Iterator, Sequence
+from itertools import compress
+from queue import SimpleQueue
+from typing import Any
 
 import torch
 
-from kvcached import Client
-from kvcached.connectors._shared.pages import Pages, as_tensor
+from kvcached.connectors._shared import driver, host
+from kvcached.connectors._shared.arena import Arena
+from kvcached.connectors._shared.layout import Layout
 
-logger = logging.getLogger(__name__)
+KERNEL, DMA = "kernel", "dma"
 
-# Device memory that a copy borrows. The engine has taken nearly all of it for its own cache.
-STAGING_BYTES = 64 << 20
-_HOST_REGISTER_PORTABLE = 1
-
-
-class _PinnedArenas:
-    """Page-locks each client's mapping of the arena, again after a reconnect."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        # Holding the view keeps the mapping alive for as long as CUDA knows it.
-        self._arenas: dict[Client, tuple[memoryview, bool]] = {}
-
-    def pin(self, client: Client) -> None:
-        arena = client.arena()
-        with self._lock:
-            if client in self._arenas and self._arenas[client][0] is arena:
-                return
-            self._unpin(client)
-            runtime, start = torch.cuda.cudart(), as_tensor(arena).data_ptr()
-            status = int(runtime.cudaHostRegister(start, arena.nbytes, _HOST_REGISTER_PORTABLE))
-            if status:
-                logger.warning("kvcached's memory stays pageable and slower: CUDA error %d", status)
-                _clear_last_error()
-            self._arenas[client] = arena, not status
-
-    def unpin(self, client: Client) -> None:
-        with self._lock:
-            self._unpin(client)
-
-    def _unpin(self, client: Client) -> None:
-        arena, registered = self._arenas.pop(client, (None, False))
-        if arena is not None and registered:
-            torch.cuda.cudart().cudaHostUnregister(as_tensor(arena).data_ptr())
+# While one load waits for the GIL, the other keeps the bus busy. More would only take
+# multiprocessors from the engine.
+_LOAD_LANES = 2
+# Both grow for a layout that needs more.
+_TABLE_BYTES = 256 << 10
+_BOUNCE_BYTES = 16 << 20
 
 
-def _clear_last_error() -> None:
-    """A failed call is reported again by this thread's next kernel launch."""
-    try:
-        torch.zeros(1, device="cuda").add_(1)
-    except RuntimeError as error:
-        logger.debug("cleared: %s", error)
+class Gpu:
+    """The lanes that all copies on one device share."""
 
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._lanes: dict[bool, SimpleQueue[_Lane]] = {True: SimpleQueue(), False: SimpleQueue()}
+        with on_device(device):
+            for to_pages in [True] * _LOAD_LANES + [False]:
+                self._lanes[to_pages].put(_Lane(device, to_pages))
 
-pinned_arenas = _PinnedArenas()
-
-
-class CudaPages(Pages):
-    """Blocks cross the bus whole, and one gather or scatter a batch sorts them into layers."""
-
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        super().__init__(tensors)
-        self._device = tensors[0].device
-        self._stream = torch.cuda.Stream(self._device)
-
-    def fence(self) -> object:
-        return torch.cuda.current_stream(self._device).record_event()
-
-    def prepare(self, client: Client, fence: object) -> None:
-        with torch.cuda.device(self._device):
-            pinned_arenas.pin(client)
-        self._stream.wait_event(fence)
-
-    def write(self, pages: Sequence[int], blocks: Sequence[memoryview]) -> None:
-        self._copy(pages, blocks, to_device=True)
-
-    def read(self, pages: Sequence[int], blocks: Sequence[memoryview]) -> None:
-        self._copy(pages, blocks, to_device=False)
-
-    def _copy(self, pages: Sequence[int], blocks: Sequence[memoryview], to_device: bool) -> None:
+    def copy(
+        self,
+        way: str,
+        layout: Layout,
+        arena: Arena,
+        offsets: Sequence[int],
+        pages: Sequence[int],
+        to_pages: bool,
+        fence: object,
+    ) -> None:
+        """Copy after `fence`. Nothing is in flight on return, even after an error."""
+        lane = self._lanes[to_pages].get()
         try:
-            with torch.inference_mode(), torch.cuda.stream(self._stream):
-                for index, staging, hosts in self._batches(pages, blocks):
-                    if to_device:
-                        for row, host in zip(staging, hosts, strict=True):
-                            row.copy_(host, non_blocking=True)
-                        for slab, part in zip(self.slabs, self.split(staging), strict=True):
-                            slab.index_copy_(0, index, part)
-                    else:
-                        for slab, part in zip(self.slabs, self.split(staging), strict=True):
-                            part.copy_(slab.index_select(0, index))
-                        for row, host in zip(staging, hosts, strict=True):
-                            host.copy_(row, non_blocking=True)
+            with on_device(self._device), torch.cuda.stream(lane.stream), arena.in_use() as reach:
+                if fence is not None:
+                    lane.stream.wait_event(fence)
+                if way == KERNEL and not arena.is_addressable:
+                    reach = 0
+                last = reach - layout.block_bytes
+                if max(offsets) > last:
+                    beyond = list(map(last.__lt__, offsets))
+                    lane.bounce(way, layout, arena, *_select(beyond, offsets, pages))
+                    offsets, pages = _select(list(map(operator.not_, beyond)), offsets, pages)
+                if offsets:
+                    lane.run(way, layout, arena.address, arena.piece_bytes, offsets, pages)
         finally:
-            # The caller lets go of the blocks next, even after an error.
-            self._stream.synchronize()
+            self._lanes[to_pages].put(lane)
 
-    def _batches(
-        self, pages: Sequence[int], blocks: Sequence[memoryview]
-    ) -> Iterator[tuple[torch.Tensor, torch.Tensor, list[torch.Tensor]]]:
-        rows = max(1, min(len(pages), STAGING_BYTES // self.block_bytes))
-        staging = torch.empty((rows, self.block_bytes), dtype=torch.uint8, device=self._device)
-        index = torch.tensor(pages, dtype=torch.int64, device=self._device)
-        for start in range(0, len(pages), rows):
-            hosts = [as_tensor(block) for block in blocks[start : start + rows]]
-            yield index[start : start + rows], staging[: len(hosts)], hosts
+
+class _Lane:
+    """A stream for one direction, and the buffers of the one batch that is on it."""
+
+    def __init__(self, device: torch.device, to_pages: bool) -> None:
+        self.stream = torch.cuda.Stream(device)
+        self._device = device
+        self._to_pages = to_pages
+        # A copy may wait for a whole step of the engine, so its thread sleeps rather than spins.
+        self._finished = torch.cuda.Event(blocking=True)
+        self._allocate_tables(_TABLE_BYTES)
+        self._bounce = Arena(_page_locked(_BOUNCE_BYTES))
+
+    def run(
+        self,
+        way: str,
+        layout: Layout,
+        base: int,
+        piece_bytes: int,
+        offsets: Sequence[int],
+        pages: Sequence[int],
+    ) -> None:
+        """Copy blocks that lie in page-locked memory, and wait for the end."""
+        try:
+            if way == DMA:
+                descriptors = layout.descriptors(base, piece_bytes, offsets, pages)
+                driver.copy_batch(descriptors, self._to_pages, self.stream.cuda_stream)
+            else:
+                self._launch_kernel(layout, base, offsets, pages)
+        finally:
+            self._finished.record(self.stream)
+            self._finished.synchronize()
+
+    def bounce(
+        self, way: str, layout: Layout, arena: Arena, offsets: list[int], pages: list[int]
+    ) -> None:
+        """Copy blocks that are not page-locked, by way of a buffer that is."""
+        stride = -(-layout.block_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        if stride > len(self._bounce.view):
+            self._bounce = Arena(_page_locked(stride))
+        base, size = self._bounce.address, len(self._bounce.view)
+        flat, step = Layout.flat(base, stride, layout.block_bytes), size // stride
+        for first in range(0, len(pages), step):
+            part = offsets[first : first + step]
+            rows, places = range(len(part)), range(0, len(part) * stride, stride)
+            if self._to_pages:
+                host.copy(flat, arena.view, part, rows, True)
+            self.run(way, layout, base, size, places, pages[first : first + step])
+            if not self._to_pages:
+                host.copy(flat, arena.view, part, rows, False)
+
+    def _launch_kernel(
+        self, layout: Layout, base: int, offsets: Sequence[int], pages: Sequence[int]
+    ) -> None:
+        from kvcached.connectors._shared import kernel  # Triton may be missing.
+
+        table = kernel.table_of(layout, base, offsets, pages, self._to_pages)
+        if len(table) > len(self._staging.view):
+            self._allocate_tables(2 * len(table))
+        # Read from the host, each lookup in the table would wait for the bus.
+        self._staging.view[: len(table)] = table
+        stream = self.stream.cuda_stream
+        driver.upload(self._table.data_ptr(), self._staging.address, len(table), stream)
+        kernel.launch(self._table, layout, math.gcd(layout.alignment, base, *offsets))
+
+    def _allocate_tables(self, size: int) -> None:
+        # On this stream, or torch could give memory that the engine's queued work still uses.
+        with torch.cuda.stream(self.stream):
+            self._table = torch.empty(size // 8, dtype=torch.int64, device=self._device)
+        self._staging = Arena(_page_locked(size))
+
+
+_gpus: dict[torch.device, Gpu] = {}
+_making_gpu = threading.Lock()
+
+
+def gpu(device: torch.device) -> Gpu:
+    """The first call for a device allocates its lanes."""
+    with _making_gpu:
+        if device not in _gpus:
+            _gpus[device] = Gpu(device)
+        return _gpus[device]
+
+
+def device_of(tensors: Sequence[torch.Tensor]) -> torch.device | None:
+    """The one GPU that holds all of `tensors`, if there is one."""
+    on_one_gpu = tensors[0].is_cuda and len({tensor.device for tensor in tensors}) == 1
+    return tensors[0].device if on_one_gpu else None
+
+
+@contextlib.contextmanager
+def on_device(device: torch.device) -> Iterator[None]:
+    """Without this, a new thread's calls would make a context on GPU 0."""
+    with torch.cuda.device(device), driver.on_device(device.index):
+        yield
+
+
+@contextlib.contextmanager
+def side_stream(device: torch.device, fence: Any) -> Iterator[None]:
+    """Run torch's own operations after `fence`, beside the engine's, and wait for their end."""
+    with torch.cuda.device(device):
+        if device not in _side_streams:
+            _side_streams[device] = torch.cuda.Stream(device)
+        with torch.cuda.stream(stream := _side_streams[device]):
+            if fence is not None:
+                stream.wait_event(fence)
+            try:
+                yield
+            finally:
+                stream.synchronize()
+
+
+_side_streams: dict[torch.device, Any] = {}
+
+
+def _page_locked(size: int) -> memoryview:
+    return memoryview(torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy())
+
+
+def _select(
+    chosen: list[bool], offsets: Sequence[int], pages: Sequence[int]
+) -> tuple[list[int], list[int]]:
+    return list(compress(offsets, chosen)), list(compress(pages, chosen))

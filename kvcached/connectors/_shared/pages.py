@@ -1,70 +1,141 @@
-"""Copies between an engine's KV tensors and blocks in the daemon's memory."""
+"""An engine's KV tensors as pages, and the choice of how to copy them."""
 
-import math
-import warnings
+import contextlib
+import logging
+import os
 from collections.abc import Sequence
 
 import torch
 
-from kvcached import Client
+from kvcached import InvalidRequest
+from kvcached.connectors._shared import cuda, host, plain
+from kvcached.connectors._shared.arena import Arena
+from kvcached.connectors._shared.cuda import DMA, KERNEL
+from kvcached.connectors._shared.layout import Layout
 
-# Views of the arena are read-only, and nothing here writes to them.
-warnings.filterwarnings("ignore", "The given buffer is not writable", UserWarning, __name__)
+logger = logging.getLogger(__name__)
+
+HOST, TORCH = "host", "torch"
+WAY_VARIABLE = "KVCACHED_GPU_COPY"
+# A DMA takes no multiprocessor from the engine, but has a cost for each run. vLLM's makers found
+# the two ways level at 28 KiB on an H100. `make bench-gpu` measures it for this code.
+MIN_DMA_RUN_BYTES = 32 << 10
+
+# Some connectors make new `Pages` for each request, and must not try these again.
+_failed_ways: set[tuple[torch.device, str]] = set()
 
 
 class Pages:
-    """Tensors on one device whose first dimension counts pages; the last must be dense.
+    """Tensors whose first dimension counts pages; the last must be dense.
 
-    A block is page `i` of each tensor in turn, as bytes.
+    A block is page `i` of each tensor in turn, as bytes. `way` forces a way of copying on a GPU.
     """
 
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self.slabs = _slabs([tensor.detach().view(torch.uint8) for tensor in tensors])
-        self._widths = [math.prod(slab.shape[1:]) for slab in self.slabs]
-        self.block_bytes = sum(self._widths)
+    def __init__(self, tensors: Sequence[torch.Tensor], way: str | None = None) -> None:
+        self.tensors = [tensor.detach().view(torch.uint8) for tensor in tensors]
+        self.gpu = cuda.device_of(tensors)
+        self._layout = Layout.of(self.tensors)
+        self._count = min(tensor.shape[0] for tensor in tensors)
+        self._device = tensors[0].device
+        self.block_bytes = self._layout.block_bytes
+        if self.gpu:
+            self._ways = _gpu_ways(self._layout, way or os.environ.get(WAY_VARIABLE))
+        else:
+            self._ways = [HOST] if all(tensor.is_cpu for tensor in tensors) else []
+
+    @property
+    def way(self) -> str:
+        """How pages are copied now: `kernel`, `dma`, `host` or `torch`."""
+        return next((way for way in self._ways if (self._device, way) not in _failed_ways), TORCH)
 
     def fence(self) -> object:
-        """Marks the work that the calling thread has given the device. Pass it to `prepare`."""
-        return None
+        """Marks the work that the calling thread has given the device. Copies wait for it."""
+        if not self.gpu:
+            return None
+        with torch.cuda.device(self.gpu):
+            return torch.cuda.current_stream(self.gpu).record_event()
 
-    def prepare(self, client: Client, fence: object) -> None:
-        """Order the copies that follow after `fence`."""
+    def write(
+        self, pages: Sequence[int], arena: Arena, offsets: Sequence[int], fence: object
+    ) -> None:
+        """Fill `pages` from the blocks at `offsets`. The copy is complete on return."""
+        self._copy_somehow(pages, arena, offsets, fence, to_pages=True)
 
-    def write(self, pages: Sequence[int], blocks: Sequence[memoryview]) -> None:
-        """Fill `pages` from `blocks`. The copy is complete on return."""
-        with torch.inference_mode():
-            for page, block in zip(pages, blocks, strict=True):
-                for slab, part in zip(self.slabs, self.split(as_tensor(block)), strict=True):
-                    slab[page].copy_(part)
+    def read(
+        self, pages: Sequence[int], arena: Arena, offsets: Sequence[int], fence: object
+    ) -> None:
+        """Fill the blocks at `offsets` from `pages`. The copy is complete on return."""
+        self._copy_somehow(pages, arena, offsets, fence, to_pages=False)
 
-    def read(self, pages: Sequence[int], blocks: Sequence[memoryview]) -> None:
-        """Fill `blocks` from `pages`. The copy is complete on return."""
-        with torch.inference_mode():
-            for page, block in zip(pages, blocks, strict=True):
-                for slab, part in zip(self.slabs, self.split(as_tensor(block)), strict=True):
-                    part.copy_(slab[page])
+    def zero(self, pages: Sequence[int], fence: object) -> None:
+        zeros = Arena(memoryview(bytearray(self.block_bytes)))
+        self._copy_somehow(pages, zeros, [0] * len(pages), fence, to_pages=True)
 
-    def split(self, blocks: torch.Tensor) -> list[torch.Tensor]:
-        """Views of blocks' bytes, which run along the last dimension, in each slab's shape."""
-        parts = blocks.split(self._widths, dim=-1)
-        return [p.unflatten(-1, slab.shape[1:]) for p, slab in zip(parts, self.slabs, strict=True)]
+    def check(self, pages: Sequence[int]) -> None:
+        """The copies follow bare addresses, so a wrong page would not fail by itself."""
+        if pages and not 0 <= min(pages) <= max(pages) < self._count:
+            raise IndexError(f"pages {min(pages)} to {max(pages)} are not all below {self._count}")
+
+    def copy(
+        self,
+        way: str,
+        pages: Sequence[int],
+        arena: Arena,
+        offsets: Sequence[int],
+        fence: object,
+        *,
+        to_pages: bool,
+    ) -> None:
+        """Copy in this way and no other. The caller has checked the pages and the offsets."""
+        if way == HOST:
+            host.copy(self._layout, arena.view, offsets, pages, to_pages)
+        elif way == TORCH:
+            with cuda.side_stream(self.gpu, fence) if self.gpu else contextlib.nullcontext():
+                plain.copy(self.tensors, arena.view, offsets, pages, to_pages)
+        else:
+            cuda.gpu(self.gpu).copy(way, self._layout, arena, offsets, pages, to_pages, fence)
+
+    def trust_only(self, way: str) -> None:
+        """Should this way fail later, go straight to plain copies and not to an untested one."""
+        self._ways = [way]
+
+    def give_up(self, way: str, reason: object) -> None:
+        _failed_ways.add((self._device, way))
+        logger.warning(
+            "kvcached's %r copies do not work on %s, so it falls back to %s: %s",
+            way,
+            self._device,
+            "plain torch copies, which are slower" if self.way == TORCH else repr(self.way),
+            str(reason),
+        )
+
+    def _copy_somehow(
+        self,
+        pages: Sequence[int],
+        arena: Arena,
+        offsets: Sequence[int],
+        fence: object,
+        *,
+        to_pages: bool,
+    ) -> None:
+        if len(pages) != len(offsets):
+            raise IndexError(f"{len(offsets)} blocks came with {len(pages)} pages")
+        if not pages:
+            return
+        self.check(pages)
+        if not 0 <= min(offsets) <= max(offsets) <= len(arena.view) - self.block_bytes:
+            raise IndexError("a block lies outside the arena")
+        while (way := self.way) != TORCH:
+            try:
+                return self.copy(way, pages, arena, offsets, fence, to_pages=to_pages)
+            except Exception as error:  # Triton and the driver raise all kinds.
+                self.give_up(way, error)
+        self.copy(TORCH, pages, arena, offsets, fence, to_pages=to_pages)
 
 
-def as_tensor(buffer: memoryview) -> torch.Tensor:
-    return torch.frombuffer(buffer, dtype=torch.uint8)
-
-
-def _slabs(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Engines carve their layers from one allocation. Seen as one tensor, they take one copy."""
-    first = tensors[0]
-    step = tensors[1].data_ptr() - first.data_ptr() if len(tensors) > 1 else 0
-    evenly_spaced = step > 0 and all(
-        tensor.untyped_storage().data_ptr() == first.untyped_storage().data_ptr()
-        and tensor.data_ptr() == first.data_ptr() + position * step
-        and (tensor.shape, tensor.stride()) == (first.shape, first.stride())
-        for position, tensor in enumerate(tensors)
-    )
-    if not evenly_spaced:
-        return tensors
-    shape = (first.shape[0], len(tensors), *first.shape[1:])
-    return [first.as_strided(shape, (first.stride(0), step, *first.stride()[1:]))]
+def _gpu_ways(layout: Layout, forced: str | None) -> list[str]:
+    if not forced:
+        return [DMA, KERNEL] if layout.mean_run_bytes >= MIN_DMA_RUN_BYTES else [KERNEL, DMA]
+    if forced not in (KERNEL, DMA, TORCH):
+        raise InvalidRequest(f"{WAY_VARIABLE} must be kernel, dma or torch, not {forced!r}")
+    return [forced]

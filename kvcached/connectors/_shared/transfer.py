@@ -1,50 +1,140 @@
-"""Loads and saves a run of a chain's blocks, with no copy between the engine and the arena."""
+"""Loads and saves a run of a chain's blocks, straight between an engine's pages and the arena.
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+Any thread may call these. Trouble with the daemon shortens the count, and never raises.
+"""
+
+import atexit
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
 from kvcached import Client, Scope
-from kvcached.connectors._shared.cuda import CudaPages, pinned_arenas
+from kvcached.client import runs
+from kvcached.client.session import Session
+from kvcached.client.writing import checked_request
 from kvcached.connectors._shared.link import Link
-from kvcached.connectors._shared.pages import Pages
+from kvcached.connectors._shared.pages import TORCH, Pages
+from kvcached.connectors._shared.pinning import Pinner
+from kvcached.connectors._shared.saving import Committer, Save
+from kvcached.connectors._shared.selftest import self_test
 
-# A batch has one timeout, and its blocks cannot be evicted meanwhile.
-_BATCH_BYTES = 256 << 20
-_BATCH_BLOCKS = 1024
+__all__ = [
+    "close",
+    "connect",
+    "load",
+    "pages_of",
+    "pinned_bytes",
+    "save",
+    "self_test",
+    "start_save",
+]
+
+# Large, since the bus idles between batches. Bounded, so that other loads get a turn.
+_LOAD_BATCH_BYTES = 1 << 30
+_LOAD_BATCH_BLOCKS = 4096
+
+
+class _Helpers(NamedTuple):
+    pinner: Pinner
+    committer: Committer
+
+
+_helpers: "weakref.WeakKeyDictionary[Link, _Helpers]" = weakref.WeakKeyDictionary()
 
 
 def pages_of(tensors: Sequence[torch.Tensor]) -> Pages:
-    on_one_gpu = tensors[0].is_cuda and len({tensor.device for tensor in tensors}) == 1
-    return CudaPages(tensors) if on_one_gpu else Pages(tensors)
+    """It neither registers host memory nor launches a kernel."""
+    return Pages(tensors)
 
 
 def connect(link: Link, memory: Pages) -> None:
-    """Map the arena and page-lock it now, which is slow, and not during the first request."""
-    link.connect()
-    link.call(lambda client: memory.prepare(client, memory.fence()), None)
+    """Start to map the arena in the background, and for a GPU to pin it, whenever it appears."""
+    if not _start_pinning(link, memory):
+        threading.Thread(target=link.connect, name="kvcached-connect", daemon=True).start()
+
+
+def pinned_bytes(link: Link) -> int:
+    """How much of the running daemon's arena is pinned so far."""
+    pinner = _helpers_of(link).pinner
+    return link.call(lambda client: pinner.arena_of(runs.session_of(client)).pinned_bytes, 0)
 
 
 def load(
-    link: Link, memory: Pages, digests: Sequence[bytes], pages: Sequence[int], *, fence: object
+    link: Link,
+    memory: Pages,
+    digests: Sequence[bytes],
+    pages: Sequence[int],
+    *,
+    fence: object,
+    wanted: Callable[[], bool] = lambda: True,
 ) -> int:
-    """Fill `pages` with the leading blocks of `digests`, and return how many there were."""
-    done = 0
+    """Fill `pages` with the leading blocks of `digests`, and return how many there were.
 
-    def load_batch(client: Client) -> int:
-        memory.prepare(client, fence)
-        with client.view(digests[done : done + _batch_blocks(memory)]) as views:
-            if any(view.nbytes != memory.block_bytes for view in views):
-                return 0
-            memory.write(pages[done : done + len(views)], views)
-            return len(views)
+    The other pages are left as they were, or zeroed if their block went during its copy. `wanted`
+    is asked before each batch, and ends the load if it says no.
+    """
+    _start_pinning(link, memory)
+    pinner, size = _helpers_of(link).pinner, memory.block_bytes
+    step = max(1, min(_LOAD_BATCH_BLOCKS, _LOAD_BATCH_BYTES // size))
+    run: list[int] = []
+    written = 0
 
-    while done < len(digests) and (count := link.call(load_batch, 0)):
-        done += count
-    return done
+    def read(client: Client) -> None:
+        session = runs.session_of(client)
+
+        def copy(start: int, offsets: Sequence[int]) -> None:
+            nonlocal written
+            written = max(written, end := start + len(offsets))
+            memory.write(pages[start:end], pinner.arena_of(session), offsets, fence)
+
+        runs.read(session, list(digests), size, step, copy, run, wanted)
+
+    if digests:
+        link.call(read, None)
+    if written > len(run):
+        # They may hold another model's bytes, and a NaN passes through attention's mask.
+        memory.zero(pages[len(run) : written], fence)
+    return len(run)
+
+
+def start_save(
+    link: Link,
+    memory: Pages,
+    scope: Scope,
+    digests: Sequence[bytes],
+    pages: Sequence[int],
+    *,
+    parent: bytes | None,
+    layers: int,
+    fence: object,
+    intact: Callable[[], bool] = lambda: True,
+) -> Future[int]:
+    """Store `pages` under `digests`, and return as soon as they will no longer be read.
+
+    The future has how many leading blocks the daemon holds, once they are checksummed and
+    committed. Commits keep the order of the calls. `intact` is asked after each copy: what was
+    copied is stored only if it says so.
+    """
+    _start_pinning(link, memory)
+    pinner, committer = _helpers_of(link)
+
+    def copy(session: Session, batch: Sequence[int], offsets: Sequence[int]) -> None:
+        memory.read(batch, pinner.arena_of(session), offsets, fence)
+
+    sizes = [memory.block_bytes] * len(digests)
+    whole = link.call(
+        lambda _: checked_request(scope, list(digests), sizes, 0, layers, parent), None
+    )
+    if whole is None:
+        refused: Future[int] = Future()
+        refused.set_result(0)
+        return refused
+    return Save(link, committer, whole, pages, copy, intact).start()
 
 
 def save(
@@ -59,52 +149,47 @@ def save(
     fence: object,
     intact: Callable[[], bool] = lambda: True,
 ) -> int:
-    """Store `pages` under `digests`, and return how many leading blocks the daemon now holds.
-
-    `intact` is asked after each copy: what was copied is stored only if it says so.
-    """
-    done, step = 0, _batch_blocks(memory)
-
-    def save_batch(client: Client) -> int:
-        batch = digests[done : done + step]
-        sizes = [memory.block_bytes] * len(batch)
-        previous = digests[done - 1] if done else parent
-        memory.prepare(client, fence)
-        with client.reserve(scope, batch, sizes, layers=layers, parent=previous) as room:
-            new = {done + i: b for i, b in enumerate(room.buffers) if b is not None}
-            memory.read([pages[position] for position in new], list(new.values()))
-            return room.commit() if intact() else 0
-
-    while done < len(digests) and intact():
-        count = link.call(save_batch, 0)
-        done += count
-        if count < step:
-            break
-    return done
-
-
-def start_save(*arguments: Any, **options: Any) -> Future[int]:
-    """`save`, which returns once the pages are read. The future has its result."""
-    saved: Future[int] = Future()
-    saved.set_result(save(*arguments, **options))
-    return saved
-
-
-def self_test(memory: Pages, pages: Sequence[int]) -> None:
-    """Raise `Unsupported` unless `pages` can be copied. They are left as they were."""
-
-
-@contextlib.contextmanager
-def pause_pinning(link: Link) -> Iterator[None]:
-    """No host memory is being registered with CUDA inside this block."""
-    yield
+    """`start_save`, and its result."""
+    held = start_save(
+        link,
+        memory,
+        scope,
+        digests,
+        pages,
+        parent=parent,
+        layers=layers,
+        fence=fence,
+        intact=intact,
+    )
+    return held.result()
 
 
 def close(link: Link) -> None:
-    """Close a link that `load` or `save` has used."""
-    pinned_arenas.unpin(link.client)
+    """Finish the link's commits, unpin its arena and close it."""
+    pinner, committer = _helpers_of(link)
+    committer.close()
+    pinner.close()
     link.close()
 
 
-def _batch_blocks(memory: Pages) -> int:
-    return max(1, min(_BATCH_BLOCKS, _BATCH_BYTES // memory.block_bytes))
+def _start_pinning(link: Link, memory: Pages) -> bool:
+    """Returns whether these pages gain from it."""
+    if not memory.gpu or memory.way == TORCH:
+        return False
+    _helpers_of(link).pinner.start(memory.gpu)
+    return True
+
+
+def _helpers_of(link: Link) -> _Helpers:
+    return _helpers.get(link) or _helpers.setdefault(link, _Helpers(Pinner(link), Committer()))
+
+
+@atexit.register
+def _stop_pinning() -> None:
+    """A thread must not be inside the driver while the process unloads it."""
+    for helpers in list(_helpers.values()):
+        helpers.pinner.close()
+
+
+# A child has none of the threads.
+os.register_at_fork(after_in_child=_helpers.clear)

@@ -1,0 +1,82 @@
+"""Runs of blocks as offsets into the arena, for callers that copy the bytes themselves.
+
+Not public. Nothing here runs Python or makes an object for each block.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import takewhile
+from time import monotonic
+
+from kvcached.client import reading
+from kvcached.client.client import Client
+from kvcached.client.session import Session
+from kvcached.wire import local
+
+Copy = Callable[[int, Sequence[int]], None]
+"""Copies out the blocks at these offsets, the first of which has this position in the run."""
+
+
+def session_of(client: Client) -> Session:
+    """The client's session with a live daemon, or `Unavailable`."""
+    return client._link.session()
+
+
+def read(
+    session: Session,
+    digests: list[bytes],
+    size: int,
+    step: int,
+    copy: Copy,
+    run: list[int],
+    wanted: Callable[[], bool],
+) -> None:
+    """Pass the leading blocks of `size` bytes to `copy`, and append their numbers to `run`.
+
+    Only what `run` counts was copied whole: `copy` may have been given more.
+    """
+    started = monotonic()
+    missing, is_in_ram = 0, True
+    while len(run) < len(digests) and not missing and wanted():
+        if is_in_ram:
+            is_in_ram = _read_unpinned(session, digests, size, step, copy, run)
+        elif not _read_pinned(session, digests, size, copy, run):
+            missing = len(digests) - len(run)
+    reading.report(session, local.GET, run, missing, 0, monotonic() - started)
+
+
+def _read_unpinned(
+    session: Session, digests: list[bytes], size: int, step: int, copy: Copy, run: list[int]
+) -> bool:
+    """Copy up to `step` blocks with no round trip, then check that they stayed in place."""
+    mapping = session.mapping
+    if not (table := mapping.direct_table and mapping.direct_table.native):
+        return False
+    blocks, generations, offsets = table.places(digests[len(run) : len(run) + step], size)
+    if not blocks:
+        return False
+    mapping.touch(blocks)
+    copy(len(run), offsets)
+    intact = table.unchanged(blocks, generations)
+    if not mapping.is_current():
+        raise session.lost()
+    run += blocks[:intact]
+    return intact == step
+
+
+def _read_pinned(
+    session: Session, digests: list[bytes], size: int, copy: Copy, run: list[int]
+) -> bool:
+    """Copy as many blocks as the daemon pins at once. Returns whether more may follow."""
+    lock = session.hold()
+    pinned = reading.pin(session, digests, len(run), 0, True, past_misses=False, lasting=True)
+    if not pinned.ticket:
+        return False
+    try:
+        blocks, offsets, sizes = zip(*pinned.places, strict=True)
+        if count := len(list(takewhile(size.__eq__, sizes))):
+            copy(len(run), offsets[:count])
+            run += blocks[:count]
+        return count == len(sizes) and not pinned.is_late
+    finally:
+        session.outbox.add(local.Release(pinned.ticket))
+        del lock
