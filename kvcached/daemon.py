@@ -11,6 +11,7 @@ import attrs
 import trio
 
 from kvcached import accel, logs
+from kvcached.cluster.gate import AddressGate
 from kvcached.config import Config
 from kvcached.discovery import default_uds
 from kvcached.endpoint import Endpoint
@@ -80,12 +81,13 @@ async def serve(config: Config) -> None:
         tiers.expiry.configure(kv.max_age_secs)
         status = Status(tiers)
         local = LocalServer(node, status, kv.block_size_tokens)
-        cluster = PeerService(config, tiers, open_transport(config, node.ram.buffer))
+        gate = AddressGate(config.security.allow)
+        cluster = PeerService(config, tiers, open_transport(config, node.ram.buffer, gate), gate)
         local.landing = Landing(tiers.store, cluster.reads, cluster.transport)
         status.tables["peers"] = cluster.rows
         commands = Commands(config, tiers, cluster, local.ingest)
 
-        page = kv.admin_listen and await start(admin.serve, kv.admin_listen, tiers, status)
+        page = kv.admin_listen and await start(admin.serve, kv.admin_listen, tiers, status, gate)
         await start(tiers.run)
         if node.ledger:
             await start(Recovery(tiers.store, tiers.admission, node.ledger, node.locks).run)
@@ -105,8 +107,8 @@ async def serve(config: Config) -> None:
         await start(commands.run)
         methods = [*kv_methods(tiers, cluster), *router_methods(tiers.store, cluster)]
         methods = [_behind_expiry(tiers.expiry, method) for method in methods]
-        listening = await start(grpc.serve, with_health(methods), config)
-        await start(reload_on_signal, config, _appliers(tiers))
+        listening = await start(grpc.serve, with_health(methods), config, gate)
+        await start(reload_on_signal, config, _appliers(tiers, gate))
         await start(feed_watchdog)
         await start(node.table.run, lambda: tiers.expiry.safe_until)
         # What exists by now lives as long as the daemon, so the collector need never walk it.
@@ -128,7 +130,7 @@ def _behind_expiry(expiry: Expiry, method: Method) -> Method:
     return attrs.evolve(method, handler=handler)
 
 
-def _appliers(tiers: TierManager) -> Appliers:
+def _appliers(tiers: TierManager, gate: AddressGate) -> Appliers:
     def evictor(new: Config) -> None:
         tiers.evictor.configure(new.kv.ram_high_watermark, new.kv.evict_interval_ms / 1000)
 
@@ -142,6 +144,7 @@ def _appliers(tiers: TierManager) -> Appliers:
         "kv.max_age_secs": lambda new: tiers.expiry.configure(new.kv.max_age_secs),
         "kv.log_level": log,
         "kv.log_format": log,
+        "security.allow": lambda new: gate.set_allow(new.security.allow),
     }
 
 

@@ -15,6 +15,7 @@ from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, ConnectionSt
 from hypercorn.utils import wrap_app
 from prometheus_client import generate_latest
 
+from kvcached.abc import Gate
 from kvcached.config import DEFAULT_ADMIN_LISTEN
 from kvcached.endpoint import Endpoint
 from kvcached.errors import StartupError, Unavailable
@@ -40,6 +41,8 @@ _ASSETS = {
     "/status.css": ("status.css", "text/css; charset=utf-8"),
     "/status.js": ("status.js", "text/javascript; charset=utf-8"),
 }
+# Probes and scrapers come from addresses that nobody lists. These name no model, client or peer.
+_PUBLIC = ("/metrics", "/healthz", "/healthz/ssd", "/readyz")
 _HEADERS = [
     (b"cache-control", b"no-store"),
     (b"x-content-type-options", b"nosniff"),
@@ -51,6 +54,7 @@ async def serve(
     listen: Endpoint,
     tiers: TierManager,
     status: Status,
+    gate: Gate,
     *,
     task_status: trio.TaskStatus[Endpoint | None] = trio.TASK_STATUS_IGNORED,
 ) -> None:
@@ -62,7 +66,8 @@ async def serve(
             raise
         logger.warning("no metrics and no status page: %s", error)
         return task_status.started(None)
-    app, callers = _App(_routes(tiers, status)), Callers("the admin port", MAX_CONNECTIONS, Account)
+    app = _App(_routes(tiers, status), gate)
+    callers = Callers("the admin port", MAX_CONNECTIONS, Account)
     config = Config()
     config.errorlog = logging.getLogger("hypercorn.error")
     config.include_server_header = False
@@ -135,14 +140,16 @@ def _routes(tiers: TierManager, status: Status) -> dict[str, Callable[[], Answer
 
 
 class _App:
-    def __init__(self, routes: dict[str, Callable[[], Answer]]) -> None:
+    def __init__(self, routes: dict[str, Callable[[], Answer]], gate: Gate) -> None:
         self._routes = routes
+        self._gate = gate
 
     async def __call__(
         self, scope: Scope, receive: ASGIReceiveCallable, send: ASGISendCallable
     ) -> None:
         if scope["type"] == "http":
-            code, media_type, body = self._answer(scope["method"], scope["path"])
+            host, _ = scope["client"] or ("0.0.0.0", 0)
+            code, media_type, body = self._answer(scope["method"], scope["path"], host)
             headers = [
                 (b"content-type", media_type.encode()),
                 (b"content-length", b"%d" % len(body)),
@@ -154,9 +161,11 @@ class _App:
         else:
             await send({"type": "websocket.close", "code": 1008, "reason": None})
 
-    def _answer(self, method: str, path: str) -> Answer:
+    def _answer(self, method: str, path: str, host: str) -> Answer:
         if path not in self._routes:
             return 404, _TEXT, b"not found: try /, /metrics, /healthz or /readyz\n"
         if method not in ("GET", "HEAD"):
             return 405, _TEXT, b"this port is read-only\n"
+        if path not in _PUBLIC and not self._gate.admits(host):
+            return 403, _TEXT, f"{self._gate.refuse(host)}\n".encode()
         return self._routes[path]()
