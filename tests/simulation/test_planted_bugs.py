@@ -7,6 +7,7 @@ import trio
 
 from kvcached.backends.ssd.held import HeldFolder
 from kvcached.cluster.peers import Peer
+from kvcached.core.marks import ClearMarks
 from kvcached.core.store import Store
 from kvcached.services.disk import loader
 from kvcached.services.disk.marks_file import MarksFile
@@ -34,6 +35,11 @@ async def _trust_warm_blocks(real, memory, blocks):
 
 def _do_nothing(real, *args):
     pass
+
+
+def _skip_salts(real, self, selector, mark_ns):
+    if not selector.field:
+        real(self, selector, mark_ns)
 
 
 def _sync_only_the_folder(real, self, names):
@@ -68,6 +74,7 @@ _BUGS = {
     "warm RAM is not verified": (recovery, "_keep_intact", _trust_warm_blocks, Broken.WRONG_BYTES),
     "pins end with the socket": (SessionLocks, "is_held", _do_nothing, Broken.WRONG_BYTES),
     "a restart forgets clears": (MarksFile, "load_into", _do_nothing, Broken.CAME_BACK),
+    "a salt is not cleared": (ClearMarks, "add", _skip_salts, Broken.CAME_BACK),
     "flush syncs no file": (HeldFolder, "sync", _sync_only_the_folder, Broken.LOST),
     "reads ignore their deadline": (Reader, "pin", _read_with_no_deadline, Broken.LATE),
     "puts wait for eviction": (Ingest, "_reserve", _wait_for_room, Broken.LATE),
