@@ -54,7 +54,7 @@ class Connection:
         """Open or join a session. The caller owns the descriptors that come back."""
         self.send(local.pack(local.Hello(local.VERSION, session, _program())), deadline)
         try:
-            self._wait(select.POLLIN, deadline)
+            self._poll(select.POLLIN, deadline)
             data, fds, _, _ = socket.recv_fds(self._socket, _RECEIVE_BYTES, 3)
         except OSError as error:
             raise self._broken(error) from None
@@ -76,7 +76,7 @@ class Connection:
                 try:
                     rest = rest[self._socket.send(rest, socket.MSG_NOSIGNAL) :]
                 except BlockingIOError:
-                    self._wait(select.POLLOUT, deadline)
+                    self._poll(select.POLLOUT, deadline)
         except OSError as error:
             raise self._broken(error) from None
 
@@ -89,7 +89,7 @@ class Connection:
             while True:
                 message = self._parser.next()
                 if message is None:
-                    self._wait(select.POLLIN, deadline)
+                    self._poll(select.POLLIN, deadline)
                     if not (data := self._socket.recv(_RECEIVE_BYTES)):
                         raise ConnectionResetError("it closed the connection")
                     self._parser.feed(data)
@@ -100,7 +100,7 @@ class Connection:
         except (OSError, FormatError) as error:
             raise self._broken(error) from None
 
-    def _wait(self, event: int, deadline: float) -> None:
+    def _poll(self, event: int, deadline: float) -> None:
         if self._socket.fileno() < 0:
             raise ConnectionAbortedError("the connection is closed")
         poller = select.poll()

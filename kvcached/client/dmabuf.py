@@ -156,7 +156,7 @@ class _Handover(Connection):
 
     def _hand_over(self, fd: int) -> None:
         try:
-            self._limit(self._deadline)
+            self._poll(select.POLLIN, self._deadline)
             data, fds, _, _ = socket.recv_fds(self._socket, 65536, 1)
         except OSError as error:
             raise self._broken(error) from None

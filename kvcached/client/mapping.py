@@ -8,7 +8,6 @@ import time
 from collections import deque
 from collections.abc import Iterable
 from itertools import repeat
-from operator import setitem
 
 from kvcached import accel
 from kvcached.client.table import TableReader
@@ -68,7 +67,7 @@ class Mapping:
     def touch(self, blocks: Iterable[int]) -> None:
         now = time.monotonic() + self._clock_offset
         # A loop that runs in C: runs have thousands of blocks.
-        deque(map(setitem, repeat(self._touches), blocks, repeat(now)), 0)
+        deque(map(self._touches.__setitem__, blocks, repeat(now)), 0)
 
     def export(self) -> "ctypes.Array[ctypes.c_ubyte]":
         """A new exporter of the arena, which lives exactly as long as the buffers made from it."""
