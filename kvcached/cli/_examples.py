@@ -8,7 +8,11 @@ EXAMPLES = {
     "cgn-kvcached": ["cgn-kvcached --config /etc/cognitora/cognitora.toml"],
     "kvcached bench": ["kvcached bench", "kvcached bench --block-kib 256 --peer gpu2 --json"],
     "kvcached check": ["kvcached check -c kv.toml"],
-    "kvcached clear": ["kvcached clear --model org/name", "kvcached clear --all --cluster"],
+    "kvcached clear": [
+        "kvcached clear --model org/name",
+        "kvcached clear --salt team-a",
+        "kvcached clear --all --cluster",
+    ],
     "kvcached doctor": ["kvcached doctor -c kv.toml"],
     "kvcached flush": ["kvcached flush -c kv.toml"],
     "kvcached fsck": ["kvcached fsck -c kv.toml", "kvcached fsck -c kv.toml --repair"],

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from kvcached.address import Address
+from kvcached.address import Address, Scope
 from kvcached.backoff import BackOff
 from kvcached.block import Tier
 from kvcached.cluster.directory import Entry, Listing
@@ -69,9 +69,9 @@ class Holder(NamedTuple):
 
 class Peers:
     def __init__(
-        self, is_cleared: Callable[[str, int], bool], announce: Callable[[bool], None]
+        self, is_cleared: Callable[[Scope, int], bool], announce: Callable[[bool], None]
     ) -> None:
-        """`is_cleared` says whether this node refuses a block of that model and first put.
+        """`is_cleared` says whether this node refuses a block of that scope and first put.
 
         `announce` is told whether there are any peers.
         """
@@ -125,7 +125,9 @@ class Peers:
     def _ask(self, peer: Peer, wanted: bytes, layer: int) -> Holder | None:
         for entry in peer.listing.find(wanted, layer):
             has_bytes = entry.tier != Tier.GPU and entry.kind.packed_scope
-            if has_bytes and not self._is_cleared(entry.kind.model, entry.first_put_ns):
+            if has_bytes and not self._is_cleared(
+                Scope.unpack(entry.kind.packed_scope), entry.first_put_ns
+            ):
                 return Holder(peer, entry)
         return None
 

@@ -13,6 +13,7 @@ import trio
 
 from kvcached.endpoint import Endpoint
 from kvcached.errors import StartupError
+from kvcached.services.private import make_socket_folder
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ class _UnixListener(socket.socket):
         path = self._path
         try:
             with socket.socket(socket.AF_UNIX, self.type | socket.SOCK_NONBLOCK) as fresh:
-                path.parent.mkdir(parents=True, exist_ok=True)
+                make_socket_folder(path.parent)
                 _remove_if_stale(path, self._key, self.type)
                 fresh.bind(os.fspath(path))
                 # Nobody can connect before `listen`, so the mode of `bind` is never in force.

@@ -77,8 +77,8 @@ class ReadThrough:
     def _start_probe(self, address: Address) -> list[Address]:
         """Release 0.3.1 lists nothing, so its nodes are asked for each block in turn."""
         legacy = self._peers.usable(trio.current_time(), Contact.LEGACY)
-        # Their blocks have no model and no age, so any of them might be one that was cleared.
-        if legacy and not self._store.marks.marks:
+        # Their blocks have no model and no age, so any of them might be cleared or expired.
+        if legacy and self._store.marks.is_empty:
             self._fetcher.start_probe(address, legacy)
         return [address]
 

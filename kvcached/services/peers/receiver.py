@@ -21,7 +21,7 @@ _LATEST_FIRST_PUT_NS = 1 << 62
 class Outcome(enum.Enum):
     STORED = "is in RAM"
     DAMAGED = "did not match its checksum"
-    CLEARED = "was first put before this node cleared its model"
+    CLEARED = "was cleared on this node, or is older than its kv.max_age_secs"
     CONFLICT = "is held here with another size or other layers"
     NO_ROOM = "found no room in RAM"
 
@@ -37,7 +37,7 @@ class Receiver:
         store, admission, now = self._store, self._admission, trio.current_time()
         if not 0 <= meta.first_put_ns < _LATEST_FIRST_PUT_NS:
             return Outcome.DAMAGED
-        if store.marks.refuses(meta.scope.model, meta.first_put_ns):
+        if store.marks.refuses(meta.scope, meta.first_put_ns):
             return Outcome.CLEARED
         try:
             is_held = admission.make_way(Put.of(meta), 0, now)
