@@ -78,7 +78,8 @@ ci: $(VENV_READY) ## Run all that CI runs
 
 # One after the other: each install writes its metadata into the checkout.
 ci-environments:
-	$(MAKE) --no-print-directory --jobs 1 $(TEST_DEPS) torch-env adapters-env $(VENV_313)/.ready
+	$(MAKE) --no-print-directory --jobs 1 $(TEST_DEPS) torch-env adapters-env \
+		$(VENV_313)/.ready $(VENV_FLOORS)/.ready
 
 constraints: ## Pin constraints.txt to the newest releases
 	$(BIN)/uv pip compile --quiet --upgrade --extra dev --no-header --no-annotate \
