@@ -19,7 +19,7 @@ from kvcached.libc import memory_file
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 1.0
-_MAX_PEM_BYTES = 1 << 20
+MAX_PEM_BYTES = 1 << 20
 _Parsed = TypeVar("_Parsed")
 
 
@@ -105,12 +105,17 @@ def _read_all(files: TlsFiles) -> Credentials:
 def _read(path: Path, setting: str) -> bytes:
     try:
         with open(path, "rb") as file:
-            return file.read(_MAX_PEM_BYTES)
+            pem = file.read(MAX_PEM_BYTES + 1)
     except OSError as error:
         raise StartupError(
             f"cannot read {path} ({error.strerror}): correct security.{setting}, "
             "or make trial certificates with `kvcached pki init DIR`"
         ) from None
+    if len(pem) > MAX_PEM_BYTES:
+        raise StartupError(
+            f"{path} is larger than {MAX_PEM_BYTES} bytes: correct security.{setting}"
+        )
+    return pem
 
 
 def _check(files: TlsFiles, credentials: Credentials) -> None:

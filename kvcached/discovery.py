@@ -1,15 +1,19 @@
 """Where the config file and the daemon's sockets are. The client uses this too: stdlib only."""
 
-import codecs
 import os
 import re
-import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from kvcached.errors import Unavailable
+from kvcached.text import NOT_TEXT, as_text, parse_toml
+
 SYSTEM_CONFIG = Path("/etc/cognitora/cognitora.toml")
 SYSTEM_UDS = Path("/run/cognitora/kv.sock")
-MAX_CONFIG_BYTES = 1 << 20
+MAX_CONFIG_CHARACTERS = 1 << 20
+_MAX_PATH_BYTES = 4096
 
 
 def state_dir() -> Path:
@@ -30,16 +34,66 @@ def default_uds() -> Path:
     return SYSTEM_UDS if os.access(SYSTEM_UDS.parent, os.W_OK | os.X_OK) else _user_uds()
 
 
-def default_uds_candidates() -> list[Path]:
-    """Where a daemon with an empty `kv.uds` may be, seen from a process with other rights."""
-    return [SYSTEM_UDS, _user_uds()]
-
-
 def uds_candidates() -> list[Path]:
-    """The values of `kv.uds` that `Client()` tries, in order."""
-    configured = os.environ.get("KVCACHED_KV_UDS") or _configured_uds()
-    named = [os.environ.get("KVCACHED_UDS", ""), configured]
-    return list(dict.fromkeys([*map(absolute, filter(None, named)), *default_uds_candidates()]))
+    """The values of `kv.uds` that `Client()` tries, in order. A named daemon is the only one.
+
+    Raises `Unavailable` if `$CGN_CONFIG` does not tell which daemon it names.
+    """
+    if named := os.environ.get("KVCACHED_UDS"):
+        return [absolute(named)]
+    config = find_config() if os.environ.get("CGN_CONFIG") else None
+    uds = os.environ.get("KVCACHED_KV_UDS")
+    if uds is None:
+        try:
+            uds = _uds_in(config or SYSTEM_CONFIG)
+        except (OSError, ValueError) as error:
+            # Nobody named the system's file, which may be absent or closed to an engine's user.
+            if config:
+                cause = getattr(error, "strerror", None) or error
+                raise Unavailable(
+                    f"cannot find the daemon of {config}, which $CGN_CONFIG names ({cause}): "
+                    "mend the file, or set $KVCACHED_UDS to the daemon's kv.uds"
+                ) from None
+    return sockets_of(absolute(uds.strip()) if uds and uds.strip() else None, config)
+
+
+def sockets_of(uds: Path | None, config: Path | None) -> list[Path]:
+    """Where the daemon with this `kv.uds` and config file may be. Raises `Unavailable`.
+
+    All configs with no `kv.uds` share the default sockets, so those of other configs are left out.
+    """
+    if uds:
+        return [uds]
+    # The daemon may have other rights than this process, and so the other default.
+    defaults = [SYSTEM_UDS, _user_uds()]
+    if config is None:
+        return defaults
+    owners = {each: _config_at(each) for each in defaults}
+    if ours := [each for each in defaults if owners[each] in (None, _real_path(config))]:
+        return ours
+    raise Unavailable(
+        f"no daemon was started with {config}: those at {' and '.join(map(str, defaults))} have "
+        "other configs. Start it, or name one of them with $KVCACHED_UDS"
+    )
+
+
+@contextmanager
+def config_noted(uds: Path, config: Path | None) -> Iterator[None]:
+    """For the daemon that holds `uds`: if that is a default one, tell `sockets_of` whose it is."""
+    if uds not in sockets_of(None, None):
+        yield
+        return
+    note = _note(uds)
+    try:
+        with suppress(OSError):
+            note.unlink(missing_ok=True)
+            with open(note, "xb") as file:
+                os.fchmod(file.fileno(), 0o640)
+                file.write(_real_path(config) if config else b"")
+        yield
+    finally:
+        with suppress(OSError):
+            note.unlink()
 
 
 def find_config() -> Path | None:
@@ -56,26 +110,15 @@ def find_config() -> Path | None:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    """Parse a TOML file as any editor saves it. Raises `OSError` or `ValueError`."""
-    with open(os.path.expanduser(path), "rb") as file:
-        raw = file.read(MAX_CONFIG_BYTES + 1)
-    if len(raw) > MAX_CONFIG_BYTES:
-        raise ValueError(f"it is larger than {MAX_CONFIG_BYTES} bytes")
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    """Raises `OSError` or `ValueError`."""
     try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line} is not UTF-8: save the file in that encoding") from None
-    lines = re.split(r"\r\n?|\n", text)
-    try:
-        return tomllib.loads("\n".join(lines))
-    except tomllib.TOMLDecodeError as error:
-        at = re.search(r"at line (\d+)", str(error))
-        # Escaped, because the cause is often a character that looks like another.
-        raise ValueError(f"{error}: {lines[int(at[1]) - 1 if at else -1][:80]!a}") from None
-    except RecursionError:
-        raise ValueError("its values are nested too deeply") from None
+        with open(os.path.expanduser(path), "rb") as file:
+            text = as_text(file).read(MAX_CONFIG_CHARACTERS + 1)
+    except UnicodeError:
+        raise ValueError(NOT_TEXT) from None
+    if len(text) > MAX_CONFIG_CHARACTERS:
+        raise ValueError(f"it is larger than {MAX_CONFIG_CHARACTERS} characters: is it a config?")
+    return parse_toml(text)
 
 
 def is_url(path: str) -> bool:
@@ -92,11 +135,25 @@ def _user_uds() -> Path:
     return state_dir() / "kv.sock"
 
 
-def _configured_uds() -> str:
-    # An engine's user often may not read the daemon's config; the other candidates remain.
-    path = find_config()
+def _uds_in(config: Path) -> str:
+    table = read_toml(config).get("kv", {})
+    uds = table.get("uds", "") if isinstance(table, dict) else None
+    if not isinstance(uds, str) or "\0" in uds:
+        raise ValueError("its kv.uds is not a path")
+    return uds
+
+
+def _note(uds: Path) -> Path:
+    return Path(f"{uds}.config")
+
+
+def _config_at(uds: Path) -> bytes | None:
     try:
-        uds = read_toml(path)["kv"]["uds"] if path else ""
-    except (OSError, ValueError, KeyError, TypeError):
-        return ""
-    return uds.strip() if isinstance(uds, str) and "\0" not in uds else ""
+        with open(_note(uds), "rb") as file:
+            return file.read(_MAX_PATH_BYTES)
+    except OSError:
+        return None
+
+
+def _real_path(config: Path) -> bytes:
+    return os.fsencode(os.path.realpath(os.path.expanduser(config)))

@@ -71,10 +71,17 @@ def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
     except KvcachedError as error:
         print(f"{parser.prog}: error: {logs.printable(error)}", file=sys.stderr)
         return 1
+    except MemoryError:
+        # Printed below, once the traceback has let go of what filled the memory.
+        status = -1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
         # As in `kvcached stats | head -1`. Python flushes once more at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    if status < 0:
+        fix = "give it a smaller file, or raise its limit on memory"
+        print(f"{parser.prog}: error: out of memory: {fix}", file=sys.stderr)
+        return 1
     return status

@@ -3,10 +3,9 @@
 import argparse
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kvcached.discovery import SYSTEM_CONFIG, default_uds_candidates, uds_candidates
+from kvcached.discovery import SYSTEM_CONFIG, sockets_of, uds_candidates
 
 if TYPE_CHECKING:
     from kvcached.tools.control import Control
@@ -35,12 +34,8 @@ def connect(args: argparse.Namespace) -> "Control":
         return Control(uds_candidates())
     from kvcached.config import load_config
 
-    return Control(sockets_of(load_config(args.config).kv.uds))
-
-
-def sockets_of(uds: Path | None) -> list[Path]:
-    # Not those of `Client()`: the environment may name a daemon other than this config's.
-    return [uds] if uds else default_uds_candidates()
+    config = load_config(args.config)
+    return Control(sockets_of(config.kv.uds, config.source))
 
 
 def whole(least: int, most: int) -> Callable[[str], int]:

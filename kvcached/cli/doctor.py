@@ -6,9 +6,9 @@ from typing import Any
 
 import attrs
 
-from kvcached.cli._options import add_common_options, sockets_of
+from kvcached.cli._options import add_common_options
 from kvcached.cli._output import print_table, progress
-from kvcached.discovery import find_config, trial_config, uds_candidates
+from kvcached.discovery import find_config, sockets_of, trial_config, uds_candidates
 from kvcached.errors import Unavailable
 
 
@@ -30,7 +30,8 @@ def run(args: argparse.Namespace) -> int:
     status: dict[str, Any] | str
     with progress("checking") as shown:
         try:
-            with Control(sockets_of(config.kv.uds) if args.config else uds_candidates()) as daemon:
+            sockets = sockets_of(config.kv.uds, config.source) if args.config else uds_candidates()
+            with Control(sockets) as daemon:
                 status = daemon.status()
         except Unavailable as error:
             status = str(error)

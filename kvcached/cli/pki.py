@@ -4,13 +4,14 @@ import argparse
 import json
 from pathlib import Path
 
+from kvcached.discovery import is_url
 from kvcached.errors import KvcachedError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
     init = actions.add_parser("init", help="write ca.crt, ca.key, leaf.crt and leaf.key")
-    init.add_argument("folder", metavar="DIR", type=Path, help="created if it is missing")
+    init.add_argument("folder", metavar="DIR", type=_folder, help="created if it is missing")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -31,3 +32,9 @@ def run(args: argparse.Namespace) -> int:
     for key, path in (("ca_file", files.ca), ("cert_file", files.cert), ("key_file", files.key)):
         print(f"{key} = {json.dumps(str(path), ensure_ascii=False)}")
     return 0
+
+
+def _folder(text: str) -> Path:
+    if is_url(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is a URL: name a folder on this machine")
+    return Path(text)

@@ -1,5 +1,6 @@
 """The few calls that membership needs, through the JSON gateway of etcd 3.4 and later."""
 
+import errno
 import json
 import ssl
 from base64 import b64decode, b64encode
@@ -12,6 +13,7 @@ import attrs
 import httpx
 import trio
 
+from kvcached.credentials import MAX_PEM_BYTES
 from kvcached.errors import KvcachedError
 
 CALL_SECONDS = 2.0
@@ -35,6 +37,10 @@ class EtcdTls:
 
     def load(self) -> ssl.SSLContext:
         """Read the files, or raise `OSError`."""
+        # OpenSSL would read a device or a huge file to its end.
+        for file in filter(None, (self.ca, self.cert, self.key)):
+            if file.stat().st_size > MAX_PEM_BYTES or not file.is_file():
+                raise OSError(errno.EINVAL, f"{file} is no file of at most {MAX_PEM_BYTES} bytes")
         context = ssl.create_default_context(cafile=self.ca)
         if self.cert:
             context.load_cert_chain(self.cert, self.key, password=lambda: b"")

@@ -4,7 +4,6 @@ import contextlib
 import difflib
 import logging
 import os
-import tomllib
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +11,7 @@ import attrs
 
 from kvcached.config.schema import TABLES
 from kvcached.errors import ConfigError
+from kvcached.text import parse_toml
 
 log = logging.getLogger(__name__)
 
@@ -52,14 +52,14 @@ def _value(variable: str, text: str, field: "attrs.Attribute[Any]") -> object:
             expected = expected or (error if is_apt else None)
         else:
             return reading
-    raise ConfigError(f"${variable}={text}: expected {expected}")
+    raise ConfigError(f"${variable}={text[:200]}: expected {expected}")
 
 
 def _readings(text: str) -> Iterator[object]:
     yield text
-    with contextlib.suppress(tomllib.TOMLDecodeError, RecursionError):
+    with contextlib.suppress(ValueError):
         spelled = text.lower() if text.lower() in ("true", "false") else text
-        yield tomllib.loads(f"value = {spelled}")["value"]
+        yield parse_toml(f"value = {spelled}")["value"]
     yield [item.strip() for item in text.split(",") if item.strip()]
 
 

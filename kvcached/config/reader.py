@@ -199,5 +199,8 @@ def _plain(value: object) -> object:
 def _show(value: object) -> str:
     if isinstance(value, float):
         return repr(value)
-    shown = json.dumps(value, ensure_ascii=False, default=str)
+    try:
+        shown = json.dumps(value, ensure_ascii=False, default=str)
+    except ValueError:
+        shown = "a number with thousands of digits"
     return shown if len(shown) <= _MAX_SHOWN_CHARS else f"{shown[:_MAX_SHOWN_CHARS]}..."

@@ -1,6 +1,5 @@
 """Reads a trace file into memory."""
 
-import codecs
 import gzip
 import io
 import sys
@@ -14,9 +13,11 @@ from typing import NamedTuple, cast
 import attrs
 
 from kvcached.errors import FormatError, InvalidRequest
+from kvcached.text import NOT_TEXT, as_text
 from kvcached.wire.trace import TraceRequest, parse_request
 
-MAX_LINE_CHARACTERS = 64 << 20
+MAX_LINE_CHARACTERS = 4 << 20
+MAX_TRACE_CHARACTERS = 4 << 30
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
@@ -76,38 +77,38 @@ def read_trace(path: str) -> Trace:
     try:
         with ExitStack() as files:
             raw = sys.stdin.buffer if path == "-" else files.enter_context(open(path, "rb"))
-            return build_trace(_requests(_as_text(cast(io.BufferedReader, raw))))
+            # Held here, so that after a MemoryError it is closed only once the trace is freed.
+            requests = _requests(as_text(_unzipped(cast(io.BufferedReader, raw))))
+            return build_trace(requests)
+    except UnicodeError:
+        raise FormatError(f"{path}: {NOT_TEXT}") from None
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise FormatError(f"{path}: the gzip data is cut or damaged ({error})") from None
     except FormatError as error:
         raise type(error)(f"{path}: {error}") from None
     except OSError as error:
         raise InvalidRequest(f"cannot read the trace {path}: {error.strerror or error}") from None
 
 
-def _as_text(raw: io.BufferedReader) -> io.TextIOWrapper:
-    try:
-        if raw.peek(2).startswith(_GZIP_MAGIC):
-            raw = io.BufferedReader(gzip.GzipFile(fileobj=raw))
-        head = raw.peek(2)[:2]
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise FormatError(f"the gzip data is cut short or damaged ({error})") from None
-    wide = head in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    # Ids are compared, never shown, so bytes in another encoding need only stay distinct.
-    return io.TextIOWrapper(
-        raw, "utf-16" if wide else "utf-8", errors="backslashreplace" if wide else "surrogateescape"
-    )
+def _unzipped(raw: io.BufferedReader) -> io.BufferedReader:
+    is_gzipped = raw.peek(2).startswith(_GZIP_MAGIC)
+    return io.BufferedReader(gzip.GzipFile(fileobj=raw)) if is_gzipped else raw
 
 
 def _requests(text: io.TextIOWrapper) -> Iterator[TraceRequest]:
-    number = 1
+    number, characters = 1, 0
     try:
-        while line := text.readline(MAX_LINE_CHARACTERS):
-            if len(line) == MAX_LINE_CHARACTERS:
-                raise FormatError("longer than 64 MiB: the file must have one request a line")
-            # Files that were joined have a byte-order mark wherever one began.
-            if content := line.lstrip("\ufeff").rstrip("\x1a").strip():
+        while line := text.readline(MAX_LINE_CHARACTERS + 1):
+            if len(line) > MAX_LINE_CHARACTERS:
+                raise FormatError(
+                    f"longer than {MAX_LINE_CHARACTERS >> 20} MiB: put one request on each line"
+                )
+            if (characters := characters + len(line)) > MAX_TRACE_CHARACTERS:
+                raise FormatError(
+                    f"past the limit of {MAX_TRACE_CHARACTERS >> 30} GiB: use a part of the trace"
+                )
+            if content := line.strip():
                 yield parse_request(content)
             number += 1
     except FormatError as error:
         raise type(error)(f"line {number}: {error}") from None
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise FormatError(f"line {number}: the gzip data is cut or damaged ({error})") from None

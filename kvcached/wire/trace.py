@@ -43,6 +43,8 @@ def parse_request(line: str) -> TraceRequest:
     try:
         fields = json.loads(line)
     except json.JSONDecodeError as error:
+        if line.startswith("\ufeff"):
+            raise FormatError("a byte-order mark, as where files were joined: remove it") from None
         raise FormatError(
             f"not valid JSON at column {error.colno} ({error.msg}); a line is one whole object"
         ) from None

@@ -14,6 +14,12 @@ from kvcached.config.schema import TABLES
 from kvcached.errors import ConfigError
 
 KEYS = [(table, field.name) for table, kind in TABLES.items() for field in attrs.fields(kind)]
+PATH_KEYS = [
+    (table, field.name)
+    for table, kind in TABLES.items()
+    for field in attrs.fields(kind)
+    if "Path" in str(field.type)
+]
 PLATFORM = """
 [router]
 listen_http = "0.0.0.0:8080"
@@ -181,6 +187,10 @@ def test_a_misplaced_demand_for_mtls_is_an_error(load, key):
         ('cluster.etcd_endpoints = ["ftp://a:1"]', "http://"),
         ('cluster.etcd_cert_file = "/c"', "etcd_key_file"),
         ('security.require_mtls = "yes"', "true or false"),
+        ('security.allow = "10.0.0.0/8"', '["10.0.0.0/8"'),
+        ('security.allow = ["10.1.2.3/8"]', "no host bits"),
+        ('security.allow = ["router"]', "an IP address"),
+        ('security.allow = ["::ffff:10.0.0.1"]', "no ::ffff:"),
         ("kv = 1", "[kv]"),
     ],
 )
@@ -190,6 +200,27 @@ def test_a_wrong_value_names_file_key_value_and_what_is_allowed(load, tmp_path, 
     start, _, rest = str(caught.value).partition(": expected ")
     assert start == f"{tmp_path / 'kv.toml'}: {line}"
     assert allowed in rest
+
+
+@pytest.mark.parametrize(("table", "key"), PATH_KEYS)
+def test_no_path_may_be_a_url(load, table, key):
+    with pytest.raises(ConfigError, match=f"{table}.{key} = .*not a URL"):
+        load(f'{table}.{key} = "s3://bucket/kv"')
+
+
+def test_certificates_that_go_unused_draw_a_warning(load, caplog):
+    files = 'ca_file = "/a", cert_file = "/b", key_file = "/c"'
+    load(f"security = {{ {files}, require_mtls = true }}")
+    load(dump_config(Config()))
+    assert not caplog.messages
+    load(f"security = {{ {files} }}")
+    (warning,) = caplog.messages
+    assert "set security.require_mtls = true" in warning
+
+
+def test_a_number_too_long_to_print_is_named(load):
+    with pytest.raises(ConfigError, match=r"kv\.ram_gib = a number with thousands"):
+        load("kv.ram_gib = 0x" + "f" * 9000)
 
 
 def test_every_wrong_value_is_reported_at_once(load):
@@ -202,11 +233,13 @@ def test_every_wrong_value_is_reported_at_once(load):
     [
         ("[kv]\nram_gib = 4G\n", "line 2.*ram_gib = 4G"),
         ("[kv]\nram_gib =\xa04\n", r"ram_gib =\\xa04"),
-        (b"[kv]\n# caf\xe9\n", "line 2 is not UTF-8"),
+        (b"[kv]\n# caf\xe9\n", "save it as UTF-8"),
         ("a = " + "[" * 5000, "nested too deeply"),
+        ("\n" + "a." * 30_000 + "a = 1", "line 2 has a key of over 16 dotted parts"),
+        ("x = { y = 1, " + "'a' . \"b\"." * 9000 + "a = 1 }", "over 16 dotted parts"),
         ("#" * (2 << 20), "larger than"),
     ],
-    ids=["syntax", "no-break-space", "latin-1", "deep", "huge"],
+    ids=["syntax", "no-break-space", "latin-1", "deep", "long-key", "long-inline-key", "huge"],
 )
 def test_files_that_are_not_toml(load, content, cause):
     with pytest.raises(ConfigError, match=rf"kv\.toml: not valid TOML: .*{cause}"):

@@ -53,6 +53,7 @@ def test_systemd_accepts_the_unit_and_finds_it_hardened(tmp_path):
             "config": {
                 "kv": {"ram_gib": 0.5, "ssd_ttl_secs": 3600, "transport": "tcp"},
                 "cluster": {"etcd_endpoints": ["etcd:2379"]},
+                "security": {"allow": ["10.0.0.0/8"]},
             },
         },
     ],
@@ -69,6 +70,7 @@ def test_the_chart_lints_and_renders_a_config_that_the_daemon_accepts(helm, tmp_
     assert "unknown key" not in checked.stderr
     config = tomllib.loads(checked.stdout)
     assert config["security"]["require_mtls"] == bool(values) == (not config["kv"]["ram_path"])
+    assert config["security"]["allow"] == (["10.0.0.0/8"] if values else [])
 
     pod = daemon_set["spec"]["template"]["spec"]
     (container,) = pod["containers"]

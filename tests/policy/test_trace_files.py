@@ -32,7 +32,7 @@ def read(tmp_path, content):
         TEXT.replace("\n", " \n\n\t\n"),
         TEXT.encode("utf-8-sig"),
         TEXT.encode("utf-16"),
-        b"".join(f"{line}\n".encode("utf-8-sig") for line in LINES),
+        gzip.compress(("\ufeff" + TEXT).encode("utf-16-be")),
         gzip.compress(TEXT.replace("\n", "\r\n").encode("utf-8-sig")),
         b"".join(gzip.compress(f"{line}\n".encode()) for line in LINES),
         TEXT.replace("[0, 1", '["a", "b"'),
@@ -67,8 +67,10 @@ def test_an_id_counts_only_after_the_same_prefix(tmp_path):
         ('{"hash_ids": [1], "timestamp": NaN}', '"timestamp" must be a number'),
         ('{"hash_ids": [1], "input_length": -4}', '"input_length" must be a number'),
         ("[" * 100_000, "too deep"),
+        ('{"hash_ids": [' + "1," * (3 << 20) + "1]}", "longer than 4 MiB"),
+        ('\ufeff{"hash_ids": [1]}', "byte-order mark.*remove it"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_a_bad_line_is_named_by_its_number(tmp_path, line, cause):
     with pytest.raises(FormatError, match=f"trace: line 4: .*{cause}"):
@@ -80,6 +82,8 @@ def test_bad_files(tmp_path):
         read(tmp_path, "\n")
     with pytest.raises(FormatError, match="gzip data is cut"):
         read(tmp_path, gzip.compress(TEXT.encode())[:-12])
+    with pytest.raises(FormatError, match="save it as UTF-8"):
+        read(tmp_path, '{"hash_ids": ["café"]}'.encode("latin-1"))
     with pytest.raises(NewerFormat, match="line 1: version 2"):
         read(tmp_path, '{"version": 2}')
     with pytest.raises(InvalidRequest, match="No such file"):

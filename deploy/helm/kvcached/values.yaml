@@ -11,6 +11,9 @@ config:
     log_format: json
   cluster:
     etcd_endpoints: []
+  security:
+    # Networks that are admitted without mTLS, beside the cluster's members: your routers'.
+    allow: []
 
 # A secret with ca.crt, tls.crt and tls.key, as cert-manager writes it. Naming one turns mTLS on.
 tlsSecret: ""
