@@ -16,14 +16,19 @@ Reply = TypeVar("Reply", bound=local.Message)
 
 class Control:
     def __init__(self, candidates: Sequence[Path]) -> None:
-        """Connect to the first of these values of `kv.uds` that answers, or raise `Unavailable`."""
+        """Connect to the first of these values of `kv.uds` that listens, or raise `Unavailable`.
+
+        One that listens but is silent ends the search: the command must not act on another daemon.
+        """
         failures = []
         for self.uds in candidates:
             try:
-                self._connection, self.welcome = _greet(self.uds)
-                return
+                self._connection = _connect(self.uds)
             except Unavailable as error:
                 failures.append(str(error).removeprefix("cannot use the kvcached daemon at "))
+            else:
+                self.welcome = _greet(self._connection)
+                return
         raise Unavailable(
             f"no daemon answers at {'; '.join(failures)}. Start one with `kvcached serve`, "
             "or name its config with --config"
@@ -37,7 +42,8 @@ class Control:
 
     def reconnect(self) -> None:
         self._connection.close()
-        self._connection, self.welcome = _greet(self.uds)
+        self._connection = _connect(self.uds)
+        self.welcome = _greet(self._connection)
 
     def call(self, request: local.Message, reply: type[Reply]) -> Reply:
         deadline = time.monotonic() + TIMEOUT_SECONDS
@@ -51,14 +57,16 @@ class Control:
         return self.ask(local.GetStatus())
 
 
-def _greet(uds: Path) -> tuple[Connection, local.Welcome]:
-    deadline = time.monotonic() + TIMEOUT_SECONDS
-    connection = Connection(Path(f"{uds}{local.SOCKET_SUFFIX}"), deadline)
+def _connect(uds: Path) -> Connection:
+    return Connection(Path(f"{uds}{local.SOCKET_SUFFIX}"), time.monotonic() + TIMEOUT_SECONDS)
+
+
+def _greet(connection: Connection) -> local.Welcome:
     try:
-        welcome, descriptors = connection.greet(0, deadline)
+        welcome, descriptors = connection.greet(0, time.monotonic() + TIMEOUT_SECONDS)
     except BaseException:
         connection.close()
         raise
     for descriptor in descriptors:
         os.close(descriptor)
-    return connection, welcome
+    return welcome

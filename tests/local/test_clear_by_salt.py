@@ -1,11 +1,13 @@
+import os
 import shutil
 
 import pytest
 
-from kvcached import InvalidRequest, KvcachedError
+from kvcached import InvalidRequest, KvcachedError, Unavailable
 from kvcached.connectors._shared.identity import fingerprint
 from kvcached.core import marks
 from kvcached.errors import FormatError
+from kvcached.tools import control
 from kvcached.wire import local
 from kvcached.wire.marks import pack_marks, unpack_marks
 from kvcached.wire.selector import Selector
@@ -34,7 +36,8 @@ def test_only_that_salt_goes_and_it_never_comes_back(make_daemon, tmp_path):
     daemon.start()
     assert [cache.get(each.digests) for each in gone] == [[None] * 8] * 2
     assert all(cache.get(each.digests) == each.blocks for each in [*kept, later])
-    assert f"clearing salt #{fingerprint(SALT)[:8]} of every model, for 'pytest' (pro" in daemon.log
+    assert f"clearing salt #{fingerprint(SALT)[:8]} of every model, for " in daemon.log
+    assert f"(process {os.getpid()})" in daemon.log
     assert "team a" not in daemon.log + (daemon.ssd_dir / "clear-marks.json").read_text()
 
 
@@ -95,6 +98,13 @@ def test_any_flipped_bit_in_the_marks_is_noticed():
         damaged[bit // 8] ^= 1 << bit % 8
         with pytest.raises(FormatError):
             unpack_marks(bytes(damaged))
+
+
+def test_a_command_does_not_pass_a_frozen_daemon_for_another(daemon, shared_daemon, monkeypatch):
+    monkeypatch.setattr(control, "TIMEOUT_SECONDS", 0.5)
+    daemon.freeze()
+    with pytest.raises(Unavailable, match="did not answer"):
+        control.Control([daemon.uds, shared_daemon.uds])
 
 
 def test_a_daemon_with_no_ssd_leaves_no_mark_in_the_folder_of_another(daemon, make_daemon):
