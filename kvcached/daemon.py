@@ -13,7 +13,7 @@ import trio
 from kvcached import accel, logs
 from kvcached.cluster.gate import AddressGate
 from kvcached.config import Config
-from kvcached.discovery import default_uds
+from kvcached.discovery import config_noted, default_uds
 from kvcached.endpoint import Endpoint
 from kvcached.errors import StartupError
 from kvcached.services import private, process
@@ -114,6 +114,7 @@ async def serve(config: Config) -> None:
         # What exists by now lives as long as the daemon, so the collector need never walk it.
         gc.freeze()
         await start(local.serve, uds)
+        services.enter_context(config_noted(uds, config.source))
 
         _log_ready(config, tiers.stats(), uds, listening, page)
         notify_ready()

@@ -29,8 +29,6 @@ class ClearMarks:
         return not self.marks and self.expired_ns is None
 
     def refuses(self, scope: Scope, first_put_ns: int) -> bool:
-        if isinstance(scope, str):  # TRANSITION
-            scope = Scope(model=scope, dtype="", block_size=1)  # TRANSITION
         # Blocks from release 0.3.1's peers are stamped on arrival, so their age is unknown.
         if self.expired_ns is not None and (
             first_put_ns <= self.expired_ns or scope == LEGACY_SCOPE

@@ -36,6 +36,7 @@ from kvcached.wire.selector import Selector
 
 logger = logging.getLogger(__name__)
 
+_MAX_SKEW_NS = 86400 * 10**9
 _DRAIN_SECONDS = 3.0
 
 
@@ -61,6 +62,8 @@ class TierManager:
         self.admission = Admission(store)
         self.indexer = Indexer(store, index, wall_ns)
         self.usage = Usage(store)
+        self.latest_on_peers_ns: Callable[[], int] = lambda: 0
+        """The latest first put that any peer has listed."""
         self.reporters: list[Callable[[Stats], None]] = [self.usage.report, self.indexer.report]
         """Other services add what they know to the stats here."""
         self.after_clear: list[Callable[[], None]] = [self.indexer.request_purge]
@@ -136,6 +139,8 @@ class TierManager:
 
     async def clear(self, selector: Selector, stall_seconds: float, asker: str) -> int:
         """Remove blocks for good, and count them. Raises `KvcachedError` if some may be left."""
+        # A peer whose clock is ahead must not be able to bring its blocks back.
+        self.store.marks.observe(min(self.latest_on_peers_ns(), self._wall_ns() + _MAX_SKEW_NS))
         cleared = await self.enforce({selector: self.stamp()}, stall_seconds, asker)
         if left := await self.left_behind(selector):
             raise KvcachedError(f"cleared {cleared} blocks, but {left}")
