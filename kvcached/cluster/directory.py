@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from kvcached.address import Scope
 from kvcached.block import Tier
 from kvcached.cluster.records import Records
@@ -14,6 +16,7 @@ _BUCKET_OVERHEAD_BYTES = 56
 _KIND_OVERHEAD_BYTES = 400
 _FRAGMENTATION = 1.15
 
+_TIME_STEP_NS = 1 << 14
 _CHANGES_A_STEP = 256
 _BUCKETS_A_TRIM = 64
 _TIERS = {tier.value: tier for tier in (Tier.GPU, Tier.RAM, Tier.SSD)}
@@ -35,6 +38,8 @@ class Listing:
         self.records = Records()
         self.kinds: dict[int, Kind] = {}
         self.next_trim = 0
+        self.latest_ns = 0
+        """No block that the node has ever listed was first put later, by its clock."""
 
     def find(self, fingerprint: bytes, layer: int) -> list[Entry]:
         """The entries that cover this layer: at most one with bytes, and one on a GPU."""
@@ -92,6 +97,8 @@ class Directory:
         for index, bucket in enumerate(update.page, update.cursor.bucket - len(update.page)):
             listing.records.replace(index, bucket)
         listing.cursor = update.cursor
+        latest_ns = _latest_first_put_ns(b"".join([changes, *update.page]))
+        listing.latest_ns = max(listing.latest_ns, latest_ns)
         while self.used_bytes > self.budget_bytes:
             self._trim(max(self._listings, key=lambda each: each.records.used_bytes))
             yield
@@ -134,3 +141,12 @@ class Directory:
 
 def _cost(kind: Kind) -> int:
     return _KIND_OVERHEAD_BYTES + len(kind.model) + len(kind.packed_scope)
+
+
+def _latest_first_put_ns(records: bytes) -> int:
+    """Rounded up. The time is the top of a record's second word, so the largest word has it."""
+    words = np.frombuffer(records, "<u8")[1::2]
+    if not len(words):
+        return 0
+    start = int(words.argmax()) * RECORD_BYTES
+    return unpack_record(records[start : start + RECORD_BYTES])[2] + _TIME_STEP_NS

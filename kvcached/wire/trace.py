@@ -45,6 +45,10 @@ def parse_request(line: str) -> TraceRequest:
     except json.JSONDecodeError as error:
         if line.startswith("\ufeff"):
             raise FormatError("a byte-order mark, as where files were joined: remove it") from None
+        if line.startswith("["):
+            raise FormatError(
+                "a JSON list: put one object on each line, as `jq -c .[]` does"
+            ) from None
         raise FormatError(
             f"not valid JSON at column {error.colno} ({error.msg}); a line is one whole object"
         ) from None

@@ -8,7 +8,7 @@ import pytest
 from kvcached.address import Address
 from kvcached.proto.kv_pb2 import BlockInfo, Hash, PullSpec, PushSpec, StatsRequest, Status
 from tests.cluster.helpers import PATIENT_MS, chain, join, service
-from tests.support import free_port, wait_until
+from tests.support import clock, free_port, wait_until
 
 
 def test_match_and_lookup_see_a_peers_blocks_without_copying_them(nodes, caches):
@@ -185,3 +185,15 @@ def test_no_block_moves_between_clusters(nodes, caches, make_daemon):
         assert reply.code == Status.PERMISSION_DENIED
         assert "another cluster, 'other'" in reply.message
     assert other.client().match(ours.digests) == caches[0].match(theirs.digests) == 0
+
+
+def test_a_clear_covers_the_blocks_of_a_peer_whose_clock_is_ahead(make_daemon):
+    common = {"peer_timeout_ms": PATIENT_MS, "start": False}
+    ahead = make_daemon(command=clock.COMMAND, **common)
+    clock.set_clock(ahead, 3600)
+    a, b = join([ahead, make_daemon(**common)])
+    before = chain("skewed").put(a).seen_by(b)
+    b.clear()
+    assert (b.match(before.digests), b.get(before.digests)) == (0, [None] * 8)
+    after = chain("skewed", salt="later").put(a).seen_by(b)
+    assert b.get(after.digests) == after.blocks

@@ -66,11 +66,12 @@ def test_an_id_counts_only_after_the_same_prefix(tmp_path):
         ('{"hash_ids": [1], "timestamp": "noon"}', '"timestamp" must be a number'),
         ('{"hash_ids": [1], "timestamp": NaN}', '"timestamp" must be a number'),
         ('{"hash_ids": [1], "input_length": -4}', '"input_length" must be a number'),
+        ("[", "a JSON list: put one object on each line"),
         ("[" * 100_000, "too deep"),
         ('{"hash_ids": [' + "1," * (3 << 20) + "1]}", "longer than 4 MiB"),
         ('\ufeff{"hash_ids": [1]}', "byte-order mark.*remove it"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_bad_line_is_named_by_its_number(tmp_path, line, cause):
     with pytest.raises(FormatError, match=f"trace: line 4: .*{cause}"):

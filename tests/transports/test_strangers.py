@@ -144,4 +144,6 @@ async def test_neither_strangers_nor_unproven_addresses_take_a_members_place(
                 else:
                     socket_at(stack, host, socket.SOCK_STREAM).connect(far.endpoint)
                 await trio.sleep(0.002)
-            assert await near.fetch(far, far.host.add(1, 10))
+            # Well before the crowd's handshakes are given up.
+            with trio.fail_after(rig.patience_seconds / 4):
+                assert await near.fetch(far, far.host.add(1, 10))

@@ -88,6 +88,7 @@ class PeerService:
         self.reads = ReadThrough(store, self.fetcher, self.peers, stall_seconds)
         tiers.reader.peers = self.reads
         store.peer_holds = self.reads.holds
+        tiers.latest_on_peers_ns = lambda: max((p.listing.latest_ns for p in self.peers), default=0)
         tiers.reporters.append(self._report)
 
     @property
