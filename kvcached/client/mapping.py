@@ -15,8 +15,7 @@ from kvcached.libc import map_for_huge_pages, populate
 from kvcached.wire import local, table
 from kvcached.wire.table import EPOCH, HEARTBEAT, OWNER_DIED, Layout
 
-# The daemon beats ten times as often.
-_SILENCE_SECONDS = 1.0
+_SILENCE_SECONDS = table.SILENCE_SECONDS
 # Small steps, because each holds up the process's other calls to mmap.
 _POPULATE_STEP = 8 << 20
 

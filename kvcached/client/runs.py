@@ -49,7 +49,9 @@ def _read_unpinned(
 ) -> bool:
     """Copy up to `step` blocks with no round trip, then check that they stayed in place."""
     mapping = session.mapping
-    if not (table := mapping.direct_table and mapping.direct_table.native):
+    table = mapping.direct_table and mapping.direct_table.native
+    # A silent daemon takes no expired block out of its table.
+    if not (table and mapping.is_beating()):
         return False
     blocks, generations, offsets = table.places(digests[len(run) : len(run) + step], size)
     if not blocks:
