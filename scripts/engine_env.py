@@ -2,6 +2,7 @@
 
     python scripts/engine_env.py torch .venv-torch    torch and transformers
     python scripts/engine_env.py vllm .venv-vllm      vLLM, with kernels for an x86-64 CPU
+    python scripts/engine_env.py vllm FOLDER --release 0.35.0
 
 The slow parts, one install of torch and the compiled kernels, live in the user's cache folder and
 are shared by every environment and every clone.
@@ -23,16 +24,16 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-TORCH = "2.14.0"  # what this vLLM pins
+TORCH = "2.14.0"  # what the tested releases of vLLM pin
 TORCHVISION = "0.29.2"
-VLLM = "0.35.0"
+NEWEST_VLLM = "0.36.0"
 PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvcached"
 
 # vLLM's own CPU build fetches oneDNN and triton-cpu from GitHub. These kernels need neither.
 KERNELS = """cpu_attn torch_bindings sgl-kernels/fla cpu_fused_moe utils spec_decode_utils cpu_isa
     mamba_cpu sampling_kernels fp8_quant activation layernorm mla_decode pos_encoding
-    dynamic_4bit_int_moe_cpu block_table input_batch"""
+    dynamic_4bit_int_moe_cpu block_table input_batch topk_topp_exact"""
 COMPILER_FLAGS = """-std=c++20 -O2 -fPIC -fopenmp -mavx2 -mf16c -w -DNDEBUG -DVLLM_CPU_EXTENSION
     -DVLLM_NUMA_DISABLED -DVLLM_STANDALONE_CPU_MRV2 -DTORCH_EXTENSION_NAME=_C"""
 
@@ -61,7 +62,7 @@ def site_packages(environment: Path) -> Path:
 def replace(path: Path, pattern: str, replacement: str) -> None:
     text, count = re.subn(pattern, replacement, path.read_text(), count=1)
     if not count:
-        sys.exit(f"{path} no longer contains {pattern!r}: this script is for vLLM {VLLM}")
+        sys.exit(f"{path} no longer contains {pattern!r}: this script is for vLLM {NEWEST_VLLM}")
     path.write_text(text)
 
 
@@ -92,20 +93,20 @@ def create_with_torch(environment: Path) -> Path:
     return site_packages(shared) / "torch"
 
 
-def fetch_vllm_source(environment: Path, folder: Path) -> Path:
+def fetch_vllm_source(environment: Path, folder: Path, release: str) -> Path:
     # pip runs a source archive's setup.py even to download it.
     install(environment, "setuptools>=77,<81", "setuptools-scm", "setuptools-rust", "wheel")
     pip(
         environment,
         *("download", "--no-deps", "--no-binary=vllm", "--no-build-isolation"),
-        *("--dest", folder, f"vllm=={VLLM}"),
+        *("--dest", folder, f"vllm=={release}"),
         VLLM_TARGET_DEVICE="empty",
-        VLLM_VERSION_OVERRIDE=VLLM,
+        VLLM_VERSION_OVERRIDE=release,
     )
-    with tarfile.open(folder / f"vllm-{VLLM}.tar.gz") as archive:
+    with tarfile.open(folder / f"vllm-{release}.tar.gz") as archive:
         wanted = re.compile(r"[^/]+/(csrc|requirements)/")
         archive.extractall(folder, [m for m in archive if wanted.match(m.name)], filter="data")
-    return folder / f"vllm-{VLLM}"
+    return folder / f"vllm-{release}"
 
 
 def compile_kernels(source: Path, torch: Path, library: Path) -> None:
@@ -127,7 +128,8 @@ def compile_kernels(source: Path, torch: Path, library: Path) -> None:
         return kernels / f"{name}.o"
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        objects = list(pool.map(compile_one, KERNELS.split()))
+        in_this_release = [name for name in KERNELS.split() if (kernels / f"{name}.cpp").exists()]
+        objects = list(pool.map(compile_one, in_this_release))
     libraries = [f"-L{torch / 'lib'}", "-ltorch", "-ltorch_cpu", "-lc10"]
     run(compiler, "-shared", "-fopenmp", *objects, *libraries, "-o", library)
 
@@ -138,22 +140,22 @@ def build_torch(environment: Path) -> None:
     install(environment, "transformers>=5.27,<6", "peft")
 
 
-def build_vllm(environment: Path) -> None:
+def build_vllm(environment: Path, release: str) -> None:
     if platform.machine() != "x86_64":
         sys.exit("this builds vLLM for x86-64 only; elsewhere, install vLLM as its makers describe")
     if not shutil.which(os.environ.get("CXX", "g++")):
         sys.exit("vLLM's CPU kernels need a C++ compiler: install g++, or set CXX")
     torch = create_with_torch(environment)
-    with cached(f"vllm-{VLLM}-torch-{TORCH}-{PYTHON}") as (built, missing):
+    with cached(f"vllm-{release}-torch-{TORCH}-{PYTHON}") as (built, missing):
         if missing:
-            say(f"compiling vLLM {VLLM}'s CPU kernels into {built} (a few minutes, once)")
+            say(f"compiling vLLM {release}'s CPU kernels into {built} (a few minutes, once)")
             with tempfile.TemporaryDirectory() as scratch:
-                source = fetch_vllm_source(environment, Path(scratch))
+                source = fetch_vllm_source(environment, Path(scratch), release)
                 shutil.copy(source / "requirements/common.txt", built)
                 compile_kernels(source, torch, built / "kernels.so")
-    say(f"installing vLLM {VLLM}")
+    say(f"installing vLLM {release}")
     install(environment, "--requirement", built / "common.txt", "numba==0.65.0")
-    install(environment, "--no-deps", "--only-binary=vllm", f"vllm=={VLLM}")
+    install(environment, "--no-deps", "--only-binary=vllm", f"vllm=={release}")
     package = site_packages(environment) / "vllm"
     for name in ("_C", "_C_AVX2", "_C_AVX512"):  # vLLM picks one by the CPU's features
         shutil.copy(built / "kernels.so", package / f"{name}.abi3.so")
@@ -164,12 +166,15 @@ def build_vllm(environment: Path) -> None:
 
 
 def main() -> None:
-    builders = {"torch": build_torch, "vllm": build_vllm}
     parser = argparse.ArgumentParser(description="Builds an environment for a real engine.")
-    parser.add_argument("engine", choices=builders)
+    parser.add_argument("engine", choices=["torch", "vllm"])
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--release", default=NEWEST_VLLM, help="of vLLM")
     arguments = parser.parse_args()
-    builders[arguments.engine](arguments.folder.absolute())
+    if arguments.engine == "vllm":
+        build_vllm(arguments.folder.absolute(), arguments.release)
+    else:
+        build_torch(arguments.folder.absolute())
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """These need real engines: `make test-engines` runs them in .venv-vllm."""
 
+import logging
 import os
 from importlib.util import find_spec
 
@@ -31,6 +32,21 @@ def model_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def llama(model_folder):
     return model_folder()
+
+
+@pytest.fixture
+def our_log(caplog):
+    """Gives the lines of a level or above that the connector has sent to vLLM's logger."""
+    vllm, handler = logging.getLogger("vllm"), type(caplog.handler)()
+    vllm.addHandler(handler)
+
+    def take(level):
+        records, handler.records = handler.records, []
+        ours = [record for record in records if record.name.startswith("kvcached")]
+        return [record.getMessage() for record in ours if record.levelno >= level]
+
+    yield take
+    vllm.removeHandler(handler)
 
 
 @pytest.fixture(scope="module")

@@ -1,12 +1,16 @@
 """Each kind of model gives the right output, or is refused at start-up by name."""
 
+import logging
+import re
+
 import pytest
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
 from kvcached.connectors import Unsupported
-from kvcached.connectors.vllm import _fit
+from kvcached.connectors._shared.pages import Pages
+from kvcached.connectors.vllm import _internals
 from tests.connectors.models import LATENT_ATTENTION, MIXED_WINDOWS, tokens
-from tests.engines.vllm_engine import running_engine
+from tests.engines.vllm_engine import BIDIRECTIONAL, running_engine
 
 PROMPT = tokens(200)
 HYBRID = {"layer_types": ["mamba", "attention"], "mamba_n_heads": 8, "num_local_experts": 0}
@@ -22,7 +26,7 @@ def test_a_model_that_mixes_windows_with_full_attention_is_exact(model_folder, d
 
 def test_latent_attention_pages_are_restored_exactly(model_folder, daemon, monkeypatch):
     # The CPU's backend can decode after a prefix, though not prefill: so leave it one token.
-    monkeypatch.setattr(_fit, "_BACKENDS_WITHOUT_PREFIXES", [])
+    monkeypatch.setattr(_internals, "backends_without_prefixes", set)
     folder = model_folder("deepseek_v2", **LATENT_ATTENTION)
     with running_engine(folder, daemon, block_size=16) as engine:
         cold = engine.run(PROMPT[:192], 9)
@@ -37,16 +41,48 @@ def test_latent_attention_pages_are_restored_exactly(model_folder, daemon, monke
         ("mistral", {"sliding_window": 48}, "MistralForCausalLM.*SlidingWindow"),
         ("deepseek_v2", LATENT_ATTENTION, "DeepseekV2ForCausalLM.*CPU_MLA"),
         ("granitemoehybrid", HYBRID, "GraniteMoeHybridForCausalLM.*hybrid"),
+        ("hrm_text", BIDIRECTIONAL, "HrmTextForCausalLM.*cached prefix"),
     ],
-    ids=["sliding window", "latent attention on a CPU", "hybrid"],
+    ids=["sliding window", "latent attention on a CPU", "hybrid", "bidirectional prefill"],
 )
-def test_the_rest_are_refused_by_name(model_folder, daemon, kind, changes, name):
+def test_the_rest_are_refused_by_name(model_folder, daemon, our_log, kind, changes, name):
     folder = model_folder(kind, **changes)
-    with pytest.raises(Unsupported, match=name), running_engine(folder, daemon):
+    with pytest.raises(Unsupported, match=f"{name}.*run_uncached"), running_engine(folder, daemon):
+        pass
+    # On a CPU, a recurrent layer takes no more than a block in a step.
+    options = {"max_num_batched_tokens": 128, "block_size": 128} if "hybrid" in kind else {}
+    assert_runs_uncached(folder, daemon, our_log, name, **options)
+
+
+def assert_runs_uncached(folder, daemon, our_log, reason, **options):
+    with running_engine(folder, daemon, {"on_unsupported": "run_uncached"}, **options) as engine:
+        assert engine.run(PROMPT).matches(engine.run(PROMPT))
+        assert engine.uncached("unsupported") == 2
+    (line,) = our_log(logging.WARNING)
+    assert re.search(f"{reason}.*runs uncached", line)
+    assert not daemon.client().stats().puts
+
+
+def test_a_version_whose_interface_does_not_fit_is_told_so(llama, daemon, our_log, monkeypatch):
+    monkeypatch.delattr(KVConnectorBase_V1, "handle_preemptions")
+    reason = r"does not fit.*handle_preemptions.*Install vLLM 0\.36"
+    with pytest.raises(Unsupported, match=reason), running_engine(llama, daemon):
+        pass
+    assert_runs_uncached(llama, daemon, our_log, reason)
+
+
+def test_a_worker_whose_copies_are_wrong_is_refused(llama, daemon, our_log, monkeypatch):
+    monkeypatch.setattr(Pages, "write", lambda *_: None)
+    with pytest.raises(Unsupported, match="self-test"), running_engine(llama, daemon):
         pass
 
 
-def test_a_version_whose_interface_does_not_fit_is_told_so(monkeypatch):
-    monkeypatch.delattr(KVConnectorBase_V1, "handle_preemptions")
-    with pytest.raises(Unsupported, match=r"does not fit.*handle_preemptions.*Install vLLM 0\.35"):
-        _fit.check_interface()
+def test_an_engine_with_an_unsafe_setting_runs_uncached(llama, daemon, our_log):
+    with running_engine(
+        llama, daemon, scheduler_cls="vllm.v1.core.sched.scheduler.Scheduler"
+    ) as engine:
+        engine.run_all([PROMPT, PROMPT])
+        assert engine.uncached("scheduler_config.scheduler_cls") == 2
+    (line,) = our_log(logging.WARNING)
+    assert "scheduler_cls" in line
+    assert not daemon.client().stats().puts

@@ -1,24 +1,31 @@
 import logging
 
+from kvcached import Client
 from tests.connectors.models import tokens
-from tests.engines.vllm_engine import running_engine
+from tests.engines.vllm_engine import damage, running_engine
+from tests.engines.vllm_support import transfer_config
 from tests.support import wait_until
 
 PROMPT = tokens(200)
 TIMEOUT = 3
 
 
-def test_a_daemon_that_is_absent_killed_or_frozen_costs_only_recomputes(llama, make_daemon, caplog):
+def test_a_daemon_that_is_absent_killed_or_frozen_costs_only_recomputes(
+    llama, make_daemon, our_log
+):
     daemon = make_daemon(start=False)
 
     def survive(engine):
         assert engine.run(PROMPT).matches(cold)
         wait_until(lambda: engine.run(PROMPT) and not engine.half._link.up)
+        skipped = engine.counter("kvcached_skipped_blocks")
         for _ in range(3):
             assert engine.run(PROMPT).matches(cold)
             assert not engine.loaded and not engine.failed and not engine.half._link.up
-        ours = [r for r in caplog.records if r.name.startswith("kvcached")]
-        assert [r.levelno for r in ours if r.levelno > logging.INFO] == [logging.WARNING]
+        assert engine.counter("kvcached_skipped_blocks") == skipped + 3 * 6
+        assert engine.counter("kvcached_connected", process="scheduler") == 0
+        (warning,) = our_log(logging.WARNING)
+        assert "unavailable" in warning
 
     with running_engine(llama, daemon, {"timeout": TIMEOUT}) as engine:
         cold = engine.run(PROMPT)
@@ -26,8 +33,38 @@ def test_a_daemon_that_is_absent_killed_or_frozen_costs_only_recomputes(llama, m
         daemon.start()
         for trouble, cure in [(daemon.kill, daemon.start), (daemon.freeze, daemon.thaw)]:
             engine.wait_for_hits(PROMPT)
-            caplog.clear()
+            assert engine.counter("kvcached_connected") == 2
+            assert "kvcached is back" in our_log(logging.INFO)
             trouble()
             survive(engine)
             cure()
         engine.wait_for_hits(PROMPT)
+
+
+def test_inside_a_multi_connector(llama, daemon, monkeypatch):
+    other = {"kv_connector": "DecodeBenchConnector", "kv_role": "kv_both"}
+    ours = transfer_config(daemon.uds, timeout=30, skip_slow_loads=False)
+    config = {
+        "kv_connector": "MultiConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {"connectors": [ours, other]},
+    }
+    with running_engine(llama, daemon, kv_transfer_config=config) as engine:
+        sibling = engine.scheduler.connector.sub_connectors[1]
+        monkeypatch.setattr(sibling, "get_num_new_matched_tokens", lambda *_: (0, False))
+        cold = engine.run(PROMPT)
+        assert engine.run(PROMPT).matches(cold)
+        assert engine.loaded == 6
+
+        damage(daemon, engine.digests(PROMPT)[3])
+        engine.wait_for_hits(tokens(40, seed=1))
+        monkeypatch.setattr(Client, "prefetch", lambda *_: None)
+        assert engine.run(PROMPT).matches(cold)
+        assert (engine.loaded, engine.failed) == (3, 3)
+
+        # The other connector fills pages with KV of its own making.
+        foreign = tokens(200, seed=2)
+        monkeypatch.undo()
+        engine.run(foreign)
+        assert daemon.client().get(engine.digests(foreign)) == [None] * 6
+        assert engine.uncached("provenance") == 1

@@ -19,6 +19,11 @@ def slow_down_rank_one(worker):
         Pages.write = lambda *arguments: time.sleep(0.3) or original(*arguments)
 
 
+def nudge_rank_one(worker):
+    if worker.rank == 1:
+        worker.get_model().model.layers[0].mlp.down_proj.weight.data[0, 0] += 1
+
+
 def test_ranks_with_different_hits_and_delays_agree(llama, daemon, monkeypatch):
     with running_engine(llama, daemon, tensor_parallel_size=2) as engine:
         engine.llm.collective_rpc(slow_down_rank_one)
@@ -43,3 +48,13 @@ def test_ranks_with_different_hits_and_delays_agree(llama, daemon, monkeypatch):
         monkeypatch.setattr(Client, "prefetch", lambda *_: None)
         assert engine.run(PROMPT).matches(cold)
         assert (engine.loaded, engine.failed) == (9, 3)
+
+        # The first rank's KV depends on the second's weights.
+        other = tokens(200, seed=2)
+        digests = engine.digests(other)
+        engine.llm.collective_rpc(nudge_rank_one)
+        engine.run(other)
+        assert daemon.client().get(digests) == [None] * 6
+        engine.run(other)
+        engine.run(other)
+        assert engine.loaded == 12

@@ -1,17 +1,24 @@
 """The life of requests, and what can go wrong in it, in an engine with room for 23 blocks."""
 
 import logging
+import sys
 import threading
 import time
 
 import pytest
+from vllm.distributed.kv_transfer import get_kv_transfer_group
 
 from kvcached import Client
+from kvcached.connectors._shared import transfer
 from kvcached.connectors._shared.pages import Pages
+from kvcached.connectors.vllm import _weights
 from tests.connectors.models import tokens
 from tests.engines.vllm_engine import (
     BLOCK,
+    Gate,
+    allow_async_scheduling,
     damage,
+    finish_saves,
     greedy,
     reply_of,
     running_engine,
@@ -22,11 +29,15 @@ from tests.support import wait_until
 PROMPT = tokens(200)
 
 
-@pytest.fixture(scope="module")
-def shared_engine(llama, module_daemon):
+@pytest.fixture(scope="module", params=[False, True], ids=["in turn", "asynchronous"])
+def shared_engine(llama, module_daemon, request):
     options = {"num_gpu_blocks_override": 24, "max_num_batched_tokens": 80, "max_num_seqs": 8}
-    with running_engine(llama, module_daemon, **options) as engine:
-        yield engine
+    with pytest.MonkeyPatch.context() as patch:
+        allow_async_scheduling(patch)
+        options["async_scheduling"] = request.param
+        with running_engine(llama, module_daemon, **options) as engine:
+            assert bool(engine.core.batch_queue is not None) == request.param
+            yield engine
 
 
 @pytest.fixture
@@ -34,39 +45,11 @@ def engine(shared_engine, module_daemon):
     shared_engine.wait_for_hits(tokens(40, seed=99))
     module_daemon.client().clear()
     yield shared_engine
-    assert not shared_engine.half._tracked
+    shared_engine.settle()
+    assert not shared_engine.half._tracked and not shared_engine.half._loaders
     assert shared_engine.scheduler.kv_cache_manager.usage == 0
     client = module_daemon.client()
     wait_until(lambda: client.stats().pinned_bytes == 0, "pins to be released")
-
-
-class Gate:
-    """Holds up a method, on whichever thread calls it, until `open` is set."""
-
-    def __init__(self, monkeypatch, owner, name):
-        self.reached, self.open = threading.Event(), threading.Event()
-        original = getattr(owner, name)
-
-        def held(*arguments, **options):
-            self.reached.set()
-            assert self.open.wait(60)
-            return original(*arguments, **options)
-
-        monkeypatch.setattr(owner, name, held)
-
-
-def step_until(engine, condition):
-    outputs = []
-    wait_until(lambda: outputs.extend(engine.llm.llm_engine.step()) or condition())
-    return [output for output in outputs if output.finished]
-
-
-def add(engine, prompt, name="request", new_tokens=8):
-    engine.llm.llm_engine.add_request(name, {"prompt_token_ids": prompt}, greedy(new_tokens))
-
-
-def drain(engine):
-    return step_until(engine, lambda: not engine.scheduler.requests)
 
 
 @pytest.mark.parametrize(("length", "blocks"), [(1, 0), (32, 0), (33, 1), (192, 5), (200, 6)])
@@ -82,6 +65,99 @@ def test_the_next_turn_loads_the_blocks_that_decoding_filled(engine):
     reply = engine.run(turn)
     assert engine.loaded == 269 // BLOCK
     assert reply.matches(engine.recompute(turn))
+
+
+def test_the_block_that_the_last_step_fills_is_saved(engine, module_daemon):
+    # As a caller in the engine's process does, it takes no step once the reply is complete.
+    (output,) = engine.llm.generate({"prompt_token_ids": PROMPT[:100]}, greedy(29), use_tqdm=False)
+    turn = PROMPT[:100] + reply_of(output).tokens + tokens(10, seed=1)
+    wait_until(lambda: module_daemon.client().match(engine.digests(turn)) == 4)
+    engine.settle()
+    reply = engine.run(turn)
+    assert engine.loaded == 4
+    assert reply.matches(engine.recompute(turn))
+
+
+@pytest.mark.parametrize(("limit", "blocks"), [(0, 0), (100, 3), ("0", 0), (-1, 0), (None, 6)])
+def test_a_request_can_keep_its_blocks_out(engine, module_daemon, limit, blocks):
+    client = module_daemon.client()
+    puts = client.stats().puts
+    engine.run(
+        PROMPT, sampling={"extra_args": {"kv_transfer_params": {"max_offload_tokens": limit}}}
+    )
+    assert client.match(engine.digests(PROMPT)) == client.stats().puts - puts == blocks
+
+
+def test_a_request_can_limit_its_load(engine):
+    cold = engine.run(PROMPT)
+    limit = {"extra_args": {"kv_transfer_params": {"max_load_tokens": 70}}}
+    assert engine.run(PROMPT, sampling=limit).matches(cold)
+    assert engine.loaded == 2
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        {"temperature": 0.8, "top_p": 0.9, "top_k": 5, "seed": 1, "repetition_penalty": 1.1},
+        {"stop_token_ids": [5], "min_tokens": 2, "logit_bias": {9: 1.0}, "logprobs": 3},
+    ],
+)
+def test_sampling_options_still_hit(engine, sampling):
+    cold = engine.run(PROMPT, sampling=sampling)
+    assert engine.run(PROMPT, sampling=sampling).matches(cold)
+    assert engine.loaded == 6
+
+
+def test_a_request_that_scores_its_prompt_computes_it_and_saves_it(engine):
+    for _ in range(2):
+        engine.run(PROMPT, sampling={"prompt_logprobs": 1})
+        assert engine.loaded == 0
+    engine.run(PROMPT)
+    assert engine.loaded == 6
+
+
+def test_an_unknown_argument_is_neither_loaded_nor_saved(engine, module_daemon, our_log):
+    engine.run(PROMPT[:100])
+    before = engine.uncached("extra_args")
+    for _ in range(2):
+        engine.run(PROMPT, sampling={"extra_args": {"steer": 3}})
+        assert engine.loaded == 0
+    assert module_daemon.client().match(engine.digests(PROMPT)) == 3
+    assert engine.uncached("extra_args") == before + 2
+    (line,) = our_log(logging.WARNING)
+    assert "extra_args" in line
+
+
+def test_serving_never_has_all_the_weights_read(engine, monkeypatch):
+    reads = []
+    monkeypatch.setattr(_weights, "_checksum", lambda *slots: reads.append(1) or "")
+    engine.run_all([PROMPT, tokens(100, seed=1)])
+    engine.run(PROMPT)
+    assert engine.loaded == 6
+    assert engine.llm.reset_prefix_cache()
+    engine.run(PROMPT)
+    assert not reads
+
+
+def test_an_idle_engine_lets_its_loads_have_the_gil(engine, monkeypatch):
+    cold = engine.run(PROMPT)
+    original = Pages.write
+
+    def needs_the_gil_often(*arguments):
+        for _ in range(100):
+            time.sleep(0)
+        return original(*arguments)
+
+    monkeypatch.setattr(Pages, "write", needs_the_gil_often)
+    # A thread now gets the GIL only when the engine's loop gives it up.
+    interval, steps = sys.getswitchinterval(), engine.half._step.number
+    sys.setswitchinterval(60)
+    try:
+        assert engine.run(PROMPT).matches(cold)
+    finally:
+        sys.setswitchinterval(interval)
+    assert engine.loaded == 6
+    assert engine.half._step.number - steps < 2000
 
 
 def test_a_prompt_that_branches_loads_what_it_shares(engine):
@@ -116,26 +192,32 @@ def test_preempted_requests_resume_from_the_daemon_and_save_true_blocks(engine, 
 def test_a_save_that_loses_its_pages_stores_nothing(engine, module_daemon, monkeypatch):
     gate = Gate(monkeypatch, Pages, "read")
     monkeypatch.setattr(worker_half()._link, "timeout", 0.01)
-    add(engine, PROMPT)
-    drain(engine)
+    engine.add(PROMPT)
+    engine.drain()
     assert gate.reached.wait(60)
-    add(engine, tokens(500, seed=1))
-    drain(engine)
+    engine.add(tokens(500, seed=1))
+    engine.drain()
     gate.open.set()
     engine.settle()
     assert module_daemon.client().get(engine.digests(PROMPT)) == [None] * 6
 
 
-def test_nothing_is_saved_before_it_is_computed(engine, module_daemon):
-    model = engine.llm.apply_model(lambda model: model)[0]
-    client, digests, held = module_daemon.client(), engine.digests(PROMPT), []
+def test_nothing_is_saved_before_it_is_computed(engine, module_daemon, monkeypatch):
+    kind = engine.llm.apply_model(type)[0]
+    client, digests, held, forward = (
+        module_daemon.client(),
+        engine.digests(PROMPT),
+        [],
+        kind.forward,
+    )
 
-    def before_the_compute(*_):
-        worker_half()._saver.submit(lambda: None).result()
+    def look_and_compute(*arguments, **options):
+        finish_saves(worker_half())
         held.append(client.match(digests))
+        return forward(*arguments, **options)
 
-    with model.register_forward_pre_hook(before_the_compute):
-        engine.run(PROMPT, 2)
+    monkeypatch.setattr(kind, "forward", look_and_compute)
+    engine.run(PROMPT, 2)
     assert held == [0, 80 // BLOCK, 160 // BLOCK, 200 // BLOCK]
 
 
@@ -143,8 +225,8 @@ def test_nothing_is_saved_before_it_is_computed(engine, module_daemon):
 def test_an_abort_leaves_no_pins_and_no_pages(engine, monkeypatch, stage):
     cold = engine.run(PROMPT)
     gate = Gate(monkeypatch, *stage)
-    add(engine, PROMPT)
-    step_until(engine, gate.reached.is_set)
+    engine.add(PROMPT)
+    engine.step_until(gate.reached.is_set)
     engine.llm.llm_engine.abort_request(["request"])
     gate.open.set()
     wait_until(lambda: engine.llm.llm_engine.step() or not engine.scheduler.requests)
@@ -156,13 +238,13 @@ def test_an_abort_leaves_no_pins_and_no_pages(engine, monkeypatch, stage):
 def test_other_requests_go_on_while_one_waits(engine, monkeypatch, stage):
     cold = engine.run(PROMPT)
     gate = Gate(monkeypatch, *stage)
-    add(engine, PROMPT, "waits")
-    step_until(engine, gate.reached.is_set)
-    add(engine, tokens(50, seed=1), "runs")
-    (finished,) = step_until(engine, lambda: len(engine.scheduler.requests) == 1)
+    engine.add(PROMPT, "waits")
+    engine.step_until(gate.reached.is_set)
+    engine.add(tokens(50, seed=1), "runs")
+    (finished,) = engine.step_until(lambda: len(engine.scheduler.requests) == 1)
     assert finished.request_id == "runs"
     gate.open.set()
-    assert reply_of(*drain(engine)).matches(cold)
+    assert reply_of(*engine.drain()).matches(cold)
 
 
 def test_a_queued_request_has_its_blocks_brought_into_ram(engine, module_daemon):
@@ -170,10 +252,10 @@ def test_a_queued_request_has_its_blocks_brought_into_ram(engine, module_daemon)
     module_daemon.client(timeout=60).flush()
     module_daemon.restart()
     engine.wait_for_hits(tokens(40, seed=1))
-    add(engine, PROMPT)
+    engine.add(PROMPT)
     client = module_daemon.client()
     wait_until(lambda: {tier.name for tier in client.locate(engine.digests(PROMPT))} == {"RAM"})
-    drain(engine)
+    engine.drain()
 
 
 @pytest.mark.parametrize("lost", [0, 3])
@@ -193,31 +275,88 @@ def test_a_daemon_killed_between_lookup_and_load_costs_a_recompute(
     engine, module_daemon, monkeypatch
 ):
     cold = engine.run(PROMPT)
-    gate = Gate(monkeypatch, Client, "view")
-    add(engine, PROMPT)
-    step_until(engine, gate.reached.is_set)
+    gate = Gate(monkeypatch, transfer, "load")
+    engine.add(PROMPT)
+    engine.step_until(gate.reached.is_set)
     module_daemon.kill()
     gate.open.set()
-    assert reply_of(*drain(engine)).matches(cold)
+    assert reply_of(*engine.drain()).matches(cold)
     module_daemon.start()
 
 
-def test_new_weights_leave_nothing_of_the_old(engine, module_daemon, monkeypatch):
-    engine.run(PROMPT)
-    module_daemon.client(timeout=60).flush()
-    old, other = engine.digests(PROMPT), tokens(200, seed=1)
-    gate = Gate(monkeypatch, Pages, "read")
-    add(engine, other)
-    step_until(engine, gate.reached.is_set)
-    in_flight = engine.digests(other)
+def pause(engine):
+    engine.core.pause_scheduler("keep")
+    engine.core.resume_scheduler()
+
+
+def sleep(engine):
+    engine.llm.sleep(level=1, mode="keep")
+    engine.llm.wake_up()
+
+
+def reset(engine):
     assert engine.llm.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
-    gate.open.set()
-    drain(engine)
+
+
+@pytest.mark.parametrize("interrupt", [pause, sleep, reset])
+def test_a_load_in_flight_gives_way_and_its_request_goes_on(engine, monkeypatch, interrupt):
+    others = [tokens(330, seed) for seed in (1, 2)]
+    expected = [engine.run(PROMPT), *map(engine.recompute, others)]
+    gate = Gate(monkeypatch, Pages, "write")
+    engine.add(others[0], "1")
+    engine.add(PROMPT, "0")
+    engine.step_until(gate.reached.is_set)
+    interrupt(engine)
+    assert engine.scheduler.kv_cache_manager.usage == 0
+    # These two take the pages that the load is about to write.
+    engine.add(others[1], "2")
+    threading.Timer(0.3, gate.open.set).start()
+    replies = map(reply_of, sorted(engine.drain(), key=lambda output: output.request_id))
+    assert all(reply.matches(true) for reply, true in zip(replies, expected, strict=True))
     engine.run(PROMPT)
-    assert engine.loaded == 0
-    module_daemon.client(timeout=60).flush()
-    module_daemon.restart(kill=True)
-    assert module_daemon.client().get(old + in_flight[:2]) == [None] * 8
+    assert engine.loaded == 6
+
+
+def test_a_pause_that_aborts_a_load_works(engine, monkeypatch):
+    cold = engine.run(PROMPT)
+    gate = Gate(monkeypatch, Pages, "write")
+    engine.add(PROMPT)
+    engine.step_until(gate.reached.is_set)
+    engine.llm.llm_engine.abort_request(["request"])
+    engine.core.pause_scheduler("abort")
+    engine.core.resume_scheduler()
+    gate.open.set()
+    assert engine.run(PROMPT).matches(cold)
+    assert engine.loaded == 6
+
+
+def test_no_copy_outlasts_the_memory_that_sleep_takes_away(engine, module_daemon, monkeypatch):
+    """On a GPU, vLLM makes this call before it unmaps the pages."""
+    cold, other = engine.run(PROMPT), tokens(70, seed=1)
+    gates = [Gate(monkeypatch, Pages, name) for name in ("write", "read")]
+    engine.add(PROMPT, "loads")
+    engine.add(other, "saves", new_tokens=100)
+    engine.step_until(lambda: all(gate.reached.is_set() for gate in gates))
+    engine.core.pause_scheduler("keep")
+    for gate in gates:
+        threading.Timer(0.2, gate.open.set).start()
+    get_kv_transfer_group().unregister_kv_caches()
+    half = worker_half()
+    assert all(each.result.done() for each in half._loading)
+    assert all(each.read.done() for each in half._saving)
+    engine.settle()
+    engine.core.resume_scheduler()
+    replies = {output.request_id: reply_of(output) for output in engine.drain()}
+    assert replies["loads"].matches(cold)
+    assert replies["saves"].matches(engine.recompute(other, 100))
+
+
+def test_a_pause_clears_nothing_and_keeps_the_scope(engine, module_daemon, our_log):
+    cold, scopes = engine.run(PROMPT), engine.half.scopes
+    engine.core.pause_scheduler("abort")
+    engine.core.resume_scheduler()
+    assert engine.run(PROMPT).matches(cold)
+    assert (engine.loaded, engine.half.scopes, our_log(logging.INFO)) == (6, scopes, [])
 
 
 def test_the_measured_prefill_rate_reaches_the_daemon(engine, monkeypatch):
@@ -240,7 +379,6 @@ def test_the_measured_prefill_rate_reaches_the_daemon(engine, monkeypatch):
     assert rates[-1] >= slowest
 
 
-def test_a_healthy_run_logs_nothing(engine, caplog):
+def test_a_healthy_run_logs_nothing(engine, our_log):
     engine.run_all([PROMPT, PROMPT])
-    ours = [r for r in caplog.records if r.name.startswith("kvcached")]
-    assert not [r for r in ours if r.levelno > logging.INFO]
+    assert not our_log(logging.WARNING)

@@ -1,10 +1,8 @@
 """Whatever changes the bytes must miss."""
 
-import json
 import shutil
 
 import pytest
-import torch
 import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
@@ -13,7 +11,7 @@ from vllm.lora.request import LoRARequest
 
 from kvcached.connectors.vllm import _worker
 from tests.connectors.models import VOCABULARY, tiny_model, tokens
-from tests.engines.vllm_engine import running_engine
+from tests.engines.vllm_engine import running_engine, write_adapter
 
 PROMPT = tokens(200)
 IMAGE_TOKEN = VOCABULARY - 1
@@ -51,6 +49,13 @@ def test_engine_settings(llama, filled, monkeypatch, options, layout, expected):
         assert engine.loaded == 199 // options.get("block_size", 32)
 
 
+def test_a_copy_of_the_folder_hits_under_the_model_setting(llama, daemon, tmp_path):
+    for folder, expected in [(llama, 0), (shutil.copytree(llama, tmp_path / "copy"), 6)]:
+        with running_engine(folder, daemon, {"model": "org/name"}) as engine:
+            engine.run(PROMPT)
+            assert engine.loaded == expected
+
+
 def test_new_weights_in_the_same_folder(llama, daemon, tmp_path):
     for seed in range(2):
         tiny_model(seed=seed).save_pretrained(tmp_path)
@@ -61,24 +66,15 @@ def test_new_weights_in_the_same_folder(llama, daemon, tmp_path):
         assert daemon.client().match(wanted) == 6
 
 
-def write_adapter(folder, seed):
-    torch.manual_seed(seed)
-    folder.mkdir(exist_ok=True)
-    name = "base_model.model.model.layers.0.self_attn.v_proj.lora_{}.weight"
-    weights = {name.format("A"): torch.randn(8, 128), name.format("B"): torch.randn(64, 8)}
-    save_file(weights, folder / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 1, "target_modules": ["v_proj"]}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-    return str(folder)
-
-
 def test_adapters_are_known_by_their_weights(llama, daemon, tmp_path):
     def loaded_with(number, path):
         replies.append(engine.run(PROMPT, lora=LoRARequest("same name", number, path)))
         return engine.loaded
 
     replies = []
-    with running_engine(llama, daemon, enable_lora=True, dtype="bfloat16") as engine:
+    with running_engine(
+        llama, daemon, enable_lora=True, max_cpu_loras=4, dtype="bfloat16"
+    ) as engine:
         base = engine.run(PROMPT)
         path = write_adapter(tmp_path / "first", seed=1)
         assert [loaded_with(1, path), loaded_with(1, path)] == [0, 6]
@@ -86,7 +82,7 @@ def test_adapters_are_known_by_their_weights(llama, daemon, tmp_path):
         assert loaded_with(2, str(shutil.copytree(path, tmp_path / "copy"))) == 6
 
         write_adapter(tmp_path / "first", seed=2)
-        # vLLM may or may not still hold the old weights under id 1, so nothing is saved for it.
+        # vLLM still holds the old weights under id 1, so nothing is saved for it.
         assert [loaded_with(1, path), loaded_with(1, path)] == [0, 0]
         assert [loaded_with(3, path), loaded_with(3, path)] == [0, 6]
 

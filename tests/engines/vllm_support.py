@@ -15,6 +15,8 @@ ENVIRONMENT = {
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
+    # Even in eager mode vLLM compiles a few functions, which takes longer than the tests.
+    "TORCHDYNAMO_DISABLE": "1",
     # Nothing leaves this machine, and nothing listens beyond loopback.
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",

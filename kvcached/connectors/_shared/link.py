@@ -58,7 +58,7 @@ class Link:
         except InvalidRequest as error:
             level = logging.DEBUG if self._reported_refusal else logging.WARNING
             self._reported_refusal = True
-            logger.log(level, "kvcached refused a request, which goes uncached: %s", error)
+            logger.log(level, "kvcached refused a request, which goes uncached: %s", str(error))
         except KvcachedError as error:
             self._start_probing(error)
         return default
@@ -78,7 +78,7 @@ class Link:
             logger.log(
                 self._outage_level,
                 "kvcached is unavailable, recomputing until it is back: %s",
-                error,
+                str(error),  # A kept record must not keep the traceback, and the arena with it.
             )
             self._prober = threading.Thread(target=self._probe, name="kvcached-probe", daemon=True)
             self._prober.start()

@@ -20,7 +20,8 @@ class Uncached:
         self._lock = threading.Lock()
         self._counts: Counter[str] = Counter()
 
-    def note(self, reason: str, explanation: str) -> None:
+    def note(self, reason: str, explanation: str) -> str:
+        """Returns the name under which it was counted."""
         with self._lock:
             if reason not in self._counts and len(self._counts) >= MAX_REASONS:
                 reason = _OTHER
@@ -28,6 +29,7 @@ class Uncached:
             is_first = self._counts[reason] == 1
         if is_first:
             self._logger.warning("kvcached leaves requests uncached (%r): %s", reason, explanation)
+        return reason
 
     def counts(self) -> Counter[str]:
         with self._lock:

@@ -1,122 +1,201 @@
 """vLLM's connector interface, mapped onto the scheduler's half and the workers' halves."""
 
+import logging
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
-from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorRole,
+    SupportsHMA,
+)
 
-from kvcached import Tier
+from kvcached.connectors import Unsupported
 from kvcached.connectors._shared.settings import SchedulerSettings
-from kvcached.connectors.vllm._fit import VLLM, check_layout, check_model
-from kvcached.connectors.vllm._messages import RankLayout, Step
+from kvcached.connectors.vllm import _fit, _internals, _known
+from kvcached.connectors.vllm._internals import VLLM
+from kvcached.connectors.vllm._messages import RankLayout, Refusal, Report, Step
 from kvcached.connectors.vllm._scheduler import SchedulerHalf
-from kvcached.connectors.vllm._stats import Metrics, Stats
+from kvcached.connectors.vllm._stats import Metrics, Stats, Tally
 from kvcached.connectors.vllm._worker import WorkerHalf
 
-_SOURCES: dict[Tier | None, Any] = {
-    Tier.RAM: CacheHitSource.HOST,
-    Tier.SSD: CacheHitSource.DISK,
-    Tier.REMOTE: CacheHitSource.P2P,
-    None: CacheHitSource.P2P,  # It matched, and this node does not hold it.
-    Tier.GPU: CacheHitSource.EXTERNAL_UNSPECIFIED,  # Another engine's report hides the tier.
-}
+logger = logging.getLogger(__name__)
+
+_REMEDY = (
+    'To start all the same, set "on_unsupported": "run_uncached" in kv_connector_extra_config, '
+    "or leave out --kv-transfer-config."
+)
 
 
-class KvcachedConnector(KVConnectorBase_V1):  # type: ignore[misc]
-    """Loads prefixes from kvcached, and saves every full block to it, both asynchronously."""
+class KvcachedConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
+    """Loads prefixes from kvcached, and saves every full block to it, both asynchronously.
 
-    _scheduler: SchedulerHalf
-    _worker: WorkerHalf
+    With no half, it does nothing, and the engine runs uncached.
+    """
 
-    @VLLM.expecting_tested_interface()
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        self._settings = SchedulerSettings.parse(
-            self._kv_transfer_config.kv_connector_extra_config, "kv_connector_extra_config"
-        )
-        check_model(vllm_config)
-        check_layout(vllm_config, kv_cache_config)
-        # The default fails the request. vLLM's scheduler reads this after it has built us.
-        vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
-        if role is KVConnectorRole.SCHEDULER:
-            block_size = kv_cache_config.kv_cache_groups[0].block_size
-            self._scheduler = SchedulerHalf(vllm_config, block_size, self._settings)
+        _internals.log_through_vllm()
+        self._settings = _settings(vllm_config)
+        self._tally = Tally()
+        self._scheduler: SchedulerHalf | None = None
+        self._worker: WorkerHalf | None = None
+        self._refusal: str | None = None
+        self._unsafe_setting: str | None = None
+        with self._starting():
+            _check_engine(vllm_config)
+            self._unsafe_setting = _known.unsafe_setting(vllm_config)
+            if role is KVConnectorRole.SCHEDULER and not self._unsafe_setting:
+                block_size = _fit.only_group(vllm_config, kv_cache_config).block_size
+                self._scheduler = SchedulerHalf(
+                    vllm_config, block_size, self._settings, self._tally
+                )
 
     @classmethod
-    @VLLM.expecting_tested_interface()
     def get_required_kvcache_layout(cls, vllm_config: Any) -> None:
-        # The first hook that vLLM calls. A hybrid model would fail obscurely before `__init__`.
-        check_model(vllm_config)
+        # vLLM calls this before it groups the layers, and a refusal here saves the warm-up.
+        settings = _settings(vllm_config)
+        try:
+            with VLLM.expecting_tested_interface():
+                _check_engine(vllm_config)
+                if not _known.unsafe_setting(vllm_config):
+                    _internals.keep_one_group(vllm_config)
+        except Unsupported as error:
+            _raise_if_refusing(error, settings)
+
+    @classmethod
+    def only_restores_canonical_kv(cls, kv_transfer_config: Any) -> bool:
+        return True
 
     @property
     def requires_kv_delivery(self) -> bool:
         return False
 
+    @property
+    def has_unordered_loads(self) -> bool:
+        return False
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
+    def get_kv_connector_stats(self) -> Stats | None:
+        half = self._scheduler or self._worker
+        return self._tally.take(half.take_counts() if half else Counter())
+
     def shutdown(self) -> None:
-        for name in ("_scheduler", "_worker"):
-            if half := getattr(self, name, None):
-                delattr(self, name)
-                half.close()
+        half, self._scheduler, self._worker = self._scheduler or self._worker, None, None
+        if half:
+            half.close()
+
+    @contextmanager
+    def _starting(self) -> Iterator[None]:
+        """For a part of the start-up that may find the engine unsupported."""
+        try:
+            with VLLM.expecting_tested_interface():
+                yield
+        except Unsupported as error:
+            self.shutdown()
+            _raise_if_refusing(error, self._settings)
+            self._refusal = str(error)
+            if self.role is KVConnectorRole.SCHEDULER:
+                logger.error("%s The engine runs uncached.", error)
 
     # In the scheduler.
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
-        self._scheduler.manager = kv_cache_manager
+        if self._scheduler:
+            with self._starting():
+                self._scheduler.bind(_internals.Scheduler(kv_cache_manager, self))
 
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, RankLayout]) -> None:
-        self._scheduler.meet(list(metadata.values()))
+    def set_xfer_handshake_metadata_pp_aware(
+        self, metadata: dict[Any, RankLayout | Refusal]
+    ) -> None:
+        if self._scheduler:
+            with self._starting():
+                for rank in metadata.values():
+                    if isinstance(rank, Refusal):
+                        raise Unsupported(rank.reason)
+                self._scheduler.meet([r for r in metadata.values() if isinstance(r, RankLayout)])
 
     def on_new_request(self, request: Any) -> None:
-        self._scheduler.admit(request)
+        if self._scheduler:
+            self._scheduler.admit(request)
+        elif name := self._unsafe_setting:
+            self._tally.note_uncached(name, f"the engine's KV may depend on its setting {name}")
+        else:
+            self._tally.note_uncached("unsupported")
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tokens = self._scheduler.match(request, num_computed_tokens)
+        tokens = self._scheduler.match(request, num_computed_tokens) if self._scheduler else 0
         return tokens, bool(tokens)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        if num_external_tokens:
-            self._scheduler.plan_load(request, blocks.get_block_ids()[0], num_external_tokens)
+        if self._scheduler:
+            self._scheduler.allocate(request, num_external_tokens)
 
     def get_external_cache_hit_sources(
         self, request: Any, num_external_tokens: int
     ) -> dict[Any, int]:
-        tiers = self._scheduler.load_tiers(request, num_external_tokens)
-        sources = Counter(_SOURCES[tier] for tier in tiers)
+        tiers = self._scheduler.load_tiers(request, num_external_tokens) if self._scheduler else []
+        sources = Counter(map(_internals.hit_source, tiers))
         return {name: num_external_tokens * count // len(tiers) for name, count in sources.items()}
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:
-        return self._scheduler.plan_step(scheduler_output)
+        return self._scheduler.plan_step(scheduler_output) if self._scheduler else Step()
 
-    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
-        self._scheduler.finish(request, block_ids)
+    def update_connector_output(self, connector_output: Any) -> None:
+        if self._scheduler:
+            finished = connector_output.finished_recving or set()
+            self._scheduler.hear(finished, connector_output.kv_connector_worker_meta)
+
+    def request_finished(self, request: Any, block_ids: object) -> tuple[bool, None]:
+        if self._scheduler:
+            self._scheduler.finish(request)
         return False, None
 
+    def request_finished_all_groups(self, request: Any, block_ids: object) -> tuple[bool, None]:
+        return self.request_finished(request, block_ids)
+
     def reset_cache(self) -> bool:
-        return self._scheduler.reset()
+        """vLLM asks for this on every pause. The daemon's blocks are other engines' too."""
+        if self._scheduler:
+            self._scheduler.doubt_weights()
+        return True
 
     # In each worker.
 
-    @VLLM.expecting_tested_interface()
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        self._worker = WorkerHalf(
-            self._vllm_config, self._kv_cache_config, kv_caches, self._settings
-        )
+        if self._refusal is None and not self._unsafe_setting:
+            with self._starting():
+                self._worker = WorkerHalf(
+                    self._vllm_config, self._kv_cache_config, kv_caches, self._settings, self._tally
+                )
+
+    def on_kv_cache_ready(self) -> None:
+        if self._worker:
+            with self._starting():
+                self._worker.start()
 
     def unregister_kv_caches(self) -> None:
-        self._worker.settle()
+        if self._worker:
+            self._worker.let_go_of_pages()
 
-    def get_handshake_metadata(self) -> RankLayout:
-        return self._worker.layout
+    def get_handshake_metadata(self) -> RankLayout | Refusal:
+        return self._worker.layout if self._worker else Refusal(self._refusal or "")
 
     def handle_preemptions(self, kv_connector_metadata: Step) -> None:
-        self._worker.before_step(kv_connector_metadata)
+        if self._worker:
+            self._worker.before_step(kv_connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        self._worker.start_loads(self._get_connector_metadata())
+        if self._worker:
+            self._worker.start_loads(self._get_connector_metadata())
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request runs only once all its layers are loaded."""
@@ -125,20 +204,17 @@ class KvcachedConnector(KVConnectorBase_V1):  # type: ignore[misc]
         """All layers are saved together, after the step."""
 
     def wait_for_save(self) -> None:
-        self._worker.start_saves(self._get_connector_metadata())
+        if self._worker:
+            self._worker.after_step(self._get_connector_metadata())
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
-        return None, self._worker.finished_loads()
+        return None, self._worker.finished_loads() if self._worker else set()
 
     def get_block_ids_with_load_errors(self) -> set[int]:
-        return self._worker.take_failed_pages()
+        return self._worker.take_failed_pages() if self._worker else set()
 
-    def get_kv_connector_stats(self) -> Stats | None:
-        if self.role is not KVConnectorRole.WORKER or not self._worker.counts:
-            return None
-        stats = Stats(dict(self._worker.counts))
-        self._worker.counts.clear()
-        return stats
+    def build_connector_worker_meta(self) -> Report | None:
+        return self._worker.take_report() if self._worker else None
 
     # In the API server.
 
@@ -155,3 +231,21 @@ class KvcachedConnector(KVConnectorBase_V1):  # type: ignore[misc]
         per_engine_labelvalues: dict[int, list[object]],
     ) -> Metrics:
         return Metrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+
+
+def _settings(config: Any) -> SchedulerSettings:
+    given = config.kv_transfer_config.kv_connector_extra_config
+    return SchedulerSettings.parse(given, "kv_connector_extra_config")
+
+
+def _check_engine(config: Any) -> None:
+    _internals.check_interface()
+    _fit.check_model(config)
+
+
+def _raise_if_refusing(error: Unsupported, settings: SchedulerSettings) -> None:
+    if settings.on_unsupported == "refuse":
+        raise Unsupported(f"{error} {_REMEDY}") from error.__cause__
+
+
+_internals.register(KvcachedConnector)

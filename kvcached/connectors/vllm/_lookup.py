@@ -9,8 +9,10 @@ from kvcached import Client, Scope, Tier
 from kvcached.connectors._shared.identity import fingerprint
 from kvcached.connectors._shared.link import Link
 from kvcached.connectors._shared.prefill import PrefillRate
+from kvcached.connectors.vllm import _adapters
+from kvcached.connectors.vllm._messages import Adapter
 from kvcached.connectors.vllm._residency import Residency
-from kvcached.connectors.vllm._scope import Adapters, Chains
+from kvcached.connectors.vllm._scope import Chains
 
 logger = logging.getLogger(__name__)
 
@@ -18,55 +20,57 @@ _THREADS = 4
 
 
 class Found(NamedTuple):
+    """The result of a lookup."""
+
     chains: Chains | None = None
     """None if the request cannot be identified."""
     tiers: Sequence[Tier | None] = ()
     """One for each leading block that the daemon has for every rank."""
+    adapter: Adapter | None = None
 
 
 class Lookups:
-    def __init__(
-        self, link: Link, residency: Residency, rate: PrefillRate, hashes_media: bool
-    ) -> None:
-        self.adapters = Adapters()
-        self.rank_fields: dict[int, dict[str, Any]] = {}
+    """The threads that hash requests and match them."""
+
+    def __init__(self, link: Link, residency: Residency, rate: PrefillRate) -> None:
         self._link = link
         self._residency = residency
         self._rate = rate
-        self._hashes_media = hashes_media
         # Its queue holds at most one lookup for each request that vLLM has accepted.
         self._threads = ThreadPoolExecutor(_THREADS, "kvcached-lookup")
 
-    def start(self, request: Any) -> Future[Found]:
+    def start(
+        self, request: Any, rank_fields: dict[int, dict[str, Any]], *, trusts_media: bool
+    ) -> Future[Found]:
         # Tokens are only ever appended, and the count is taken on the scheduler's thread.
-        return self._threads.submit(self._find, request, request.num_tokens, self.rank_fields)
+        tokens = request.num_tokens
+        return self._threads.submit(self._find, request, tokens, rank_fields, trusts_media)
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
 
-    def _find(self, request: Any, tokens: int, rank_fields: dict[int, dict[str, Any]]) -> Found:
+    def _find(
+        self, request: Any, tokens: int, rank_fields: dict[int, dict[str, Any]], trusts_media: bool
+    ) -> Found:
         try:
-            if (own := self._request_fields(request)) is None:
-                return Found()
+            own: dict[str, Any] = {}
+            adapter = None
+            if request.cache_salt:
+                own["salt"] = fingerprint(request.cache_salt)
+            if request.lora_request is not None:
+                if (identity := _adapters.identify(request.lora_request)) is None:
+                    return Found()
+                adapter = Adapter(request.lora_request.lora_int_id, identity)
+                own["adapter"] = identity
             scopes = {rank: Scope(**fields, **own) for rank, fields in rank_fields.items()}
-            chains = Chains(scopes, request.mm_features, self._hashes_media)
+            chains = Chains(scopes, request.mm_features, trusts_media)
             # The last token must be computed, to give the next one.
             chains.extend(request.all_token_ids, (tokens - 1) // scopes[0].block_size)
-            return Found(chains, self._link.call(lambda client: self._match(client, chains), []))
+            tiers = self._link.call(lambda client: self._match(client, chains), [])
+            return Found(chains, tiers, adapter)
         except Exception:
-            logger.exception("kvcached leaves the request %s uncached", request.request_id)
+            logger.exception("kvcached leaves the request %r uncached", request.request_id)
             return Found()
-
-    def _request_fields(self, request: Any) -> dict[str, Any] | None:
-        # Embeddings have no token ids, and a streaming session rewrites its tokens.
-        if request.prompt_embeds is not None or request.resumable:
-            return None
-        fields = {"salt": fingerprint(request.cache_salt)} if request.cache_salt else {}
-        if request.lora_request is not None:
-            if (adapter := self.adapters.identify(request.lora_request)) is None:
-                return None
-            fields["adapter"] = adapter
-        return fields
 
     def _match(self, client: Client, chains: Chains) -> list[Tier | None]:
         # A token's KV is one block for each rank, and they all load from the same daemon.

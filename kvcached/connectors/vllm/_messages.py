@@ -1,11 +1,26 @@
 """What the scheduler's half and the workers' halves tell each other, through vLLM."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorHandshakeMetadata,
     KVConnectorMetadata,
+    KVConnectorWorkerMetadata,
 )
+
+AS_STARTED = ""
+"""The version of the weights that the engine started with."""
+IDLE_WAIT_SECONDS = 0.005
+"""How long an engine with nothing to compute waits for our threads in a step. In the caller's own
+process its loop never sleeps, and would keep the GIL from them."""
+
+
+class Adapter(NamedTuple):
+    """vLLM's id for a LoRA adapter, and the fingerprint of the files that it should hold."""
+
+    id: int
+    identity: str
 
 
 @dataclass
@@ -18,11 +33,19 @@ class RankLayout(KVConnectorHandshakeMetadata):  # type: ignore[misc]
 
 
 @dataclass
+class Refusal(KVConnectorHandshakeMetadata):  # type: ignore[misc]
+    """In place of a layout, from a worker that runs uncached."""
+
+    reason: str
+
+
+@dataclass
 class Load:
     request_id: str
     pages: list[int]
     digests: dict[int, list[bytes]]
     """By rank."""
+    adapter: Adapter | None
 
 
 @dataclass
@@ -31,12 +54,47 @@ class Save:
     scopes: dict[int, bytes]
     digests: dict[int, list[bytes]]
     parents: dict[int, bytes | None]
+    adapter: Adapter | None
+    since: int
+    """The first step whose work these pages depend on."""
 
 
 @dataclass
 class Step(KVConnectorMetadata):  # type: ignore[misc]
+    number: int = 0
+    weights: dict[int, str | None] = field(default_factory=dict)
+    """For each rank, the version of the weights that this step's digests stand for."""
+    revocations: int = 0
+    """How many reports the scheduler had seen when it planned this step."""
+    checks_weights: bool = False
+    computes: bool = False
+    is_idle: bool = False
+    """No request is running, so a worker that waits for a load holds nothing up."""
+    adapters: set[Adapter] = field(default_factory=set)
+    """Those of the requests that this step computes."""
     loads: list[Load] = field(default_factory=list)
-    saves: list[Save] = field(default_factory=list)
+    abandoned_loads: set[str] = field(default_factory=set)
+    """Requests whose pages were taken away while they loaded."""
+    saves_before: list[Save] = field(default_factory=list)
+    """Earlier steps filled their pages, and this one may reuse them."""
+    saves_after: list[Save] = field(default_factory=list)
     """Their pages are complete once this step has run."""
     written: set[int] = field(default_factory=set)
     """The pages that this step or its loads may write to."""
+
+
+@dataclass
+class Report(KVConnectorWorkerMetadata):  # type: ignore[misc]
+    """News from workers, which revokes what the scheduler believed of some pages."""
+
+    weights: dict[int, str | None] = field(default_factory=dict)
+    """New versions, by rank. None if no version can describe the model."""
+    since: int = 0
+    """The first step that ran with those."""
+    wrong_adapters: set[Adapter] = field(default_factory=set)
+    """A step computed with other weights than these name."""
+
+    def aggregate(self, other: Self) -> Self:
+        earlier, later = sorted((self, other), key=lambda report: report.since)
+        wrong = self.wrong_adapters | other.wrong_adapters
+        return type(self)(earlier.weights | later.weights, later.since, wrong)

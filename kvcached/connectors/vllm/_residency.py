@@ -2,8 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 from kvcached import Client
 from kvcached.connectors._shared.link import Link
@@ -52,14 +51,8 @@ class Residency:
                         _note(digest, self._dropped, self._added)
             self._changed.notify()
 
-    def drop_forgotten(self, pool: Any, *, thorough: bool) -> None:
-        """Drop pages that vLLM neither uses nor caches. A reset forgets all, so one can tell."""
-
-        def forgotten(page: int) -> bool:
-            return pool.blocks[page].block_hash is None and not pool.blocks[page].ref_cnt
-
-        if self._by_page and (thorough or forgotten(next(reversed(self._by_page)))):
-            self.drop(filter(forgotten, self._by_page))
+    def drop_those(self, is_gone: Callable[[int], bool]) -> None:
+        self.drop(filter(is_gone, self._by_page))
 
     def leading(self, digests: Sequence[bytes]) -> int:
         """How many leading `digests` the engine holds."""

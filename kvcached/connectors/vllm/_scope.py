@@ -2,7 +2,7 @@
 
 import logging
 import re
-import threading
+import secrets
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,10 @@ from kvcached.connectors._shared.identity import (
     files_fingerprint,
     files_stamp,
     fingerprint,
+    hub_snapshot,
 )
+from kvcached.connectors._shared.settings import Settings
+from kvcached.connectors.vllm import _internals, _known
 from kvcached.connectors.vllm._fit import refuse
 
 logger = logging.getLogger(__name__)
@@ -30,9 +33,12 @@ _MEDIA_SETTINGS = (
     "video_pruning_method",
     "video_pruning_rate",
 )
+# The other formats take their weights from elsewhere, such as another process.
+_FORMATS_THAT_READ_THE_MODEL = """auto hf dummy fastsafetensors instanttensor mistral npcache pt
+    runai_streamer runai_streamer_sharded safetensors sharded_state""".split()  # noqa: SIM905
 
 
-def engine_fields(config: Any, revision: str | None) -> dict[str, Any]:
+def engine_fields(config: Any, settings: Settings) -> dict[str, Any]:
     """The scope's fields that are the same for every rank and request."""
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
     rope = repr(getattr(model.hf_text_config, "rope_parameters", None))
@@ -47,9 +53,14 @@ def engine_fields(config: Any, revision: str | None) -> dict[str, Any]:
         "draft": _pick(config.speculative_config, "method", "model", "revision"),
         "kv_dtype_skip_layers": cache.kv_cache_dtype_skip_layers,
     }
+    others |= _known.scoped_settings(config)
+    if not str(parallel.worker_cls).startswith("vllm."):
+        others["worker"] = parallel.worker_cls
+    source = model.model_weights or model.model
+    name, commit = hub_snapshot(Path(source)) or (source, None)
     return {
-        "model": model.model_weights or model.model,
-        "revision": revision or _revision(config),
+        "model": settings.model or name,
+        "revision": settings.revision or _revision(config, source, commit),
         "config": config_fingerprint(model.hf_config),
         "dtype": str(model.dtype).removeprefix("torch."),
         "kv_dtype": cache.cache_dtype,
@@ -72,51 +83,32 @@ def _pick(section: Any, *names: str) -> object:
     return section and [getattr(section, name, None) for name in names]
 
 
-def _revision(config: Any) -> str:
-    model = config.model_config
-    source = model.model_weights or model.model
+def _revision(config: Any, source: str, snapshot: str | None) -> str:
+    model, load_format = config.model_config, config.load_config.load_format
+    remedy = 'name their version in kv_connector_extra_config, as in {"revision": "2026-12-01"}'
+    if load_format not in _FORMATS_THAT_READ_THE_MODEL:
+        refuse(config, f"--load-format {load_format} may read other weights than these: {remedy}")
     if Path(source).exists():
-        found = files_fingerprint(Path(source))
+        found = snapshot or _files_revision(Path(source), _internals.configured_at_ns(config))
     else:
         commit = getattr(model.revision, "resolved", model.revision)
         found = str(commit) if source == model.model and _COMMIT.fullmatch(str(commit)) else None
     return found or refuse(
         config,
-        f"the weights at {source} have neither local files nor a commit to identify them: name "
-        'their version in kv_connector_extra_config, as in {"revision": "2026-12-01"}',
+        f"the weights at {source} have neither local files nor a commit to identify them: {remedy}",
     )
 
 
-class Adapters:
-    """Fingerprints of LoRA adapters. Thread-safe.
-
-    Workers load an adapter once for each id. If an id's files change, nobody here can tell which
-    version they hold, so that id is no longer cached.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._seen: dict[int, tuple[object, str | None]] = {}
-
-    def identify(self, adapter: Any) -> str | None:
-        folder = Path(adapter.lora_path).expanduser()
-        with self._lock:
-            stamp = folder, files_stamp(folder)
-            if adapter.lora_int_id not in self._seen:
-                self._seen[adapter.lora_int_id] = stamp, files_fingerprint(folder)
-            seen_stamp, name = self._seen[adapter.lora_int_id]
-            if name is not None and stamp != seen_stamp and files_fingerprint(folder) != name:
-                name = None
-                logger.warning(
-                    "kvcached no longer caches the adapter %s, because its files changed: "
-                    "load it again under a new id",
-                    adapter.lora_name,
-                )
-            self._seen[adapter.lora_int_id] = stamp, name
-        return name
-
-    def still_known(self, adapter: Any) -> bool:
-        return adapter is None or self._seen[adapter.lora_int_id][1] is not None
+def _files_revision(folder: Path, read_after_ns: int | None) -> str | None:
+    found = files_fingerprint(folder)
+    if read_after_ns and any(changed_ns > read_after_ns for *_, changed_ns in files_stamp(folder)):
+        logger.warning(
+            "kvcached shares no blocks between this engine and others, because %s changed while "
+            "the engine started: restart the engine to share again",
+            folder,
+        )
+        return secrets.token_hex(16)
+    return found
 
 
 class Chains:
@@ -127,13 +119,14 @@ class Chains:
         self.digests: dict[int, list[bytes]] = {rank: [] for rank in scopes}
         self._block_size = next(iter(scopes.values())).block_size
         self.blocks = 0
-        self._limit: int | None = None
+        self.limit: int | None = None
+        """The block of the first image or sound that cannot be identified."""
         self._extras: dict[int, bytes] = {}
         for item in sorted(media, key=lambda item: item.mm_position.offset):
             place = item.mm_position
             block = place.offset // self._block_size
             if not (hashed and _CONTENT_HASH.fullmatch(item.identifier)):
-                self._limit = block
+                self.limit = block
                 break
             # The chain carries this on to the item's later blocks.
             extra = f"{item.modality}:{item.identifier}:{place.offset}:{place.length};"
@@ -141,7 +134,7 @@ class Chains:
 
     def extend(self, token_ids: Sequence[int], blocks: int) -> None:
         """Have digests for the first `blocks` blocks, or as many as can be identified."""
-        first, last = self.blocks, blocks if self._limit is None else min(blocks, self._limit)
+        first, last = self.blocks, blocks if self.limit is None else min(blocks, self.limit)
         if last <= first:
             return
         tokens = token_ids[first * self._block_size : last * self._block_size]

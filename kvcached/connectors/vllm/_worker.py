@@ -7,107 +7,135 @@ no care, and a frozen daemon cannot starve the engine of memory.
 
 import logging
 import threading
-from collections import Counter
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any, NamedTuple
+from collections import Counter, deque
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from vllm.distributed import get_pp_group, get_tp_group
-from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
-from vllm.v1.kv_cache_interface import group_kernel_blocks
 
 from kvcached import Scope
 from kvcached.connectors._shared import transfer
 from kvcached.connectors._shared.identity import fingerprint
 from kvcached.connectors._shared.link import Link
 from kvcached.connectors._shared.settings import Settings
-from kvcached.connectors.vllm._fit import check_backends, refuse
-from kvcached.connectors.vllm._messages import Load, RankLayout, Save, Step
+from kvcached.connectors.vllm import _fit, _internals
+from kvcached.connectors.vllm._guard import Guard
+from kvcached.connectors.vllm._messages import (
+    IDLE_WAIT_SECONDS,
+    Load,
+    RankLayout,
+    Report,
+    Save,
+    Step,
+)
+from kvcached.connectors.vllm._stats import Tally
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _LOAD_THREADS = 4
 MAX_WAITING_SAVES = 4096
 
 
+class _Loading(NamedTuple):
+    load: Load
+    result: Future[int]
+    abandoned: threading.Event
+
+
 class _Saving(NamedTuple):
     pages: list[int]
-    result: Future[int]
+    read: Future[Future[int]]
+    """Done when the pages have been read. Its result is done when the blocks are stored."""
     spoiled: threading.Event
 
 
 class WorkerHalf:
+    """One rank's loads and saves. Only the model's thread calls it."""
+
     def __init__(
-        self, config: Any, layout: Any, caches: dict[str, torch.Tensor], settings: Settings
+        self,
+        config: Any,
+        layout: Any,
+        caches: dict[str, torch.Tensor],
+        settings: Settings,
+        tally: Tally,
     ) -> None:
-        (group,) = layout.kv_cache_groups
-        tensors = [
-            _in_memory_order(group_kernel_blocks(caches[name], layout.num_blocks))
-            for name in group.layer_names
-        ]
+        group = _fit.only_group(config, layout)
+        backends = _internals.attention_backends(config, group.layer_names)
+        _fit.check_backends(config, backends)
+        tensors = [_in_memory_order(_internals.paged(caches[n], layout)) for n in group.layer_names]
         self._memory = transfer.pages_of(tensors)
-        if self._memory.block_bytes != group.page_size_bytes:
-            refuse(config, "its KV pages have padding that may hold more than keys and values")
+        if self._memory.block_bytes != group.page_bytes:
+            _fit.refuse(config, "its KV pages have padding that may hold more than keys and values")
+        self._page_count = len(tensors[0])
         self._layers = len(tensors) if len({t[0].nbytes for t in tensors}) == 1 else 1
-        tensor_ranks = config.parallel_config.tensor_parallel_size
-        self._rank = get_pp_group().rank_in_group * tensor_ranks + get_tp_group().rank_in_group
-        backends = [b.get_name() for b in get_current_attn_backends(config, group.layer_names)]
-        check_backends(config, backends)
+        self._rank = _internals.own_rank(config)
         shapes = [(t.dtype, tuple(t.shape[1:])) for t in tensors]
         fields = {
             "rank": str(self._rank),
-            "attention": "+".join(sorted(backends)),
+            "attention": "+".join(backends),
             "layout": f"{layout.kv_cache_layout}/{fingerprint([group.layer_names, shapes])}",
             "device": _device_kind(tensors[0].device),
         }
         self.layout = RankLayout(self._rank, fields, self._memory.block_bytes)
-        self.counts: Counter[str] = Counter()
+        self._guard = Guard(config, _internals.Worker(), self._rank, tensors[0].device)
+        self._tally = tally
+        self._counts: Counter[str] = Counter()
         self._link = Link(settings.uds, settings.timeout, quiet=True)
         # vLLM admits no more loads than it has pages for.
         self._loaders = ThreadPoolExecutor(_LOAD_THREADS, "kvcached-load")
         # One thread, so that parents are stored before their children.
         self._saver = ThreadPoolExecutor(1, "kvcached-save")
-        self._loading: list[tuple[Load, Future[int]]] = []
-        self._saving: list[_Saving] = []
+        self._loading: list[_Loading] = []
+        self._saving: deque[_Saving] = deque()
         self._failed_pages: set[int] = set()
-        self._loaders.submit(transfer.connect, self._link, self._memory)
+
+    def start(self) -> None:
+        """Call once the graphs are captured: pinning memory could make a capture fail."""
+        last = self._page_count - 1
+        transfer.self_test(self._memory, sorted({0, last // 3, last // 2, last}))
+        self._guard.start()
+        transfer.connect(self._link, self._memory)
 
     def before_step(self, step: Step) -> None:
-        self._reap_saves()
-        if in_the_way := [s for s in self._saving if not step.written.isdisjoint(s.pages)]:
-            wait([saving.result for saving in in_the_way], self._link.timeout)
-            for saving in in_the_way:
-                saving.spoiled.set()
-                saving.result.cancel()
+        self._guard.before_step(step)
+        self._start_saves(step, step.saves_before)
+        self._count_unsaved(self._guard.give_up(step.written))
+        for loading in self._loading:
+            if loading.load.request_id in step.abandoned_loads:
+                loading.abandoned.set()
+        self._make_way(lambda pages: not step.written.isdisjoint(pages))
 
     def start_loads(self, step: Step) -> None:
+        fence = self._memory.fence() if step.loads else None
         for load in step.loads:
-            result = self._loaders.submit(
-                transfer.load,
-                *(self._link, self._memory, load.digests[self._rank], load.pages),
-                fence=self._memory.fence(),
-            )
-            self._loading.append((load, result))
+            abandoned = threading.Event()
+            is_right = self._guard.permit_load(step, load)
+            result = self._loaders.submit(self._load, load, fence, is_right, abandoned)
+            self._loading.append(_Loading(load, result, abandoned))
+        if step.is_idle and self._loading:
+            wait([loading.result for loading in self._loading], IDLE_WAIT_SECONDS, FIRST_COMPLETED)
 
-    def start_saves(self, step: Step) -> None:
-        for save in step.saves:
-            if len(self._saving) >= MAX_WAITING_SAVES:
-                self.counts["unsaved_blocks"] += len(save.pages)
-                continue
-            spoiled = threading.Event()
-            result = self._saver.submit(self._save, save, self._memory.fence(), spoiled)
-            self._saving.append(_Saving(save.pages, result, spoiled))
+    def after_step(self, step: Step) -> None:
+        self._guard.after_step(step)
+        self._start_saves(step, step.saves_after)
 
     def finished_loads(self) -> set[str]:
+        """vLLM may ask this every fraction of a millisecond."""
         finished, waiting = set(), []
-        for load, result in self._loading:
+        for loading in self._loading:
+            load, result, abandoned = loading
             if not result.done():
-                waiting.append((load, result))
+                waiting.append(loading)
                 continue
-            count = _blocks_moved(result)
             finished.add(load.request_id)
-            self._failed_pages.update(load.pages[count:])
-            self.counts.update(loaded_blocks=count, failed_blocks=len(load.pages) - count)
+            count = _outcome(result) or 0
+            if not abandoned.is_set():
+                self._failed_pages.update(load.pages[count:])
+                self._counts.update(loaded_blocks=count, failed_blocks=len(load.pages) - count)
         self._loading = waiting
         return finished
 
@@ -115,20 +143,76 @@ class WorkerHalf:
         failed, self._failed_pages = self._failed_pages, set()
         return failed
 
-    def settle(self) -> None:
-        """Leave no save that will read the pages, which are about to go."""
-        self.before_step(Step(written={page for each in self._saving for page in each.pages}))
-        # At most one is still running, and each of its calls has a timeout.
-        wait([saving.result for saving in self._saving if saving.result.running()])
+    def take_report(self) -> Report | None:
+        return self._guard.take_report()
+
+    def take_counts(self) -> Counter[str]:
+        while self._saving and self._saving[0].read.done():
+            stored = _outcome(self._saving[0].read)
+            if stored and not stored.done():
+                break
+            count, offered = (stored and _outcome(stored)) or 0, len(self._saving.popleft().pages)
+            self._counts.update(saved_blocks=count, unsaved_blocks=offered - count)
+        self._tally.note_link(f"rank {self._rank}", self._link.up)
+        counts, self._counts = self._counts, Counter()
+        return counts
+
+    def let_go_of_pages(self) -> None:
+        """Leave no copy that will touch the pages, whose memory is about to go."""
+        self._guard.note_pages_discarded()
+        for loading in self._loading:
+            loading.abandoned.set()
+        self._make_way(lambda pages: True)
+        # At most one is still reading, and each of its calls has a timeout.
+        wait([saving.read for saving in self._saving if saving.read.running()])
 
     def close(self) -> None:
-        self.settle()
+        self.let_go_of_pages()
         self._saver.shutdown()
-        self._loaders.shutdown(cancel_futures=True)
+        self._loaders.shutdown()
         transfer.close(self._link)
 
-    def _save(self, save: Save, fence: object, spoiled: threading.Event) -> int:
-        return transfer.save(
+    def _start_saves(self, step: Step, saves: list[Save]) -> None:
+        permitted, refused = self._guard.permit_saves(step, saves)
+        fence = self._memory.fence() if permitted else None
+        for save, is_right in permitted:
+            if len(self._saving) >= MAX_WAITING_SAVES:
+                refused.append(save)
+                continue
+            spoiled = threading.Event()
+            read = self._saver.submit(self._save, save, fence, is_right, spoiled)
+            self._saving.append(_Saving(save.pages, read, spoiled))
+        self._count_unsaved(refused)
+
+    def _count_unsaved(self, saves: list[Save]) -> None:
+        self._counts["unsaved_blocks"] += sum(len(save.pages) for save in saves)
+
+    def _make_way(self, are_wanted: Callable[[list[int]], bool]) -> None:
+        """End the saves and the abandoned loads whose pages `are_wanted`."""
+        if saves := [s for s in self._saving if not s.read.done() and are_wanted(s.pages)]:
+            wait([saving.read for saving in saves], self._link.timeout)
+            for saving in saves:
+                if not saving.read.done():
+                    saving.spoiled.set()
+                    saving.read.cancel()
+        for load, result, abandoned in self._loading:
+            if abandoned.is_set() and not result.cancel() and are_wanted(load.pages):
+                wait([result])  # for one batch, which has a timeout
+
+    def _load(
+        self, load: Load, fence: object, is_right: Callable[[], bool], abandoned: threading.Event
+    ) -> int:
+        count = transfer.load(
+            *(self._link, self._memory, load.digests[self._rank], load.pages),
+            fence=fence,
+            wanted=lambda: is_right() and not abandoned.is_set(),
+        )
+        return count if is_right() else 0
+
+    def _save(
+        self, save: Save, fence: object, is_right: Callable[[], bool], spoiled: threading.Event
+    ) -> Future[int]:
+        return transfer.start_save(
             self._link,
             self._memory,
             Scope.unpack(save.scopes[self._rank]),
@@ -137,22 +221,16 @@ class WorkerHalf:
             parent=save.parents[self._rank],
             layers=self._layers,
             fence=fence,
-            intact=lambda: not spoiled.is_set(),
+            intact=lambda: is_right() and not spoiled.is_set(),
         )
 
-    def _reap_saves(self) -> None:
-        while self._saving and self._saving[0].result.done():
-            saving = self._saving.pop(0)
-            count = _blocks_moved(saving.result)
-            self.counts.update(saved_blocks=count, unsaved_blocks=len(saving.pages) - count)
 
-
-def _blocks_moved(result: Future[int]) -> int:
+def _outcome(result: Future[T]) -> T | None:
     if result.cancelled():
-        return 0
+        return None
     if error := result.exception():
         logger.error("kvcached could not copy blocks", exc_info=error)
-        return 0
+        return None
     return result.result()
 
 

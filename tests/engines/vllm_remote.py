@@ -1,0 +1,108 @@
+"""An engine in a process of its own, since vLLM keeps its connector in a global."""
+
+import contextlib
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+
+from tests.engines.vllm_support import ENVIRONMENT
+
+os.environ.update(ENVIRONMENT)
+
+from vllm.lora.request import LoRARequest  # noqa: E402
+
+from kvcached.connectors.vllm import _guard, _internals, _provenance, _weights  # noqa: E402
+from tests.engines import vllm_changes as changes  # noqa: E402
+from tests.engines.vllm_engine import running_engine  # noqa: E402
+
+# Each undoes one of the fixes.
+BUGS = {
+    "saves stale pages": [(_provenance.Provenance, "_stands_for", lambda *_: True)],
+    "misses new weights": [(_weights.Weights, "check", lambda *_: False)],
+    "trusts an adapter's files": [
+        (_guard.Guard, "after_step", lambda *_: None),
+        (_guard.Guard, "permit_load", lambda *_: lambda: True),
+    ],
+    "loads where vLLM would not": [(_internals, "model_forbids_prefixes", lambda _: False)],
+}
+
+
+class Host:
+    """What runs in that process."""
+
+    def __init__(self):
+        self._stack = contextlib.ExitStack()
+
+    def start(self, model, uds, bug, options):
+        self.stop()
+        patch = self._stack.enter_context(pytest.MonkeyPatch.context())
+        for change in BUGS.get(bug, ()):
+            patch.setattr(*change)
+        daemon, extra = SimpleNamespace(uds=uds), {"on_unsupported": "run_uncached"}
+        self.engine = self._stack.enter_context(running_engine(model, daemon, extra, **options))
+
+    def stop(self):
+        self._stack.close()
+
+    def run(self, prompts, new_tokens, adapter=None, **options):
+        """Returns the replies, and how many of the requests loaded blocks."""
+        loads = set()
+        with pytest.MonkeyPatch.context() as patch:
+            if half := self.engine.half:
+                hear = half.hear
+                patch.setattr(half, "hear", lambda ids, news: loads.update(ids) or hear(ids, news))
+            lora = adapter and LoRARequest(*adapter)
+            replies = self.engine.run_all(prompts, new_tokens, lora, **options)
+        return replies, 0 if self.engine.failed else len(loads)
+
+    def add_adapter(self, adapter):
+        self.engine.llm.llm_engine.add_lora(LoRARequest(*adapter))
+
+    def remove_adapter(self, number):
+        self.engine.llm.llm_engine.remove_lora(number)
+
+    def change_weights(self, way, folder, running=None):
+        """With `running`, in the middle of a request for that prompt."""
+        if running:
+            self.engine.add(running, new_tokens=70)
+            self.engine.step_until(lambda: self.engine.scheduler.running)
+        changes.WAYS[way](self.engine, folder)
+        self.engine.drain()
+        self.engine.settle()
+
+    def run_steered(self, prompt):
+        with changes.steer(self.engine):
+            self.engine.run(prompt)
+
+    def reset(self, connector=False):
+        assert self.engine.llm.reset_prefix_cache(reset_connector=connector)
+
+    def pause(self):
+        self.engine.core.pause_scheduler()
+        self.engine.core.resume_scheduler()
+
+
+_host = Host()
+
+
+def _call(name, arguments, options):
+    return getattr(_host, name)(*arguments, **options)
+
+
+class Remote(contextlib.AbstractContextManager):
+    """Has `Host`'s methods."""
+
+    def __init__(self):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload([__name__])
+        self._pool = ProcessPoolExecutor(1, context)
+
+    def __getattr__(self, name):
+        return lambda *given, **named: self._pool.submit(_call, name, given, named).result(300)
+
+    def __exit__(self, *_):
+        self.stop()
+        self._pool.shutdown()
