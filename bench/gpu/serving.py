@@ -124,6 +124,7 @@ def _batch(engine: Engine, plan: Plan, *, has_hits: bool) -> Figures:
 
 def _decode_steps(engine: Engine, plan: Plan) -> Figures:
     def mean_step() -> float:
+        engine.ask([[0]], 2)  # After a call to the worker, our connector compares the weights.
         engine.ask([engine.prompt(16) for _ in range(DECODERS)], plan.decode_steps)
         return statistics.mean(engine.step_seconds[len(engine.step_seconds) // 10 :])
 
