@@ -1,4 +1,4 @@
-"""Two engines share a daemon through random trouble, and each reply is compared with an uncached one.
+"""Two engines share a daemon through random trouble, and must reply as an uncached one does.
 
 DIFFERENTIAL_REQUESTS says how many, and DIFFERENTIAL_SEED which.
 """
@@ -43,7 +43,8 @@ class Reference:
         path = self._adapters.get(adapter_seed)
         lora = path and LoRARequest(str(adapter_seed), adapter_seed, path)
         inputs = {"prompt_token_ids": prompt}
-        return reply_of(*self.llm.generate(inputs, greedy(NEW_TOKENS), False, lora_request=lora))
+        outputs = self.llm.generate(inputs, greedy(NEW_TOKENS), lora_request=lora, use_tqdm=False)
+        return reply_of(*outputs)
 
 
 @dataclass

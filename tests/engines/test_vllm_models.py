@@ -7,7 +7,7 @@ import pytest
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
 from kvcached.connectors import Unsupported
-from kvcached.connectors._shared.pages import Pages
+from kvcached.connectors._shared import host, pages, plain
 from kvcached.connectors.vllm import _internals
 from tests.connectors.models import LATENT_ATTENTION, MIXED_WINDOWS, tokens
 from tests.engines.vllm_engine import BIDIRECTIONAL, running_engine
@@ -71,8 +71,18 @@ def test_a_version_whose_interface_does_not_fit_is_told_so(llama, daemon, our_lo
     assert_runs_uncached(llama, daemon, our_log, reason)
 
 
-def test_a_worker_whose_copies_are_wrong_is_refused(llama, daemon, our_log, monkeypatch):
-    monkeypatch.setattr(Pages, "write", lambda *_: None)
+def test_a_worker_falls_back_from_copies_that_fail_its_self_test(
+    llama, daemon, our_log, monkeypatch
+):
+    monkeypatch.setattr(pages, "_failed_ways", set())
+    monkeypatch.setattr(host, "copy", lambda *_: None)
+    with running_engine(llama, daemon) as engine:
+        (line,) = our_log(logging.WARNING)
+        assert re.search("plain torch copies.*self-test", line)
+        assert engine.run(PROMPT).matches(engine.run(PROMPT))
+        assert engine.loaded == 6
+
+    monkeypatch.setattr(plain, "copy", lambda *_: None)
     with pytest.raises(Unsupported, match="self-test"), running_engine(llama, daemon):
         pass
 

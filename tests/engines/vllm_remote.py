@@ -12,11 +12,11 @@ from tests.engines.vllm_support import ENVIRONMENT
 
 os.environ.update(ENVIRONMENT)
 
-from vllm.lora.request import LoRARequest  # noqa: E402
+from vllm.lora.request import LoRARequest
 
-from kvcached.connectors.vllm import _guard, _internals, _provenance, _weights  # noqa: E402
-from tests.engines import vllm_changes as changes  # noqa: E402
-from tests.engines.vllm_engine import running_engine  # noqa: E402
+from kvcached.connectors.vllm import _guard, _internals, _provenance, _weights
+from tests.engines import vllm_changes as changes
+from tests.engines.vllm_engine import running_engine
 
 # Each undoes one of the fixes.
 BUGS = {
