@@ -143,3 +143,20 @@ def test_images_are_known_by_their_content(llava, daemon, hashed):
         assert run("red").matches(red)
         assert engine.loaded == (6 if hashed else 2)
         assert daemon.client().stats().warm_blocks == (10 if hashed else 2)
+
+
+def test_a_name_that_two_callers_gave_their_images_does_not_mix_them_up(llava, daemon):
+    def run(colour):
+        return engine.run(
+            [*tokens(70), IMAGE_TOKEN, *tokens(70, seed=1)],
+            multi_modal_data={"image": Image.new("RGB", (64, 64), colour)},
+            multi_modal_uuids={"image": "photo 1"},
+            mm_processor_kwargs={"do_convert_rgb": True},
+        )
+
+    replies = []
+    for colour, expected in [("red", 0), ("blue", 2)]:
+        with running_engine(llava, daemon, skip_tokenizer_init=False) as engine:
+            replies.append(run(colour))
+            assert engine.loaded == expected
+    assert not replies[0].matches(replies[1])

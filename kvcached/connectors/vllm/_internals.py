@@ -31,6 +31,7 @@ _NEEDED = (
     ("vllm.config", "VllmConfig.max_concurrent_batches"),
     ("vllm.distributed.kv_transfer.kv_connector.utils", "get_current_attn_backends"),
     ("vllm.lora.worker_manager", "WorkerLoRAManager._load_adapter"),
+    ("vllm.multimodal.hasher", "MultiModalHasher.hash_kwargs"),
     ("vllm.v1.core.kv_cache_manager", "KVCacheManager.evict_blocks"),
     ("vllm.v1.core.sched.scheduler", "Scheduler._reserve_parked"),
     ("vllm.v1.core.sched.scheduler", "Scheduler.reset_prefix_cache"),
@@ -84,6 +85,15 @@ def request_types() -> dict[str, type]:
 
     kinds = Request, SamplingParams, PoolingParams, LoRARequest
     return {kind.__name__: kind for kind in (*kinds, MultiModalFeatureSpec, PlaceholderRange)}
+
+
+def media_content_hash(feature: Any) -> str | None:
+    """A hash of an image or a sound as the model gets it, if the request carries that."""
+    from vllm.multimodal.hasher import MultiModalHasher
+
+    if feature.data is None or feature.is_metadata_only:
+        return None
+    return str(MultiModalHasher.hash_kwargs("blake3", **feature.data.get_data()))
 
 
 def awaits_load(request: Any) -> bool:

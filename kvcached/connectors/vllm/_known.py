@@ -64,9 +64,9 @@ REQUEST = {
         handled="lora_int_id lora_path load_inplace is_3d_lora_weight",
     ),
     "MultiModalFeatureSpec": Fields(
-        harmless="""mm_hash skip_mm_cache is_metadata_only encoder_input_is_fallback
+        harmless="""mm_hash skip_mm_cache encoder_input_is_fallback
             shm_encoder_input_source""",
-        handled="data modality identifier mm_position",
+        handled="data modality identifier mm_position is_metadata_only",
     ),
     "PlaceholderRange": Fields(handled="offset length is_embed"),
 }
@@ -103,13 +103,13 @@ SETTINGS = {
     ),
     "model_config.multimodal_config": Fields(
         harmless="""language_model_only limit_per_prompt enable_mm_embeds mm_device_do_normalize
-            mm_processor_cache_type mm_hasher_algorithm mm_shm_cache_max_object_size_mb
+            mm_hasher_algorithm mm_shm_cache_max_object_size_mb
             mm_shm_cache_buffer_name mm_encoder_tp_mode mm_encoder_attn_backend
             interleave_mm_strings skip_mm_profiling mm_tensor_ipc mm_ipc_gpu_memory_gb
             mm_encoder_fp8_scale_save_path mm_encoder_fp8_scale_save_margin
             mm_encoder_fp8_scale_save_every_wrap""",
         handled="""media_io_kwargs mm_processor_kwargs mm_processor_cache_gb mm_encoder_attn_dtype
-            video_pruning_rate video_pruning_method""",
+            mm_processor_cache_type video_pruning_rate video_pruning_method""",
         unsafe="mm_encoder_only mm_encoder_fp8_scale_path allow_missing_mm_embeddings",
     ),
     "cache_config": Fields(

@@ -10,6 +10,7 @@ from kvcached.connectors._shared.identity import fingerprint
 from kvcached.connectors._shared.link import Link
 from kvcached.connectors._shared.prefill import PrefillRate
 from kvcached.connectors.vllm import _adapters
+from kvcached.connectors.vllm._media import Media
 from kvcached.connectors.vllm._messages import Adapter
 from kvcached.connectors.vllm._residency import Residency
 from kvcached.connectors.vllm._scope import Chains
@@ -36,6 +37,7 @@ class Lookups:
         self._link = link
         self._residency = residency
         self._rate = rate
+        self._media = Media()
         # Its queue holds at most one lookup for each request that vLLM has accepted.
         self._threads = ThreadPoolExecutor(_THREADS, "kvcached-lookup")
 
@@ -63,7 +65,7 @@ class Lookups:
                 adapter = Adapter(request.lora_request.lora_int_id, identity)
                 own["adapter"] = identity
             scopes = {rank: Scope(**fields, **own) for rank, fields in rank_fields.items()}
-            chains = Chains(scopes, request.mm_features, trusts_media)
+            chains = Chains(scopes, self._media.items(request.mm_features, trusted=trusts_media))
             # The last token must be computed, to give the next one.
             chains.extend(request.all_token_ids, (tokens - 1) // scopes[0].block_size)
             tiers = self._link.call(lambda client: self._match(client, chains), [])

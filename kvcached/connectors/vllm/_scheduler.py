@@ -12,14 +12,14 @@ from kvcached.connectors._shared.identity import fingerprint
 from kvcached.connectors._shared.link import Link
 from kvcached.connectors._shared.prefill import PrefillRate
 from kvcached.connectors._shared.settings import SchedulerSettings
-from kvcached.connectors.vllm import _internals, _known
+from kvcached.connectors.vllm import _internals, _known, _media
 from kvcached.connectors.vllm._lookup import Found, Lookups
 from kvcached.connectors.vllm._messages import IDLE_WAIT_SECONDS, Load, RankLayout, Report, Step
 from kvcached.connectors.vllm._provenance import Provenance
 from kvcached.connectors.vllm._request import Run, Tracked
 from kvcached.connectors.vllm._residency import Residency
 from kvcached.connectors.vllm._saves import Saves
-from kvcached.connectors.vllm._scope import engine_fields, hashes_media
+from kvcached.connectors.vllm._scope import engine_fields
 from kvcached.connectors.vllm._stats import Tally
 
 logger = logging.getLogger(__name__)
@@ -216,7 +216,7 @@ class SchedulerHalf:
         encoder_may_change = self._provenance.weights_since or (
             tracked.request.lora_request and adapters and adapters.enable_tower_connector_lora
         )
-        trusts_media = hashes_media(self._config) and not encoder_may_change
+        trusts_media = _media.is_hashed(self._config) and not encoder_may_change
         tracked.await_lookup(
             self._lookups.start(tracked.request, self._rank_fields, trusts_media=trusts_media)
         )

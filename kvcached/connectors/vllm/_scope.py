@@ -20,11 +20,10 @@ from kvcached.connectors._shared.identity import (
 from kvcached.connectors._shared.settings import Settings
 from kvcached.connectors.vllm import _internals, _known
 from kvcached.connectors.vllm._fit import refuse
+from kvcached.connectors.vllm._media import Item
 
 logger = logging.getLogger(__name__)
 
-# Callers may name their images instead. An adapter's hash may come first.
-_CONTENT_HASH = re.compile(r"([0-9a-f]+:)?content:[0-9a-f]+")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _MEDIA_SETTINGS = (
     "media_io_kwargs",
@@ -71,14 +70,6 @@ def engine_fields(config: Any, settings: Settings) -> dict[str, Any]:
     }
 
 
-def hashes_media(config: Any) -> bool:
-    """With its own caches off, vLLM only numbers images, from 1 again in each process."""
-    media = config.model_config.multimodal_config
-    return bool(
-        config.cache_config.enable_prefix_caching or (media and media.mm_processor_cache_gb)
-    )
-
-
 def _pick(section: Any, *names: str) -> object:
     return section and [getattr(section, name, None) for name in names]
 
@@ -114,7 +105,7 @@ def _files_revision(folder: Path, read_after_ns: int | None) -> str | None:
 class Chains:
     """One request's digests, for each rank."""
 
-    def __init__(self, scopes: dict[int, Scope], media: Sequence[Any], hashed: bool) -> None:
+    def __init__(self, scopes: dict[int, Scope], media: Sequence[Item]) -> None:
         self.scopes = scopes
         self.digests: dict[int, list[bytes]] = {rank: [] for rank in scopes}
         self._block_size = next(iter(scopes.values())).block_size
@@ -122,15 +113,13 @@ class Chains:
         self.limit: int | None = None
         """The block of the first image or sound that cannot be identified."""
         self._extras: dict[int, bytes] = {}
-        for item in sorted(media, key=lambda item: item.mm_position.offset):
-            place = item.mm_position
-            block = place.offset // self._block_size
-            if not (hashed and _CONTENT_HASH.fullmatch(item.identifier)):
+        for offset, name in media:
+            block = offset // self._block_size
+            if name is None:
                 self.limit = block
                 break
             # The chain carries this on to the item's later blocks.
-            extra = f"{item.modality}:{item.identifier}:{place.offset}:{place.length};"
-            self._extras[block] = self._extras.get(block, b"") + extra.encode()
+            self._extras[block] = self._extras.get(block, b"") + name
 
     def extend(self, token_ids: Sequence[int], blocks: int) -> None:
         """Have digests for the first `blocks` blocks, or as many as can be identified."""
