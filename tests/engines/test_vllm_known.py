@@ -15,7 +15,8 @@ from vllm.v1.request import Request
 
 from kvcached.connectors import Unsupported
 from kvcached.connectors._shared.settings import Settings
-from kvcached.connectors.vllm import _adapters, _internals, _known, _scope
+from kvcached.connectors.vllm import _adapters, _internals, _known, _scope, _weights
+from kvcached.connectors.vllm._messages import AS_STARTED
 from tests.connectors.models import tiny_model
 from tests.engines.vllm_engine import write_adapter
 
@@ -143,6 +144,18 @@ def test_weights_that_may_not_be_the_files_are_not_named_by_them(tmp_path):
     with pytest.raises(Unsupported, match=r"ipc_cache.*revision"):
         _scope.engine_fields(config, Settings())
     assert _scope.engine_fields(config, Settings(revision="r"))["revision"] == "r"
+
+
+def test_weights_that_cannot_all_be_compared_count_as_changed_once_in_doubt():
+    packed = tiny_model()
+    packed.lm_head.weight = torch.nn.Parameter(torch.empty(0))
+    cases = [(tiny_model(), False, True), (tiny_model(), True, False), (packed, False, False)]
+    for model, experts_move, is_as_started in cases:
+        weights = _weights.Weights(model, torch.device("cpu"), experts_move=experts_move)
+        assert not weights.check(1)
+        weights.doubt()
+        assert weights.check(2)
+        assert (weights.version == AS_STARTED) == is_as_started
 
 
 def test_an_adapter_that_changes_while_it_is_read_has_no_name(tmp_path):

@@ -80,9 +80,10 @@ SETTINGS = {
             performance_mode mamba_config engram_config watermark_config structured_outputs_config
             reasoning_config aux_output_config observability_config logging_config profiler_config
             watchdog_config shutdown_timeout instance_id kv_events_config ec_events_config
-            ec_manager_config ec_transfer_config weight_transfer_config model_share_config""",
+            ec_manager_config ec_transfer_config weight_transfer_config model_share_config
+            num_hash_lookahead_tokens""",
         handled="""model_config cache_config parallel_config scheduler_config load_config
-            offload_config attention_config lora_config speculative_config num_hash_lookahead_tokens
+            offload_config attention_config lora_config speculative_config
             diffusion_config quant_config kv_transfer_config""",
         scoped="additional_config",
     ),
@@ -109,8 +110,9 @@ SETTINGS = {
             mm_encoder_fp8_scale_save_path mm_encoder_fp8_scale_save_margin
             mm_encoder_fp8_scale_save_every_wrap""",
         handled="""media_io_kwargs mm_processor_kwargs mm_processor_cache_gb mm_encoder_attn_dtype
-            mm_processor_cache_type video_pruning_rate video_pruning_method""",
-        unsafe="mm_encoder_only mm_encoder_fp8_scale_path allow_missing_mm_embeddings",
+            mm_processor_cache_type video_pruning_rate video_pruning_method
+            allow_missing_mm_embeddings""",
+        unsafe="mm_encoder_only mm_encoder_fp8_scale_path",
     ),
     "cache_config": Fields(
         harmless="""user_specified_block_size gpu_memory_utilization num_gpu_blocks_override

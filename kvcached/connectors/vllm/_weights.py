@@ -61,8 +61,8 @@ class Weights:
         slots, version = self._slots(), None
         if _hooks(self._model) == self._first_hooks:
             version = _checksum(slots)
-            if any(_is_hidden(name, owner[name]) for owner, name in slots):
-                version = secrets.token_hex(16)
+            if self._experts_move or any(_is_hidden(name, owner[name]) for owner, name in slots):
+                version = secrets.token_hex(16)  # The checksum does not see all.
             elif version == self._first_checksum:
                 version = AS_STARTED
             if version != self.version or self.sample.differs:
@@ -77,7 +77,7 @@ class Weights:
             (owner, name)
             for path, module in self._model.named_modules()
             # Load balancing moves experts between ranks, which changes no result.
-            if not (self._experts_move and "experts" in path)
+            if not (self._experts_move and "experts" in path.split("."))
             for owner in (module._parameters, module._buffers)
             for name, tensor in owner.items()
             if tensor is not None and (owner is module._parameters or name.endswith("_scale"))

@@ -92,6 +92,7 @@ class WorkerHalf:
         self._loading: list[_Loading] = []
         self._saving: deque[_Saving] = deque()
         self._failed_pages: set[int] = set()
+        self._before_step: object = None
 
     def start(self) -> None:
         """Call once the graphs are captured: pinning memory could make a capture fail."""
@@ -108,13 +109,14 @@ class WorkerHalf:
             if loading.load.request_id in step.abandoned_loads:
                 loading.abandoned.set()
         self._make_way(lambda pages: not step.written.isdisjoint(pages))
+        # vLLM starts loads after it has queued the step, which leaves their pages alone.
+        self._before_step = self._memory.fence() if step.loads else None
 
     def start_loads(self, step: Step) -> None:
-        fence = self._memory.fence() if step.loads else None
         for load in step.loads:
             abandoned = threading.Event()
             is_right = self._guard.permit_load(step, load)
-            result = self._loaders.submit(self._load, load, fence, is_right, abandoned)
+            result = self._loaders.submit(self._load, load, self._before_step, is_right, abandoned)
             self._loading.append(_Loading(load, result, abandoned))
         if step.is_idle and self._loading:
             wait([loading.result for loading in self._loading], IDLE_WAIT_SECONDS, FIRST_COMPLETED)
