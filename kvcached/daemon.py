@@ -92,6 +92,8 @@ async def serve(config: Config) -> None:
         if node.ledger:
             await start(Recovery(tiers.store, tiers.admission, node.ledger, node.locks).run)
             wiper = Wiper(tiers.store.arena, is_reused=node.ledger.cells.is_reused)
+            if not tiers.store.marks.is_empty:  # The last daemon may have died before it could.
+                wiper.request()
             tiers.after_clear.append(wiper.request)
             tiers.expiry.after_round.append(wiper.request)
             await start(wiper.run)

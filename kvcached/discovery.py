@@ -68,12 +68,18 @@ def sockets_of(uds: Path | None, config: Path | None) -> list[Path]:
     defaults = [SYSTEM_UDS, _user_uds()]
     if config is None:
         return defaults
+    # A daemon of the first release leaves no note, and stands only for the system's file.
     owners = {each: _config_at(each) for each in defaults}
-    if ours := [each for each in defaults if owners[each] in (None, _real_path(config))]:
+    unnoted = _real_path(SYSTEM_CONFIG)
+    if ours := [
+        each
+        for each, owner in owners.items()
+        if _real_path(config) == (unnoted if owner is None else owner)
+    ]:
         return ours
     raise Unavailable(
-        f"no daemon was started with {config}: those at {' and '.join(map(str, defaults))} have "
-        "other configs. Start it, or name one of them with $KVCACHED_UDS"
+        f"no daemon at {' or '.join(map(str, defaults))} says that it was started with {config}. "
+        "Start it, or name one of those sockets with $KVCACHED_UDS"
     )
 
 

@@ -39,7 +39,7 @@ class Listing:
         self.kinds: dict[int, Kind] = {}
         self.next_trim = 0
         self.latest_ns = 0
-        """No block that the node has ever listed was first put later, by its clock."""
+        """No block that the node has listed since it started was first put later, by its clock."""
 
     def find(self, fingerprint: bytes, layer: int) -> list[Entry]:
         """The entries that cover this layer: at most one with bytes, and one on a GPU."""
@@ -107,7 +107,7 @@ class Directory:
         """Empty a listing. Its next poll starts from nothing."""
         for number in list(listing.kinds):
             self._define(listing, number, None)
-        listing.cursor, listing.records = Cursor(), Records()
+        listing.cursor, listing.records, listing.latest_ns = Cursor(), Records(), 0
         self._listings.discard(listing)
 
     def _define(self, listing: Listing, number: int, kind: Kind | None) -> None:

@@ -56,7 +56,12 @@ class MemberAddresses:
         self._publish()
 
     async def answer(self, question: bytes) -> bytes:
-        return pack_addresses(unpack_addresses(question) & self._sources)
+        addresses = unpack_addresses(question)
+        # Behind NAT, our address means another host to the asker.
+        is_reached_directly = not self._own.isdisjoint(addresses[:1])
+        return pack_addresses(
+            self._sources.intersection(addresses[1:] if is_reached_directly else ())
+        )
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
@@ -116,12 +121,13 @@ class MemberAddresses:
     async def _ask(
         self, member: Endpoint, strangers: set[IpAddress], limiter: trio.CapacityLimiter
     ) -> None:
-        asked = [*self._confirmed.get(member, ()), *strangers][:MAX_ADDRESSES]
+        asked = [*self._confirmed.get(member, ()), *strangers][: MAX_ADDRESSES - 1]
         confirmed: set[IpAddress] = set()
         async with limiter:
             with suppress(PeerError, FormatError):
-                reply = await self._transport.exchange(member, pack_addresses(asked))
-                confirmed = unpack_addresses(reply).intersection(asked)
+                for listed in sorted(self._listed.get(member, ()), key=str)[:1]:
+                    reply = await self._transport.exchange(member, pack_addresses([listed, *asked]))
+                    confirmed = set(unpack_addresses(reply)).intersection(asked)
         if member in self._listed and confirmed != self._confirmed.get(member, set()):
             self._confirmed.pop(member, None)
             if confirmed:

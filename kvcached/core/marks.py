@@ -18,6 +18,8 @@ class ClearMarks:
         """Unix nanoseconds. Only `add` changes it."""
         self.expired_ns: int | None = None
         """With an age limit, a mark on every block that moves with the clock and is not saved."""
+        self.plausible_ns: int | None = None
+        """With an age limit, the latest time to take from a peer. Any later ages all blocks."""
         self.latest_ns = 0
         """The latest time that was stamped or observed."""
         self._fields: set[str] = set()

@@ -18,6 +18,8 @@ from kvcached.wire.table import STORED
 # Blocks go at most this much early, and never before half their time.
 _LEAD_SECONDS = 2.0
 _ROUNDS_PER_LEAD = 4
+# A peer's clock may be ahead by this share of the limit.
+_SKEW_SHARE = 0.1
 _GROUP_ENTRIES = 1024
 _REMOVALS_PER_STEP = 64
 _UNKNOWN, _NONE = np.iinfo(np.int64).min, np.iinfo(np.int64).max
@@ -54,7 +56,8 @@ class Expiry:
             self.safe_until = -math.inf
             self._move_cutoff()
         else:
-            self.safe_until, store.marks.expired_ns = math.inf, None
+            self.safe_until = math.inf
+            store.marks.expired_ns = store.marks.plausible_ns = None
         self._changed.fire()
         self._progress.fire()
 
@@ -101,6 +104,8 @@ class Expiry:
         """From now on, what the round removes cannot come in from a put, a file or a peer."""
         cutoff_ns = self.now_ns() - int((self.max_age_seconds - self._lead_seconds) * 1e9)
         self._store.marks.expired_ns = cutoff_ns
+        skew_seconds = self._lead_seconds + self.max_age_seconds * _SKEW_SHARE
+        self._store.marks.plausible_ns = self._wall_ns() + int(skew_seconds * 1e9)
         return cutoff_ns
 
     def _notice_change(self, block: int, before: int, after: int) -> None:

@@ -128,6 +128,13 @@ class TierManager:
         clock = self.expiry.now_ns if self.expiry.max_age_seconds else self._wall_ns
         return self.store.marks.stamp(clock())
 
+    def stamp_clear(self) -> int:
+        """The mark for a clear that starts now. It covers what peers with fast clocks listed."""
+        marks = self.store.marks
+        limit_ns = marks.plausible_ns or self._wall_ns() + _MAX_SKEW_NS
+        marks.observe(min(self.latest_on_peers_ns(), limit_ns))
+        return self.stamp()
+
     async def flush(self, stall_seconds: float, model: str | None = None) -> int:
         """Save and sync the blocks that RAM holds now, and count them; or raise `FlushError`."""
         if self.flusher:
@@ -139,9 +146,7 @@ class TierManager:
 
     async def clear(self, selector: Selector, stall_seconds: float, asker: str) -> int:
         """Remove blocks for good, and count them. Raises `KvcachedError` if some may be left."""
-        # A peer whose clock is ahead must not be able to bring its blocks back.
-        self.store.marks.observe(min(self.latest_on_peers_ns(), self._wall_ns() + _MAX_SKEW_NS))
-        cleared = await self.enforce({selector: self.stamp()}, stall_seconds, asker)
+        cleared = await self.enforce({selector: self.stamp_clear()}, stall_seconds, asker)
         if left := await self.left_behind(selector):
             raise KvcachedError(f"cleared {cleared} blocks, but {left}")
         return cleared

@@ -1,5 +1,6 @@
 """Healthy clusters of real daemons."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -197,3 +198,15 @@ def test_a_clear_covers_the_blocks_of_a_peer_whose_clock_is_ahead(make_daemon):
     assert (b.match(before.digests), b.get(before.digests)) == (0, [None] * 8)
     after = chain("skewed", salt="later").put(a).seen_by(b)
     assert b.get(after.digests) == after.blocks
+
+
+def test_a_peer_whose_clock_is_far_ahead_expires_nothing_here(make_daemon):
+    common = {"peer_timeout_ms": PATIENT_MS, "start": False}
+    ahead = make_daemon(command=clock.COMMAND, **common)
+    clock.set_clock(ahead, 7200)
+    a, b = join([ahead, make_daemon(max_age_secs=3600, **common)])
+    own, theirs = chain("own").put(b), chain("skewed").put(a).seen_by(b)
+    assert b.get(theirs.digests) == [None] * 8
+    b.clear(model="another model")
+    time.sleep(1.5)  # three rounds of expiry
+    assert b.get(own.digests) == own.blocks

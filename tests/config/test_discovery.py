@@ -48,3 +48,14 @@ def test_a_config_without_a_socket_leaves_the_defaults(system, content):
     system.mkdir()
     (system / "cognitora.toml").write_text(content)
     assert uds_candidates() == [system / "kv.sock", state_dir() / "kv.sock"]
+
+
+def test_a_daemon_that_names_no_config_stands_only_for_the_systems(system, monkeypatch, tmp_path):
+    system.mkdir()
+    for config in (system / "cognitora.toml", tmp_path / "named.toml"):
+        config.write_text("")
+    monkeypatch.setenv("CGN_CONFIG", str(system / "cognitora.toml"))
+    assert uds_candidates() == [system / "kv.sock", state_dir() / "kv.sock"]
+    monkeypatch.setenv("CGN_CONFIG", str(tmp_path / "named.toml"))
+    with pytest.raises(Unavailable, match=r"named\.toml.*KVCACHED_UDS"):
+        uds_candidates()

@@ -78,7 +78,7 @@ class ClusterClear:
         peers, missed = self._cluster.peers.answering(), self._out_of_reach()
         # One mark must cover the blocks of the node whose clock is furthest ahead.
         before = await self._ask(peers, self._share, missed)
-        mark_ns = max([self._tiers.stamp(), *(reply.now_ns for reply in before.values())])
+        mark_ns = max([self._tiers.stamp_clear(), *(reply.now_ns for reply in before.values())])
         cleared_here = self._cleared
         self._learn([(selector, mark_ns)], f"{session.who}, with the cluster")
         after = await self._ask(before, partial(self._share_until_settled, selector), missed)

@@ -130,7 +130,8 @@ class _Host:
                 except OSError:
                     accepted.close()
                     continue
-                is_stranger = gate is not None and not gate.admits(host)
+                is_admitted = functools.partial(gate.admits, host) if gate else lambda: True
+                is_stranger = not is_admitted()
                 places = strangers if is_stranger else callers
                 try:
                     account = places.enter(accepted)
@@ -147,7 +148,7 @@ class _Host:
                     each.path: self._handler(each, caller, account) for each in self._methods
                 }
                 leave = functools.partial(places.leave, account)
-                connections.start_soon(_converse, accepted, tls, handlers, leave, is_stranger)
+                connections.start_soon(_converse, accepted, tls, handlers, leave, is_admitted)
 
     def _handler(self, method: Method, caller: Caller, account: CallerLoad) -> const.Handler:
         return const.Handler(
@@ -269,7 +270,7 @@ async def _converse(
     tls: MutualTls | None,
     handlers: dict[str, const.Handler],
     leave: Callable[[], None],
-    is_stranger: bool,
+    is_admitted: Callable[[], bool],
 ) -> None:
     """In trio: hand one connection to asyncio, and own it until it is closed."""
     connection = None
@@ -278,7 +279,7 @@ async def _converse(
         connection = await trio_asyncio.aio_as_trio(_connect)(accepted, context, handlers)
         with trio.move_on_after(RECEIVE_SECONDS):
             await connection.ended.wait()
-        if connection.has_spoken and not is_stranger:
+        if connection.has_spoken and is_admitted():
             await connection.ended.wait()
     except OSError as error:
         log.debug("gRPC: a handshake failed: %s", error)

@@ -21,6 +21,7 @@ _CODES = {
     Outcome.STORED: Status.OK,
     Outcome.DAMAGED: Status.UNAVAILABLE,
     Outcome.CLEARED: Status.NOT_FOUND,
+    Outcome.EARLY: Status.FAILED_PRECONDITION,
     Outcome.CONFLICT: Status.ALREADY_EXISTS,
     Outcome.NO_ROOM: Status.RESOURCE_EXHAUSTED,
 }

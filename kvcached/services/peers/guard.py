@@ -16,7 +16,9 @@ from kvcached.services.peers.socket_filter import filter_port
 log = logging.getLogger(__name__)
 
 _BACKLOG_SECONDS = 0.1
-_REMEDY = 'upgrade the plugin, use mTLS, or admit everybody with security.allow = ["0.0.0.0/0"]'
+_REMEDY = (
+    'upgrade the plugin, use mTLS, or admit everybody with security.allow = ["0.0.0.0/0", "::/0"]'
+)
 
 
 class GuardedHost:
@@ -48,17 +50,19 @@ class GuardedHost:
             self._is_open = bound.is_loopback
             while not bound.is_loopback:
                 changed = trio.Event()
-                await self._filter(bound.port, networks)
+                await self._filter(bound, networks)
                 await changed.wait()
 
-    async def _filter(self, port: int, networks: Sequence[IpNetwork]) -> None:
+    async def _filter(self, bound: Endpoint, networks: Sequence[IpNetwork]) -> None:
+        port = bound.port
         try:
             filter_port(port, networks)
             # A connection that was waiting to be accepted had no descriptor to filter.
             await trio.sleep(_BACKLOG_SECONDS)
             filter_port(port, networks)
         except OSError as error:
-            self._is_open = any(network.prefixlen == 0 for network in networks)
+            served = {4, 6} if ":" in bound.host else {4}
+            self._is_open = served <= {each.version for each in networks if each.prefixlen == 0}
             if not self._is_open:
                 log.error(
                     "no peer is served, because the transport %r does not check its callers and "

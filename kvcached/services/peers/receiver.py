@@ -22,6 +22,7 @@ class Outcome(enum.Enum):
     STORED = "is in RAM"
     DAMAGED = "did not match its checksum"
     CLEARED = "was cleared on this node, or is older than its kv.max_age_secs"
+    EARLY = "was put in this node's future, so kv.max_age_secs cannot hold: set the clocks right"
     CONFLICT = "is held here with another size or other layers"
     NO_ROOM = "found no room in RAM"
 
@@ -37,6 +38,8 @@ class Receiver:
         store, admission, now = self._store, self._admission, trio.current_time()
         if not 0 <= meta.first_put_ns < _LATEST_FIRST_PUT_NS:
             return Outcome.DAMAGED
+        if meta.first_put_ns > (store.marks.plausible_ns or _LATEST_FIRST_PUT_NS):
+            return Outcome.EARLY
         if store.marks.refuses(meta.scope, meta.first_put_ns):
             return Outcome.CLEARED
         try:

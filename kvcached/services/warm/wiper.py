@@ -13,15 +13,13 @@ _SECONDS_BETWEEN_PASSES = 1.0
 class Wiper:
     """A pass zeroes all free pages that were ever used: evictions and slides leave copies too.
 
-    Make it after recovery. With `is_reused`, the first pass does what a killed daemon could not.
+    Make it after recovery. `is_reused` says that an earlier daemon has used the pages.
     """
 
     def __init__(self, arena: Arena, *, is_reused: bool) -> None:
         self._arena = arena
         self._residue = arena.track_residue(is_reused=is_reused)
         self._wanted = trio.Event()
-        if is_reused:
-            self.request()
 
     def request(self) -> None:
         self._wanted.set()
