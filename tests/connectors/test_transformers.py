@@ -7,45 +7,19 @@ import time
 import pytest
 import torch
 import transformers
-from peft import LoraConfig, PromptTuningConfig, get_peft_model
+from peft import PromptTuningConfig, get_peft_model
 
 from kvcached import Client, InvalidRequest
 from kvcached.connectors import Unsupported
 from kvcached.connectors.transformers import PrefixCache
 from tests.connectors.models import LATENT_ATTENTION, MIXED_WINDOWS, tiny_model, tokens
-from tests.support import Daemon, wait_until
+from tests.connectors.support import CACHE_KEYWORD, GREEDY, PROMPT, restored, using, with_lora
+from tests.support import wait_until
 
-GREEDY = {"do_sample": False, "max_new_tokens": 8, "min_new_tokens": 8}
-PROMPT = torch.tensor([tokens(100)])
 DEVICES = [
     "cpu",
     pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
 ]
-torch.set_num_threads(1)
-
-
-@pytest.fixture(scope="module")
-def shared_daemon():
-    with Daemon() as daemon:
-        yield daemon
-
-
-@pytest.fixture
-def connect(shared_daemon):
-    shared_daemon.client().clear()
-    made = []
-
-    def make(model, uds=shared_daemon.uds, timeout=30, **options):
-        made.append(PrefixCache(model, uds, timeout=timeout, skip_slow_loads=False, **options))
-        return made[-1]
-
-    yield make
-    for each in made:
-        each.close()
-
-
-def restored(prefixes, prompt=PROMPT):
-    return prefixes.restore(prompt, torch.ones_like(prompt)).get_seq_length()
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -65,7 +39,7 @@ def test_the_restored_cache_is_the_saved_one_bit_for_bit(connect, kind, dtype, c
     model, prompt = tiny_model(kind, **changes).to(device, dtype), PROMPT.to(device)
     first = connect(model)
     live = first.restore(prompt)
-    cold = model.generate(prompt, cache=live, **GREEDY)
+    cold = model.generate(prompt, **using(live), **GREEDY)
     assert first.save(live, cold) == 96
 
     cache = connect(tiny_model(kind, **changes).to(device, dtype)).restore(prompt)
@@ -76,14 +50,14 @@ def test_the_restored_cache_is_the_saved_one_bit_for_bit(connect, kind, dtype, c
     if dtype is torch.float32:  # Coarser types round differently when a prompt is run in parts.
         plain = model.generate(prompt, **GREEDY)
         assert torch.equal(cold, plain)
-        assert torch.equal(model.generate(prompt, cache=cache, **GREEDY), plain)
+        assert torch.equal(model.generate(prompt, **using(cache), **GREEDY), plain)
 
 
 def test_a_layer_can_be_read_by_its_own_address(connect, shared_daemon):
     model = tiny_model()
     prefixes = connect(model)
     cache = prefixes.restore(PROMPT)
-    model(PROMPT, cache=cache)
+    model(PROMPT, **using(cache))
     prefixes.save(cache)
     block = shared_daemon.client().get(prefixes.scope.digests(PROMPT[0]), layer=1)[2]
     layer = torch.stack([cache.layers[1].keys, cache.layers[1].values])
@@ -142,7 +116,7 @@ def test_other_searches_give_the_same_answers_and_save_true_blocks(connect, sear
         cache = prefixes.restore(row[None])
         length = cache.get_seq_length()
         assert length >= 96
-        true = model(row[None, :length]).cache
+        true = model(row[None, :length])[CACHE_KEYWORD]
         torch.testing.assert_close(cache.layers[1].keys, true.layers[1].keys, atol=1e-3, rtol=0)
 
 
@@ -154,7 +128,7 @@ def test_padded_input_is_not_cached(connect, shared_daemon, give_mask, padding):
     prompt = torch.tensor([[padding] * 5 + tokens(95)])
     mask = (prompt != padding).long()
     cache = prefixes.restore(prompt, mask if give_mask else None)
-    output = model.generate(prompt, attention_mask=mask, cache=cache, **GREEDY)
+    output = model.generate(prompt, attention_mask=mask, **using(cache), **GREEDY)
     assert torch.equal(output, model.generate(prompt, attention_mask=mask, **GREEDY))
     assert prefixes.save(cache, output) == 0
     assert shared_daemon.client().stats().warm_blocks == 0
@@ -171,12 +145,6 @@ def test_own_positions_and_dropout_are_not_cached(connect, shared_daemon):
     connect(tiny_model()).generate(PROMPT, position_ids=torch.arange(7, 107)[None], **GREEDY)
     connect(tiny_model("gpt2").train()).generate(PROMPT, **GREEDY)
     assert shared_daemon.client().stats().warm_blocks == 0
-
-
-def with_lora(model, seed=1):
-    torch.manual_seed(seed)
-    config = LoraConfig(target_modules=["k_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
-    return get_peft_model(model, config).eval()
 
 
 @pytest.mark.parametrize(
@@ -216,7 +184,7 @@ def test_a_model_changed_after_restore_saves_nothing(connect):
     prefixes = connect(model)
     cache = prefixes.restore(PROMPT)
     model.load_state_dict(tiny_model(seed=1).state_dict())
-    assert prefixes.save(cache, model.generate(PROMPT, cache=cache, **GREEDY)) == 0
+    assert prefixes.save(cache, model.generate(PROMPT, **using(cache), **GREEDY)) == 0
 
 
 def test_another_process_hits(connect, shared_daemon, tmp_path):
@@ -267,12 +235,12 @@ def test_wrong_arguments_say_what_is_wrong(connect):
     with pytest.raises(InvalidRequest, match="timeout"):
         connect(model, timeout=0)
     cache = prefixes.restore(PROMPT)
-    output = model.generate(PROMPT, cache=cache, **GREEDY)
+    output = model.generate(PROMPT, **using(cache), **GREEDY)
     with pytest.raises(InvalidRequest, match="do not continue"):
         prefixes.save(cache, output + 1)
     prefixes.save(cache)
     with pytest.raises(InvalidRequest, match="whole prompt"):
-        model(PROMPT, cache=prefixes.restore(PROMPT))
+        model(PROMPT, **using(prefixes.restore(PROMPT)))
 
 
 @pytest.mark.parametrize("trouble", ["absent", "kill", "freeze"])
@@ -319,7 +287,7 @@ def test_a_damaged_block_shortens_the_prefix(connect, make_daemon):
         stream.write(b"damage")
     cache = connect(model, daemon.uds).restore(PROMPT)
     assert cache.get_seq_length() == 48
-    assert torch.equal(model.generate(PROMPT, cache=cache, **GREEDY), expected)
+    assert torch.equal(model.generate(PROMPT, **using(cache), **GREEDY), expected)
 
 
 @pytest.mark.parametrize(
@@ -330,7 +298,7 @@ def test_rows_that_moved_are_saved_under_their_own_prompts(connect, move, rows):
     model, batch = tiny_model(), torch.tensor([tokens(100), tokens(100, seed=1)])
     prefixes = connect(model)
     cache = prefixes.restore(batch, torch.ones_like(batch))
-    model(batch, cache=cache)
+    model(batch, **using(cache))
     keys = cache.layers[0].keys
     getattr(cache, move)(torch.tensor(rows))
     assert prefixes.save(cache) == 96 * len(rows)

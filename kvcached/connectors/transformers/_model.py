@@ -9,14 +9,12 @@ from blake3 import blake3
 
 from kvcached import Scope
 from kvcached.connectors import Unsupported
-from kvcached.connectors._shared.identity import config_fingerprint, fingerprint
+from kvcached.connectors._shared.identity import fingerprint
+from kvcached.connectors.transformers._state import Stamp, as_bytes, named_tensors, stamp
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 # These rescale every position as the sequence grows, so a prefix's keys depend on what follows.
 _LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
-# What PEFT changes on a layer without touching a tensor.
-_ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
-_SAMPLES_PER_TENSOR = 16
 
 
 class Part(NamedTuple):
@@ -31,8 +29,8 @@ class Part(NamedTuple):
 class Description(NamedTuple):
     scope: Scope
     parts: list[Part]
-    stamp: object
-    """What `stamp` gave when this was made."""
+    stamp: Stamp
+    """The model's state when this was made."""
 
     @property
     def layers(self) -> int:
@@ -46,6 +44,7 @@ def describe(model: Any, block_size: int, salt: str | None) -> Description:
     """Hashes the weights as they are in memory, so that any way of changing them counts."""
     _check(model)
     parts = _probe(model)
+    state = stamp(model)
     extra = {} if salt is None else {"salt": fingerprint(salt)}
     scope = Scope(
         model=model.config.name_or_path or type(model).__name__,
@@ -53,40 +52,19 @@ def describe(model: Any, block_size: int, salt: str | None) -> Description:
         block_size=block_size,
         engine=f"transformers {transformers.__version__}",
         layout="layer,kv,head,token,dim/" + fingerprint([part[:3] for part in parts]),
-        config=config_fingerprint(model.config),
+        config=state.config,
         weights=_weights_fingerprint(model),
-        adapter=fingerprint(_adapter_switches(model)),
-        attention=model.config._attn_implementation,
-        compute=(model.device.type, _autocast(model)),
+        modules=state.modules,
+        attention=state.attention,
+        compute=state.compute,
         **extra,
     )
-    return Description(scope, parts, stamp(model))
+    return Description(scope, parts, state)
 
 
-def stamp(model: Any) -> object:
-    """Cheap, and changes when the model is moved, trained, cast, reconfigured or adapted."""
-    tensors = [*model.parameters(), *model.buffers()]
-    places = [(t.data_ptr(), t.dtype, 0 if t.is_inference() else t._version) for t in tensors]
-    # Writes through `.data` leave the version alone.
-    samples: dict[torch.device, list[torch.Tensor]] = {}
-    for tensor in tensors:
-        if type(tensor.data) is torch.Tensor and tensor.is_contiguous() and tensor.numel():
-            step = tensor.numel() // _SAMPLES_PER_TENSOR + 1
-            sample = tensor.data.view(-1)[::step]
-            dense = sample.clone(memory_format=torch.contiguous_format)
-            samples.setdefault(tensor.device, []).append(dense.view(torch.uint8))
-    values = [_bytes(torch.cat(group)).tobytes() for group in samples.values()]
-    config = config_fingerprint(model.config), model.config._attn_implementation
-    return places, values, config, repr(_adapter_switches(model)), _autocast(model)
-
-
-def is_random(model: Any) -> bool:
-    """Whether dropout makes this model's KV differ from one run to the next."""
-    if not model.training:
-        return False
-    rates = [value for name, value in vars(model.config).items() if "drop" in name]
-    rates += [module.p for module in model.modules() if isinstance(module, torch.nn.Dropout)]
-    return any(isinstance(rate, float) and rate > 0 for rate in rates)
+def decoder_of(model: Any) -> Any:
+    """The module that turns tokens into KV, whichever wrapper is called."""
+    return _bare(model).base_model.get_decoder()
 
 
 def cache_keyword(function: Any) -> str:
@@ -163,23 +141,9 @@ def _probe(model: Any) -> list[Part]:
 def _weights_fingerprint(model: Any) -> str:
     hasher = blake3(max_threads=blake3.AUTO)
     # The state dict has quantisation's scales, and the buffers have rotary frequencies.
-    for name, tensor in (dict(model.named_buffers()) | model.state_dict()).items():
+    for name, tensor in (dict(named_tensors(model)) | model.state_dict()).items():
         if not isinstance(tensor, torch.Tensor) or type(tensor.data) is not torch.Tensor:
             _refuse(model, f"{name} is a {type(tensor).__name__}, which cannot be identified")
         hasher.update(repr((name, tensor.dtype, tuple(tensor.shape))).encode())
-        hasher.update(_bytes(tensor.data))
+        hasher.update(as_bytes(tensor.data.cpu()).numpy())
     return hasher.hexdigest(16)
-
-
-def _bytes(tensor: torch.Tensor) -> Any:
-    return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy()
-
-
-def _adapter_switches(model: Any) -> list[object]:
-    adapted = (vars(module) for module in model.modules() if hasattr(module, "adapter_layer_names"))
-    return [[fields.get(name) for name in _ADAPTER_SWITCHES] for fields in adapted]
-
-
-def _autocast(model: Any) -> str | None:
-    kind = model.device.type
-    return str(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else None

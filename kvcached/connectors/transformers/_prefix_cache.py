@@ -1,41 +1,33 @@
 """Restores the longest cached prefix into a `DynamicCache`, and saves what is new."""
 
+import logging
 import os
+from collections import Counter
 from typing import Any, Self
 
 import torch
 from transformers import DynamicCache, GenerationMixin
 
 from kvcached import Client, InvalidRequest, Scope
+from kvcached.connectors import Unsupported
 from kvcached.connectors._shared import transfer
 from kvcached.connectors._shared.link import DEFAULT_TIMEOUT_SECONDS, Link
 from kvcached.connectors._shared.prefill import PrefillRate
+from kvcached.connectors._shared.uncached import Uncached
 from kvcached.connectors.transformers._cache import RestoredCache
-from kvcached.connectors.transformers._model import (
-    Description,
-    cache_keyword,
-    describe,
-    is_random,
-    stamp,
+from kvcached.connectors.transformers._history import Origin, StalePrefix, WatchedCache, watch
+from kvcached.connectors.transformers._model import Description, cache_keyword, describe
+from kvcached.connectors.transformers._safe import (
+    PROMPT_OUTPUTS,
+    Reason,
+    unsafe_model,
+    unsafe_option,
 )
+from kvcached.connectors.transformers._state import stamp
 
-# Arguments of `generate` that change the KV behind the token ids, choose another cache, or make it
-# run the whole prompt whatever the cache holds.
-_UNCACHEABLE_ARGUMENTS = (
-    "assistant_early_exit",
-    "assistant_model",
-    "cache",
-    "cache_implementation",
-    "custom_generate",
-    "inputs_embeds",
-    "past_key_values",
-    "position_ids",
-    "prefill_chunk_size",
-    "prompt_lookup_num_tokens",
-    "token_healing",
-    "token_type_ids",
-    "use_mtp",
-)
+logger = logging.getLogger(__name__)
+
+_PADDED = Reason("padding", "the input is padded, or may be: pass its attention mask")
 _CACHE_KEYWORD = cache_keyword(GenerationMixin.prepare_inputs_for_generation)
 
 
@@ -44,7 +36,7 @@ class PrefixCache:
 
     Raises `Unsupported` for a model whose cache cannot be restored exactly. Only callers with the
     same `salt` share blocks. With `skip_slow_loads`, blocks are not fetched from a tier that is
-    slower than this model's prefill.
+    slower than this model's prefill. A request that is not known to be safe runs uncached.
     """
 
     def __init__(
@@ -61,6 +53,9 @@ class PrefixCache:
         self._salt = salt
         self._description = describe(model, block_size, salt)
         self._rate = PrefillRate(skip_slow_loads)
+        self._test_copies()
+        self._uncached = Uncached(logger)
+        self._hooks: list[Any] = []
         self._link = Link(uds, timeout)
         self._link.connect()
 
@@ -69,26 +64,35 @@ class PrefixCache:
         """The scope of the model as it is now."""
         return self._describe().scope
 
-    def generate(self, input_ids: torch.Tensor | None = None, **arguments: Any) -> Any:
-        """`model.generate`, between `restore` and `save`."""
-        config = arguments.get("generation_config") or self._model.generation_config
+    @property
+    def uncached(self) -> Counter[str]:
+        """How many requests went uncached, for each reason."""
+        return self._uncached.counts()
 
-        def setting(name: str) -> Any:
-            return arguments.get(name, getattr(config, name, None))
-
-        special = (setting(name) for name in _UNCACHEABLE_ARGUMENTS)
-        if (
-            input_ids is None
-            or setting("use_cache") is False
-            or any(value is not None and value is not False for value in special)
-        ):
-            given = {} if input_ids is None else {"input_ids": input_ids}
-            return self._model.generate(**given, **arguments)
-        cache = self.restore(input_ids, arguments.get("attention_mask"))
-        if (copies := max(setting("num_beams") or 1, setting("num_return_sequences") or 1)) > 1:
+    def generate(
+        self, input_ids: torch.Tensor | None = None, *, store: bool = True, **arguments: Any
+    ) -> Any:
+        """`model.generate`, between `restore` and `save`. Without `store`, nothing is saved."""
+        given = arguments if input_ids is None else {"input_ids": input_ids, **arguments}
+        options = self._options(arguments)
+        reason = unsafe_option(options)
+        if reason or input_ids is None:
+            self._uncached.note(*reason or Reason("input_ids", "no input_ids were given"))
+            return self._model.generate(**given)
+        cache = self._restore(input_ids, options)
+        if cache is None:
+            return self._model.generate(**given)
+        cache.in_callers_hands = False
+        copies = max(options.get("num_beams") or 1, options.get("num_return_sequences") or 1)
+        if copies > 1:
             cache.batch_repeat_interleave(copies)
-        output = self._model.generate(input_ids=input_ids, **arguments | {_CACHE_KEYWORD: cache})
-        self.save(cache, getattr(output, "sequences", output))
+        try:
+            output = self._model.generate(**given | {_CACHE_KEYWORD: cache})
+        except StalePrefix:  # Another thread changed the model, and no token was computed yet.
+            self.save(cache)
+            return self._model.generate(**given)
+        if store:
+            self.save(cache, getattr(output, "sequences", output))
         return output
 
     def restore(
@@ -96,45 +100,37 @@ class PrefixCache:
     ) -> DynamicCache:
         """A cache for the model that holds the longest prefix that every row has stored.
 
-        At least the last token is left to compute. Padded input gets an empty cache.
+        At least the last token is left to compute. Padded input gets an empty cache. If the
+        prefix turns out not to fit the model's first step, that step raises `InvalidRequest`.
         """
-        if not (isinstance(input_ids, torch.Tensor) and input_ids.ndim == 2 and input_ids.numel()):
-            raise InvalidRequest("input_ids must be a tensor of shape (rows, tokens), not empty")
-        if is_random(self._model) or self._may_be_padded(input_ids, attention_mask):
-            return DynamicCache()
-        cache = RestoredCache(input_ids.cpu().clone(), self._describe(), self._rate)
-        chains = [cache.description.scope.digests(row[:-1]) for row in cache.prompt]
-
-        def match(client: Client) -> int:
-            rate = self._rate.tokens_per_sec
-            return min(client.match(chain, prefill_tokens_per_sec=rate) for chain in chains)
-
-        if count := self._link.call(match, 0):
-            self._load(cache, [chain[:count] for chain in chains])
-        return cache
+        cache = self._restore(input_ids, self._options({"attention_mask": attention_mask}))
+        return DynamicCache() if cache is None else cache
 
     def save(self, cache: DynamicCache, sequences: torch.Tensor | None = None) -> int:
         """Store the new blocks of a cache from `restore`, and return how many tokens they hold.
 
         With the `sequences` that `generate` returned, the answer is stored as well as the prompt.
+        Nothing is stored unless the model was seen to compute it from these tokens alone.
         """
-        if not isinstance(cache, RestoredCache) or not cache.get_seq_length():
+        if not isinstance(cache, WatchedCache) or not cache.get_seq_length():
             return 0
-        tokens, length = cache.prompt_of_each_row(), cache.prompt.shape[1]
-        # Beam search returns sequences in another order than its cache's rows.
-        if sequences is not None and not cache.rows_moved:
-            if not torch.equal(sequences[:, :length].cpu(), tokens):
-                raise InvalidRequest("these sequences do not continue the prompt of this cache")
-            tokens = sequences.cpu()
-            if cache.get_seq_length() > tokens.shape[1]:
-                raise InvalidRequest("this cache holds more tokens than these sequences")
-        if not self._link.up or cache.description.stamp != stamp(self._model):
+        cache.notice_edits()
+        if cache.doubt:
+            self._uncached.note(*cache.doubt)
             return 0
-        tokens = tokens[:, : cache.get_seq_length()]
+        tokens = _tokens_to_save(cache, sequences)
+        new_blocks = tokens.shape[1] // cache.description.scope.block_size - cache.restored_blocks
+        if new_blocks <= 0 or not self._link.up:
+            return 0
+        if reason := _unsaveable(cache, tokens):
+            self._uncached.note(*reason)
+            return 0
         distinct = {each.numpy().tobytes(): row for row, each in enumerate(tokens)}
         return sum(self._save_row(cache, row, tokens[row]) for row in distinct.values())
 
     def close(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
         transfer.close(self._link)
 
     def __enter__(self) -> Self:
@@ -150,21 +146,46 @@ class PrefixCache:
             )
         return self._description
 
-    def _may_be_padded(self, input_ids: torch.Tensor, mask: torch.Tensor | None) -> bool:
-        if mask is not None:
-            return bool(mask.shape != input_ids.shape or not mask.all())
-        # Without a mask, `generate` hides the padding token unless that also ends a text.
-        config = self._model.generation_config
-        ends = (
-            config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-        )
-        if config.pad_token_id not in (None, *ends) and (input_ids == config.pad_token_id).any():
-            return True
-        # The caller may yet give `generate` a mask. Tokenizers often pad with the end token.
-        edges = input_ids[:, [0, -1]].flatten().tolist()
-        return len(input_ids) > 1 or any(token in ends for token in edges)
+    def _test_copies(self) -> None:
+        size, blocks = self._description.scope.block_size, 3
+        prompt = torch.zeros(1, blocks * size, dtype=torch.long)
+        tensors = RestoredCache(prompt, self._description, self._rate).allocate()
+        memory = transfer.pages_of([_paged(tensor[0], size) for tensor in tensors])
+        transfer.self_test(memory, range(blocks))
 
-    def _load(self, cache: RestoredCache, chains: list[list[bytes]]) -> None:
+    def _options(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The arguments of `generate`, over what its configurations add to them."""
+        options = {name: getattr(self._model.config, name, None) for name in PROMPT_OUTPUTS}
+        for config in (self._model.generation_config, arguments.get("generation_config")):
+            fields = {} if config is None else vars(config)
+            options |= {k: v for k, v in fields.items() if v is not None and k[0] != "_"}
+        return options | {k: v for k, v in arguments.items() if k != "generation_config"}
+
+    def _restore(self, input_ids: torch.Tensor, options: dict[str, Any]) -> WatchedCache | None:
+        if not (isinstance(input_ids, torch.Tensor) and input_ids.ndim == 2 and input_ids.numel()):
+            raise InvalidRequest("input_ids must be a tensor of shape (rows, tokens), not empty")
+        if reason := _PADDED if _may_be_padded(input_ids, options) else unsafe_model(self._model):
+            self._uncached.note(*reason)
+            return None
+        try:
+            description = self._describe()
+        except Unsupported as error:
+            self._uncached.note("model_changed", str(error))
+            return None
+        self._hooks += watch(self._model)
+        origin = Origin(self._model, description.stamp)
+        cache = WatchedCache(input_ids.cpu().clone(), description, self._rate, origin)
+        chains = [description.scope.digests(row[:-1]) for row in cache.prompt]
+
+        def match(client: Client) -> int:
+            rate = self._rate.tokens_per_sec
+            return min(client.match(chain, prefill_tokens_per_sec=rate) for chain in chains)
+
+        if count := self._link.call(match, 0):
+            self._load(cache, [chain[:count] for chain in chains])
+        return cache
+
+    def _load(self, cache: WatchedCache, chains: list[list[bytes]]) -> None:
         size, count = cache.description.scope.block_size, len(chains[0])
         tensors = cache.allocate()
         for row, chain in enumerate(chains):
@@ -175,16 +196,10 @@ class PrefixCache:
         if count:
             cache.adopt(tensors, count)
 
-    def _save_row(self, cache: RestoredCache, row: int, tokens: torch.Tensor) -> int:
+    def _save_row(self, cache: WatchedCache, row: int, tokens: torch.Tensor) -> int:
         scope, first = cache.description.scope, cache.restored_blocks
         chain = scope.digests(tokens)
         tensors = [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
-        # Autocast may have been on for only one of `restore` and the model's run.
-        if len(chain) <= first or any(
-            tensor.dtype != part.dtype
-            for tensor, part in zip(tensors, cache.description.parts, strict=True)
-        ):
-            return 0
         memory = transfer.pages_of([_paged(tensor[row], scope.block_size) for tensor in tensors])
         return scope.block_size * transfer.save(
             self._link,
@@ -196,6 +211,37 @@ class PrefixCache:
             layers=cache.description.layers,
             fence=memory.fence(),
         )
+
+
+def _may_be_padded(input_ids: torch.Tensor, options: dict[str, Any]) -> bool:
+    if (mask := options.get("attention_mask")) is not None:
+        return bool(mask.shape != input_ids.shape or not mask.all())
+    # Without a mask, `generate` hides the padding token unless that also ends a text.
+    pad, end = options.get("pad_token_id"), options.get("eos_token_id")
+    ends = [] if end is None else torch.as_tensor(end).flatten().tolist()
+    if pad not in (None, *ends) and (input_ids == pad).any():
+        return True
+    # The caller may yet give `generate` a mask. Tokenizers often pad with the end token.
+    edges = input_ids[:, [0, -1]].flatten().tolist()
+    return len(input_ids) > 1 or any(token in ends for token in edges)
+
+
+def _tokens_to_save(cache: WatchedCache, sequences: torch.Tensor | None) -> torch.Tensor:
+    tokens, length = cache.prompt_of_each_row(), cache.prompt.shape[1]
+    # Beam search returns sequences in another order than its cache's rows.
+    if sequences is not None and not cache.rows_moved:
+        if not torch.equal(sequences[:, :length].cpu(), tokens):
+            raise InvalidRequest("these sequences do not continue the prompt of this cache")
+        tokens = sequences.cpu()
+        if cache.get_seq_length() > tokens.shape[1]:
+            raise InvalidRequest("this cache holds more tokens than these sequences")
+    return tokens[:, : cache.get_seq_length()]
+
+
+def _unsaveable(cache: WatchedCache, tokens: torch.Tensor) -> Reason | None:
+    if not torch.equal(cache.tokens[:, : tokens.shape[1]].long(), tokens.long()):
+        return Reason("other_tokens", "the model ran other tokens than those that were to be saved")
+    return cache.origin.change(read_weights=True)
 
 
 def _paged(tensor: torch.Tensor, block_size: int) -> torch.Tensor:
