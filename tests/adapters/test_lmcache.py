@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 from abc import abstractmethod
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import pytest
 import torch
@@ -19,6 +19,7 @@ from lmcache.v1.distributed.api import (
 )
 from lmcache.v1.distributed.config import parse_args
 from lmcache.v1.distributed.storage_manager import StorageManager, l1_owners_of
+from lmcache.v1.multiprocess.custom_types import IPCCacheServerKey
 
 from kvcached import InvalidRequest
 from kvcached.connectors import Unsupported
@@ -40,9 +41,9 @@ def plugin(daemon, **params):
     )
 
 
-def chunks(name, count=4, **fields):
-    fields = {"model_name": "org/model", "kv_rank": 0, **fields}
-    return [ObjectKey(chunk_hash=f"{name}-{n}".encode(), **fields) for n in range(count)]
+def chunks(name, count=4, **given):
+    given = {"model_name": "org/model", "kv_rank": 0, **given}
+    return [ObjectKey(chunk_hash=f"{name}-{n}".encode(), **given) for n in range(count)]
 
 
 class Server:
@@ -190,12 +191,63 @@ def test_without_a_revision_a_server_shares_nothing(server, keys, caplog):
     written = writer.save(keys)
     assert server(revision=None).read(keys) == []
 
+    assert writer.look_up(keys) == [0, 1, 2, 3]
+    assert writer.read(keys) == written
+
+
+@pytest.mark.parametrize("revision", [None, "1"])
+def test_only_a_revision_outlasts_a_clear_of_l1(server, keys, revision):
     def forgotten():
         writer.manager.clear()
         return writer.manager.get_l1_usage()[0] == 0
 
+    writer = server(revision=revision)
+    written = writer.save(keys)
     wait_until(forgotten, "L1 to empty")
-    assert writer.read(keys) == written
+    assert writer.read(keys) == (written if revision else [])
+
+
+def test_every_field_of_a_request_is_classified():
+    in_keys = {"cache_salt", "end", "model_name", "start", "token_bytes", "worker_id", "world_size"}
+    harmless = {"num_kv_readers", "request_id"}
+    judged_one_by_one = {"request_configs"}
+    names = {field.name for field in fields(IPCCacheServerKey)}
+    assert names == in_keys | harmless | judged_one_by_one
+
+
+def test_a_request_s_options_decide_what_is_cached(server, daemon, keys):
+    def having(keys, **options):
+        options = {f"lmcache.{name}": value for name, value in options.items()}
+        return [replace(key, extra_attributes=options) for key in keys]
+
+    def uncached():
+        return writer.adapter.report_status()["uncached"]
+
+    writer = server(daemon)
+    writer.write(having(chunks("private"), skip_save=True))
+    writer.write(having(chunks("thinned"), token_drop={"algorithm": "any"}))
+    wait_until(lambda: set(uncached()) == {"opt_out", "lmcache.token_drop"}, "the stores")
+    written = writer.save(having(keys, max_offload_tokens=4096, skip_save=False))
+    assert daemon.client().stats().warm_blocks == 4
+    assert server(daemon).read(having(keys, skip_save=True)) == written
+    assert server(daemon).read(having(keys, token_drop={"algorithm": "any"})) == []
+
+
+def test_one_salt_s_chunks_can_be_cleared(server, daemon):
+    rows = [chunks("same", cache_salt=salt) for salt in ("", "a", "b")]
+    writer = server(daemon)
+    for row in rows:
+        writer.save(row)
+    assert daemon.client().clear(salt="a") == 4
+    assert [len(writer.look_up(row)) for row in rows] == [4, 0, 4]
+
+
+def test_the_model_setting_names_one_model(server, keys):
+    moved = [replace(key, model_name="/copy") for key in keys]
+    writer = server(model="ours")
+    written = writer.save(keys)
+    assert server(model="ours").read(moved) == written
+    assert writer.look_up(moved) == []
 
 
 def test_ranks_get_the_prefix_that_all_have(server, keys):

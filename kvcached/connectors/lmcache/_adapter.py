@@ -1,13 +1,14 @@
 """The adapter: each of LMCache's objects is one block."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 from lmcache.lmcache_native import Bitmap
 from lmcache.v1.distributed.api import MemoryResidency, MemorySegment, MemoryTags
 from lmcache.v1.distributed.internal_api import L2StoreResult
 from lmcache.v1.distributed.l2_adapters.base import L2AdapterInterface
+from lmcache.v1.distributed.storage_manager import StorageManager
 
 from kvcached import Client, InvalidRequest, Tier
 from kvcached.connectors._shared.link import Link
@@ -29,7 +30,8 @@ class KvcachedL2Adapter(L2AdapterInterface):  # type: ignore[misc]
         if type(chunk_size) is not int or not 0 < chunk_size < 10**9:
             raise InvalidRequest(f"chunk_size must be a positive integer, not {chunk_size!r}")
         self._link = Link(self._settings.uds, self._settings.timeout)
-        self._names = Names(self._settings.revision, chunk_size)
+        self._names = Names(self._settings.model, self._settings.revision, chunk_size)
+        _follow_clears()
         self._stores: Tasks[Any] = Tasks("store")
         self._lookups: Tasks[Any] = Tasks("lookup")
         self._loads: Tasks[Any] = Tasks("load")
@@ -45,7 +47,9 @@ class KvcachedL2Adapter(L2AdapterInterface):  # type: ignore[misc]
         return self._loads.fileno()
 
     def submit_store_task(self, keys: Sequence[Any], objects: Sequence[Any]) -> int:
-        return self._stores.submit(partial(self._store, keys, objects), L2StoreResult(False, 0))
+        # Named now, so that a store that waits through a clear stays in the scope before it.
+        rows = self._names.of_objects(keys, objects, storing=True)
+        return self._stores.submit(partial(self._store, rows, objects), L2StoreResult(False, 0))
 
     def pop_completed_store_tasks(self) -> dict[int, Any]:
         return self._stores.pop_all()
@@ -73,16 +77,21 @@ class KvcachedL2Adapter(L2AdapterInterface):  # type: ignore[misc]
 
     def report_status(self) -> dict[str, object]:
         # LMCache serves on without the daemon, and must not be restarted as unhealthy.
-        return {"is_healthy": True, "type": "kvcached", "daemon_available": self._link.up}
+        return {
+            "is_healthy": True,
+            "type": "kvcached",
+            "daemon_available": self._link.up,
+            "uncached": dict(self._names.uncached.counts()),
+        }
 
     def close(self) -> None:
         for tasks in (self._stores, self._lookups, self._loads):
             tasks.close()
         self._link.close()
 
-    def _store(self, keys: Sequence[Any], objects: Sequence[Any]) -> Any:
+    def _store(self, rows: list[Row], objects: Sequence[Any]) -> Any:
         stored_bytes = 0
-        for row in self._names.of_objects(keys, objects):
+        for row in rows:
             blocks = _buffers(row, objects)
             put = partial(Client.put, scope=row.scope, digests=row.digests, blocks=blocks)
             if self._link.call(put, 0) < len(blocks):
@@ -114,6 +123,23 @@ class KvcachedL2Adapter(L2AdapterInterface):  # type: ignore[misc]
             get = partial(Client.get_into, digests=row.digests, buffers=_buffers(row, objects))
             loaded.batched_set(row.positions[: self._link.call(get, 0)])
         return loaded
+
+
+def _follow_clears() -> None:
+    """An engine clears L1 when its weights change, and LMCache tells no adapter of that."""
+    clear = StorageManager.clear
+    if hasattr(clear, "watched_by_kvcached"):
+        return
+
+    @wraps(clear)
+    def clear_and_note(manager: Any, *arguments: Any, **keywords: Any) -> None:
+        clear(manager, *arguments, **keywords)
+        for _, adapter in manager.l2_adapters():
+            if isinstance(adapter, KvcachedL2Adapter):
+                adapter._names.weights_may_have_changed()
+
+    vars(clear_and_note)["watched_by_kvcached"] = True
+    StorageManager.clear = clear_and_note
 
 
 def _buffers(row: Row, objects: Sequence[Any]) -> list[memoryview]:

@@ -4,16 +4,28 @@ A key covers the model's name, the rank, the object group, `cache_salt`, and the
 It leaves out the weights, and the shapes and types of the tensors.
 """
 
+import dataclasses
 import json
 import logging
 import secrets
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kvcached import Scope
+from kvcached.connectors._shared.identity import fingerprint
+from kvcached.connectors._shared.uncached import Uncached
 from kvcached.connectors.lmcache._fit import LMCACHE
 
 logger = logging.getLogger(__name__)
+
+# What a request may set in `kv_transfer_params`. They say how much to load or store, and not what.
+HARMLESS_OPTIONS = (
+    "lmcache.hint.engine_computed_tokens",
+    "lmcache.max_offload_tokens",
+    "lmcache.skip_load",
+)
+_OPT_OUT = "lmcache.skip_save"
 
 
 class Layout(NamedTuple):
@@ -32,24 +44,37 @@ class Row(NamedTuple):
 class Names:
     """Thread-safe."""
 
-    def __init__(self, revision: str | None, chunk_size: int) -> None:
+    def __init__(self, model: str | None, revision: str | None, chunk_size: int) -> None:
         if revision is None:
             logger.warning(
                 "LMCache's keys do not identify a model's weights, so kvcached shares this "
                 "server's KV with no other and not across restarts. To share it, name the "
                 'weights in adapter_params, as in {"revision": "2026-12-01"}'
             )
+        self.uncached = Uncached(logger)
+        self._model = model
+        self._first_model_name: str | None = None
+        self._lock = threading.Lock()
+        self._is_private = revision is None
         self._fields: dict[str, Any] = {
-            "revision": revision or f"private-{secrets.token_hex(16)}",
+            "revision": revision,
             "block_size": chunk_size,
             "engine": f"lmcache {LMCACHE.version}",
         }
         self._last_seen: Layout | None = None
+        self.weights_may_have_changed()
 
-    def of_objects(self, keys: Sequence[Any], objects: Sequence[Any]) -> list[Row]:
+    def weights_may_have_changed(self) -> None:
+        """Start a new scope, unless a revision vouches for the weights."""
+        if self._is_private:
+            self._fields["revision"] = f"private-{secrets.token_hex(16)}"
+
+    def of_objects(
+        self, keys: Sequence[Any], objects: Sequence[Any], *, storing: bool = False
+    ) -> list[Row]:
         layouts = [_layout_of(each.metadata) for each in objects]
         self._last_seen = layouts[-1] if layouts else self._last_seen
-        return self._rows(keys, layouts)
+        return self._rows(keys, layouts, storing)
 
     def of_lookup(self, keys: Sequence[Any], descriptions: Mapping[int, Any]) -> list[Row]:
         # `lmcache bench` describes no layout. A wrong guess is safe: loads go by their buffers.
@@ -58,22 +83,59 @@ class Names:
             for group, each in descriptions.items()
             if each.shapes
         }
-        return self._rows(keys, [known.get(key.object_group_id, self._last_seen) for key in keys])
+        layouts = [known.get(key.object_group_id, self._last_seen) for key in keys]
+        return self._rows(keys, layouts, storing=False)
 
-    def _rows(self, keys: Sequence[Any], layouts: Sequence[Layout | None]) -> list[Row]:
+    def _rows(
+        self, keys: Sequence[Any], layouts: Sequence[Layout | None], storing: bool
+    ) -> list[Row]:
+        """Keys that must stay uncached are in no row."""
         rows: dict[object, Row] = {}
+        reasons = set()
         for position, (key, layout) in enumerate(zip(keys, layouts, strict=True)):
-            if layout is None:
-                continue
-            owner = key.kv_rank, key.object_group_id, key.cache_salt
-            if (row := rows.get(name := (key.model_name, layout, owner))) is None:
-                scope = Scope(
-                    model=key.model_name, dtype=layout.dtypes, layout=layout.shapes, **self._fields
-                )
-                row = rows[name] = Row(scope, [], [])
-            row.positions.append(position)
-            row.digests.append(row.scope.key_digest(json.dumps([*owner, key.chunk_hash.hex()])))
+            if reason := self._fault_of(key, storing):
+                reasons.add(reason)
+            elif layout is not None:
+                owner = _owner(key)
+                if (row := rows.get(name := (key.model_name, layout, owner))) is None:
+                    row = rows[name] = Row(self._scope(key, layout), [], [])
+                row.positions.append(position)
+                row.digests.append(row.scope.key_digest(json.dumps([*owner, key.chunk_hash.hex()])))
+        for reason in reasons:
+            self.uncached.note(*reason)
         return list(rows.values())
+
+    def _scope(self, key: Any, layout: Layout) -> Scope:
+        return Scope(
+            model=self._model or key.model_name,
+            dtype=layout.dtypes,
+            layout=layout.shapes,
+            # The daemon takes a scope without this field for one that hides its salts.
+            salt=fingerprint(key.cache_salt) if key.cache_salt else "",
+            **self._fields,
+        )
+
+    def _fault_of(self, key: Any, storing: bool) -> tuple[str, str] | None:
+        for name, value in key.extra_attributes.items():
+            if name == _OPT_OUT:
+                if value and storing:
+                    return "opt_out", f"the request set {_OPT_OUT}"
+            elif name not in HARMLESS_OPTIONS and value is not None:
+                return name, "this option of a request is not known to be safe with stored KV"
+        if self._model:
+            with self._lock:
+                self._first_model_name = self._first_model_name or key.model_name
+            if key.model_name != self._first_model_name:
+                return "second_model", "the setting `model` names one, and the server has another"
+        return None
+
+
+def _owner(key: Any) -> tuple[object, ...]:
+    """The rank, object group and salt, and whatever a later release adds to a key's identity."""
+    names = (field.name for field in dataclasses.fields(key.identity))
+    return tuple(
+        getattr(key.identity, name) for name in names if name not in ("chunk_hash", "model_name")
+    )
 
 
 def _layout_of(metadata: Any) -> Layout:
