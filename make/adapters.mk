@@ -26,6 +26,6 @@ test-adapters: $(ADAPTERS_READY) ## Test the connectors for SGLang and LMCache
 
 test-adapters-reuse: $(ADAPTERS_READY)
 	$(ADAPTERS_PY) -m pytest tests/adapters \
-		-k 'come_back_exactly or second_engine or another_server or bench_l2'
+		-k 'come_back_exactly or second_engine or another_server or bench_l2 or is_classified'
 
 test-engines: test-adapters

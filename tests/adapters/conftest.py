@@ -1,5 +1,6 @@
 """These need SGLang and LMCache: `make test-adapters` runs them in .venv-adapters."""
 
+import contextlib
 import os
 import sys
 from importlib.util import find_spec
@@ -23,6 +24,14 @@ if find_spec("sglang") and find_spec("lmcache"):
     os.environ.update(ENVIRONMENT)
 else:
     collect_ignore_glob.append("test_*.py")
+
+
+@pytest.fixture(scope="session")
+def engines():
+    from tests.adapters.sglang_engines import Engines
+
+    with contextlib.closing(Engines()) as engines:
+        yield engines
 
 
 @pytest.fixture(scope="session")

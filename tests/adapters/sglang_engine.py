@@ -1,13 +1,15 @@
-"""Runs whole SGLang engines on a CPU, one after another, on orders read from standard input.
+"""Runs whole SGLang engines on a CPU, on orders read from standard input.
 
 SGLang moves pages between the device and its host pool only with GPU kernels. Plain torch copies
 stand in for those and for page-locking; the scheduler, the radix tree, the keys, the cache
 controller and the host pool are SGLang's own.
 """
 
+import contextlib
 import json
 import multiprocessing
 import os
+import signal
 
 import msgspec
 import torch
@@ -42,24 +44,77 @@ def stand_in_for_the_gpu():
     torch.cpu.Stream.wait_event = lambda *_: None
 
 
-def serve(arguments, orders, replies):
+def stand_in_for_a_trainer():
+    """A trainer can write straight into the engine's memory, and then only say that it has."""
+    from sglang.srt.managers.scheduler import Scheduler
+
+    handle = Scheduler._process_input_request
+
+    def write_and_handle(scheduler, message):
+        if type(message).__name__ in ("EndWeightUpdateReqInput", "UpdateWeightVersionReqInput"):
+            scheduler.tp_worker.model_runner.model.model.layers[
+                0
+            ].input_layernorm.weight.data.neg_()
+        return handle(scheduler, message)
+
+    Scheduler._process_input_request = write_and_handle
+
+
+def plant(bug):
+    """Undo one of the connector's safeguards, in this engine."""
+    from kvcached.connectors.sglang import _safe_messages, _scope, _watch
+
+    match bug:
+        case "session":
+            _safe_messages.HARMLESS_MESSAGES |= {
+                "BeginWeightUpdateReqInput",
+                "EndWeightUpdateReqInput",
+            }
+        case "version":
+            _safe_messages.HARMLESS_MESSAGES |= {"UpdateWeightVersionReqInput"}
+        case "extra_key":
+            _watch.Watcher._fault_of = lambda *_: None
+        case "adapter_files":
+            _scope.files_fingerprint = lambda path: path.name
+
+
+def serve(arguments, pipe):
     import sglang
-    from sglang.srt.managers.io_struct import GenerateReqInput
+    from sglang.srt.managers.io_struct import GenerateReqInput, UpdateWeightVersionReqInput
 
-    def generate(**fields):
-        # As the HTTP server does it: `Engine.generate` takes only some of a request's fields.
-        results = engine.tokenizer_manager.generate_request(GenerateReqInput(**fields), None)
-        return engine.loop.run_until_complete(anext(results))
-
+    if bug := arguments.pop("planted_bug", None):
+        plant(bug)
     engine = sglang.Engine(**arguments)
+    manager, wait = engine.tokenizer_manager, engine.loop.run_until_complete
+    # As the HTTP server does them: `Engine` lacks these, or some of their fields.
+    calls = {
+        "generate": lambda **fields: wait(
+            anext(manager.generate_request(GenerateReqInput(**fields), None))
+        ),
+        "clear": lambda: wait(manager.clear_hicache_storage()),
+        "state": lambda: wait(manager.get_internal_state())[0]["kvcached_uncached"],
+        "update_weight_version": lambda **fields: wait(
+            manager.update_weight_version(UpdateWeightVersionReqInput(**fields))
+        ),
+    }
     try:
-        print("null", file=replies, flush=True)
-        while order := json.loads(orders.readline() or "null"):
+        pipe.send_bytes(b"null")
+        while order := json.loads(pipe.recv_bytes()):
             name = order.pop("call")
-            result = (generate if name == "generate" else getattr(engine, name))(**order)
-            print(json.dumps(result, default=msgspec.structs.asdict), file=replies, flush=True)
+            result = (calls.get(name) or getattr(engine, name))(**order)
+            pipe.send_bytes(json.dumps(result, default=msgspec.structs.asdict).encode())
     finally:
         engine.shutdown()
+
+
+def reply_of(child, pipe):
+    # The engine's own children can keep the pipe open after it has gone.
+    with contextlib.suppress(EOFError):
+        while child.is_alive():
+            if pipe.poll(0.1):
+                return pipe.recv_bytes().decode()
+    child.join()
+    return json.dumps({"exited": child.exitcode})
 
 
 def main():
@@ -76,12 +131,18 @@ def main():
     import sglang.srt.models.registry  # noqa: F401
 
     stand_in_for_the_gpu()
-    orders = os.fdopen(os.dup(0))
-    while line := orders.readline():
-        child = multiprocessing.Process(target=serve, args=(json.loads(line), orders, replies))
-        child.start()
-        child.join()
-        print(json.dumps({"exited": child.exitcode}), file=replies, flush=True)
+    stand_in_for_a_trainer()
+    engines = {}
+    # Each line has an engine's number and an order. An engine's first order is its arguments.
+    for number, order in map(json.loads, os.fdopen(os.dup(0))):
+        if number in engines:
+            engines[number][1].send_bytes(json.dumps(order).encode())
+        else:
+            ours, theirs = multiprocessing.Pipe()
+            engines[number] = multiprocessing.Process(target=serve, args=(order, theirs)), ours
+            engines[number][0].start()
+        print(reply_of(*engines[number]), file=replies, flush=True)
+    os.killpg(os.getpid(), signal.SIGKILL)  # The test has gone, and no engine may outlive it.
 
 
 if __name__ == "__main__":

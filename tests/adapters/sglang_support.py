@@ -12,6 +12,8 @@ from sglang.srt.mem_cache.storage import StorageBackendFactory
 from sglang.srt.runtime_context import publish
 from sglang.srt.server_args import ServerArgs
 
+from kvcached.connectors.sglang import _watch
+
 PAGE = 16
 BACKEND = {
     "backend_name": "kvcached",
@@ -30,6 +32,8 @@ ARGUMENTS = {
     "page_size": PAGE,
     "host": "127.0.0.1",
     "log_level": "warning",
+    "enable_hierarchical_cache": True,
+    "hicache_storage_backend": "dynamic",
 }
 
 
@@ -81,6 +85,7 @@ def create_backend(pool, extra, **ranks):
         "model_name": "the name that clients use",
         "extra_config": {**BACKEND, **extra},
     }
+    _watch.current = None  # Each backend stands for an engine of its own.
     backend = StorageBackendFactory.create_backend("dynamic", HiCacheStorageConfig(**config), pool)
     try:
         backend.register_mem_pool_host(pool)

@@ -2,17 +2,25 @@
 
 import json
 import shutil
+import time
+from array import array
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
 from sglang.srt.mem_cache import utils
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorageExtraInfo
+from sglang.srt.mem_cache.radix_cache import RadixKey
+from sglang.srt.multimodal.cache.prefix_identity import MediaPrefixIdentity
 
-from kvcached import Client, InvalidRequest, Unavailable
+from kvcached import InvalidRequest
 from kvcached.connectors import Unsupported
+from kvcached.connectors._shared import transfer
+from kvcached.connectors._shared.identity import fingerprint
 from kvcached.connectors.sglang import _fit
 from tests.adapters.sglang_support import (
+    PAGE,
     configure,
     create_backend,
     fill,
@@ -42,14 +50,17 @@ def keys(request):
 
 
 @pytest.fixture
-def backend(shared_daemon, models):
+def backend(shared_daemon, models, keys):
     """Makes one from changes to the engine's arguments, its pool, its ranks and our settings."""
     made = []
 
     def make(*, daemon=shared_daemon, model=models[0], engine=(), pool=(), ranks=(), **extra):
         configure(model, **dict(engine))
         extra = {"uds": str(daemon.uds), "timeout": 30, **extra}
+        if "name" in extra:
+            extra["model"] = extra.pop("name")
         made.append(create_backend(host_pool(**dict(pool)), extra, **dict(ranks)))
+        made[-1]._watcher.admit_chain(keys[0], salt=None)
         return made[-1]
 
     yield make
@@ -59,7 +70,7 @@ def backend(shared_daemon, models):
 
 def save(backend, keys, seed=1):
     fill(backend.mem_pool_host, seed)
-    assert backend.batch_set_v1(keys, slots(PAGES)) == [True] * len(keys)
+    assert backend.batch_set_v1(keys, slots(PAGES[: len(keys)])) == [True] * len(keys)
     return page_bytes(backend.mem_pool_host, PAGES)
 
 
@@ -84,19 +95,37 @@ def test_pages_come_back_exactly_and_nothing_else_changes(backend, keys, kind, l
     assert page_bytes(pool, others) == untouched
 
 
-def test_the_older_calls_use_the_same_blocks(backend, keys):
-    storage = backend()
-    saved = save(storage, keys)
-    *found, absent = storage.batch_get([*keys, "absent"])
-    assert [page.numpy().tobytes() for page in found] == saved
-    assert absent is None
+def test_a_chain_whose_request_was_not_seen_is_neither_saved_nor_loaded(backend, daemon, keys):
+    storage = backend(daemon=daemon)
+    save(storage, keys)
+    unknown = HiCacheStorageExtraInfo(["unknown"])
+    assert storage.batch_exists(keys, unknown) == 0
+    assert not any(storage.batch_get_v1(keys, slots(PAGES), unknown))
+    storage.batch_set_v1(["unknown"], slots([0]))
+    assert daemon.client().stats().warm_blocks == 4
 
-    copies = [f"copy of {key}" for key in keys]
-    assert not storage.exists(copies[0])
-    assert storage.batch_set(copies, found)
-    assert storage.exists(copies[0])
-    assert all(storage.batch_get_v1(copies, slots(range(10, 14))))
-    assert page_bytes(storage.mem_pool_host, range(10, 14)) == saved
+
+@pytest.mark.parametrize("drafts", [False, True])
+@pytest.mark.parametrize("image_at", [3, PAGE, 2 * PAGE + 1])
+def test_a_chain_with_an_image_is_known_by_its_first_key_and_raw_salt(backend, drafts, image_at):
+    def key(**fields):
+        image = MediaPrefixIdentity(((image_at, bytes(32)),))
+        return RadixKey(array("q", range(99)), cache_salt="mixed", media_identity=image, **fields)
+
+    watcher = backend()._watcher
+    tree = SimpleNamespace(page_size=PAGE, tree_core=SimpleNamespace(is_eagle=drafts))
+    for each in (key(request_cache_salt="raw"), key(is_bigram=drafts)):
+        watcher.on_tree_use(lambda *_: None, tree, SimpleNamespace(key=each))
+    chain = utils.get_storage_hash_str(key(is_bigram=drafts).page_aligned(PAGE), page_size=PAGE)
+    assert watcher.salt_of(chain[0]) == fingerprint("raw")
+
+
+def test_a_decoding_engine_loads_and_does_not_save(backend, keys):
+    save(backend(), keys[:2])
+    mode = {"disaggregation_mode": "decode", "disaggregation_decode_enable_radix_cache": True}
+    decoder = backend(engine=mode)
+    save(decoder, keys)
+    assert decoder.batch_exists(keys) == 2
 
 
 @pytest.mark.parametrize(
@@ -108,6 +137,7 @@ def test_the_older_calls_use_the_same_blocks(backend, keys):
         {"engine": {"json_model_override_args": '{"rms_norm_eps": 0.1}'}},
         {"engine": {"load_format": "dummy"}},
         {"engine": {"weight_version": "2"}},
+        {"engine": {"enable_tf32_matmul": True}},
         {"pool": {"layout": "page_first_direct"}},
         {"pool": {"dtype": torch.float16}},
         {"pool": {"page": 32}},
@@ -148,13 +178,13 @@ def test_ranks_with_the_same_latent_kv_read_what_the_first_wrote(backend, keys):
 
 def test_a_save_continues_its_chain(backend, keys, monkeypatch):
     storage, parents = backend(), []
-    reserve = Client.reserve
+    save_pages = transfer.save
 
     def spy(*arguments, **options):
         parents.append(options["parent"])
-        return reserve(*arguments, **options)
+        return save_pages(*arguments, **options)
 
-    monkeypatch.setattr(Client, "reserve", spy)
+    monkeypatch.setattr(transfer, "save", spy)
     assert all(storage.batch_set_v1(keys[:2], slots([0, 1]), HiCacheStorageExtraInfo([])))
     assert all(storage.batch_set_v1(keys[2:], slots([2, 3]), HiCacheStorageExtraInfo(keys[:2])))
     assert parents == [None, storage._scope.key_digest(keys[1])]
@@ -171,6 +201,8 @@ def test_conversations_keep_their_own_bytes_through_the_ssd(backend, daemon):
         return page_bytes(pool, PAGES)
 
     storages = [backend(daemon=daemon) for _ in range(6)]
+    for number, storage in enumerate(storages):
+        storage._watcher.admit_chain(f"{number}-{PAGES[0]}", salt=None)
     with ThreadPoolExecutor(6) as threads:
         saved = list(threads.map(converse, range(6)))
         move_to_ssd(daemon)
@@ -213,21 +245,83 @@ def test_an_outage_costs_one_wait_and_one_line(backend, make_daemon, keys, caplo
     assert storage.batch_exists(keys) == 0
     assert not any(storage.batch_get_v1(keys, slots(PAGES)))
     assert len(outage_lines(caplog)) == 1
-    with pytest.raises(Unavailable):
-        storage.clear()
 
     daemon.thaw() if trouble == "freeze" else daemon.start()
     wait_until(lambda: all(storage.batch_set_v1(keys, slots(PAGES))), "the daemon to be used")
 
 
-def test_clear_is_for_good_and_spares_other_models(backend, daemon, keys, models):
-    cleared, spared = (backend(daemon=daemon, model=model) for model in models)
-    save(cleared, keys)
-    save(spared, keys)
-    daemon.client().flush()
-    cleared.clear()
-    daemon.restart(kill=True)
-    assert [backend(daemon=daemon, model=model).batch_exists(keys) for model in models] == [0, 4]
+def test_a_clear_empties_only_this_engine_s_cache_on_all_its_ranks(backend, keys):
+    first, second, other_engine = (
+        backend(pool={"kind": "mla"}, ranks={"tp_size": 2, "tp_rank": rank}) for rank in (0, 1, 0)
+    )
+    save(first, keys)
+    for _ in range(2):
+        first.clear()
+        second.clear()
+        assert [each.batch_exists(keys) for each in (first, second, other_engine)] == [0, 0, 4]
+        save(first, keys)
+        assert second.batch_exists(keys) == 4
+
+
+def test_the_same_weights_in_another_folder_hit_under_one_name(backend, keys, models, tmp_path):
+    copy = shutil.copytree(models[0], tmp_path / "copy")
+    save(backend(name="ours"), keys)
+    found = [backend(model=each, name="ours").batch_exists(keys) for each in (copy, models[1])]
+    assert found == [4, 0]
+
+
+def test_the_weights_of_experts_on_the_cpu_count(backend, keys, models, tmp_path):
+    folder = shutil.copytree(models[0], tmp_path / "experts")
+    engine = {"kt_weight_path": str(folder)}
+    save(backend(engine=engine), keys)
+    assert backend(engine=engine).batch_exists(keys) == 4
+    shutil.copy(models[1] / "model.safetensors", folder)
+    assert backend(engine=engine).batch_exists(keys) == 0
+
+
+@pytest.mark.parametrize(
+    "engine", [{"weight_cache_mode": "client"}, {"delete_ckpt_after_loading": True}], ids=str
+)
+def test_weights_that_may_not_be_the_files_need_a_revision(backend, daemon, keys, engine):
+    save(backend(daemon=daemon, engine=engine), keys)
+    assert daemon.client().stats().warm_blocks == 0
+    save(backend(daemon=daemon, engine=engine, revision="1"), keys)
+    assert daemon.client().stats().warm_blocks == 4
+
+
+def test_an_unlisted_setting_or_variable_stops_the_backend(backend, keys, monkeypatch):
+    save(backend(revision="1"), keys)
+    hooked = backend(engine={"forward_hooks": [{"name": "steer"}]}, revision="1")
+    assert (hooked.batch_exists(keys), hooked._watcher.stopped[0]) == (0, "forward_hooks")
+    monkeypatch.setenv("SGLANG_SIMULATE_UNIFORM_EXPERTS", "1")
+    assert backend(revision="1").batch_exists(keys) == 0
+
+
+@pytest.mark.parametrize("change", ["nothing", "file", "link", "folder"])
+def test_files_that_change_during_the_start_stop_the_backend(backend, models, tmp_path, change):
+    first, second = (shutil.copytree(each, tmp_path / each.name) for each in models)
+    (link := tmp_path / "current").symlink_to(first)
+    for folder in (first, second):  # As in a folder that has been written, and left alone.
+        (folder / "log").touch()
+    time.sleep(0.05)  # File times are coarser than the clock.
+    scheduler = SimpleNamespace(scheduler_startup_begin=time.perf_counter())
+    time.sleep(0.05)
+    if change == "file":
+        shutil.copy(second / "model.safetensors", first)
+    elif change == "link":
+        link.unlink()
+        link.symlink_to(second)
+    elif change == "folder":
+        first.rename(tmp_path / "old")
+        second.rename(first)
+    watcher = backend(model=link)._watcher
+    watcher._check_files(scheduler)
+    assert bool(watcher.stopped) == (change != "nothing")
+
+
+def test_an_engine_that_was_not_watched_from_its_launch_is_refused(backend):
+    with pytest.raises(Unsupported, match="attach at launch"):
+        backend(engine={"hicache_storage_backend": None})
 
 
 @pytest.mark.parametrize(
@@ -248,7 +342,7 @@ def test_a_second_pool_is_refused(backend):
         backend().register_mem_host_pool_v2(host_pool(), "swa")
 
 
-def test_a_hub_model_is_named_by_its_commit(tmp_path, monkeypatch):
+def test_a_hub_model_is_named_by_its_commit(tmp_path, monkeypatch, models):
     from kvcached.connectors.sglang._scope import _identify
 
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
@@ -256,7 +350,12 @@ def test_a_hub_model_is_named_by_its_commit(tmp_path, monkeypatch):
     for name, text in (("refs/main", commit), (f"snapshots/{commit}/config.json", "{}")):
         (repository / name).parent.mkdir(parents=True)
         (repository / name).write_text(text)
-    assert _identify("org/name") == commit
+    configure(models[0])
+    assert (
+        _identify("org/name").name
+        == _identify(str(repository / "snapshots" / commit)).name
+        == commit
+    )
 
 
 @pytest.mark.parametrize(

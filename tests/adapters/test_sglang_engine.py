@@ -1,112 +1,17 @@
 """Whole SGLang engines. A hit is one that SGLang itself ascribes to storage."""
 
 import contextlib
-import json
-import os
-import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
-import torch
-from safetensors.torch import save_file
 from sglang.srt.mem_cache.utils import get_hash_str
 
-from tests.adapters.sglang_support import (
-    ARGUMENTS,
-    BACKEND,
-    PAGE,
-    configure,
-    create_backend,
-    host_pool,
-)
-from tests.adapters.support import block_file, damage, move_to_ssd, offline
+from tests.adapters.sglang_engines import PAGES, PROMPT, WHOLE, save_adapter
+from tests.adapters.sglang_support import PAGE, configure, create_backend, host_pool
+from tests.adapters.support import block_file, damage, move_to_ssd
 from tests.connectors.models import tokens
 from tests.support import wait_until
 
 pytestmark = pytest.mark.timeout(600)
-
-PAGES = 12
-# No page ends among the tokens that are generated.
-PROMPT = tokens(PAGES * PAGE + 3)
-WHOLE = PAGES * PAGE
-
-
-class Engines:
-    """Talks to sglang_engine.py."""
-
-    def __init__(self):
-        self._started = False
-        self._process = subprocess.Popen(
-            offline(sys.executable, Path(__file__).with_name("sglang_engine.py")),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            env={**os.environ, "PYTHONHASHSEED": "1234"},
-            start_new_session=True,
-        )
-
-    def close(self):
-        os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.communicate()
-
-    @contextlib.contextmanager
-    def running(self, daemon, model, timeout=30, **changes):
-        extra = {
-            **BACKEND,
-            "hicache_storage_pass_prefix_keys": True,
-            "prefetch_threshold": PAGE,
-            "uds": str(daemon.uds),
-            "timeout": timeout,
-        }
-        arguments = {
-            "model_path": str(model),
-            "enable_hierarchical_cache": True,
-            "hicache_storage_backend": "dynamic",
-            "hicache_storage_backend_extra_config": json.dumps(extra),
-            "hicache_storage_prefetch_policy": "wait_complete",
-        }
-        self._ask(ARGUMENTS | arguments | changes)
-        try:
-            yield self
-        finally:
-            if self._started:
-                self._ask(None)
-
-    def call(self, method, **arguments):
-        return self._ask({"call": method, **arguments})
-
-    def generate(self, prompt=PROMPT, **options):
-        """The greedy tokens, and how many of the prompt's came from storage."""
-        wait_until(lambda: self.call("flush_cache")["success"], "SGLang to drop its own cache")
-        sampling = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
-        reply = self.call("generate", input_ids=prompt, sampling_params=sampling, **options)
-        cached = reply["meta_info"]["cached_tokens_details"] or {"storage": 0}
-        assert cached["storage"] == reply["meta_info"]["cached_tokens"]
-        return reply["output_ids"], cached["storage"]
-
-    def compute(self, daemon, ranks=1, **options):
-        """Generate on a miss, and wait until the prompt is saved."""
-        client = daemon.client()
-        before = client.stats().warm_blocks
-        output, loaded = self.generate(**options)
-        assert loaded == 0
-        wait_until(lambda: client.stats().warm_blocks == before + ranks * PAGES, "the save")
-        return output
-
-    def _ask(self, order):
-        print(json.dumps(order), file=self._process.stdin, flush=True)
-        reply = json.loads(self._process.stdout.readline())
-        self._started = not (isinstance(reply, dict) and "exited" in reply)
-        assert self._started or order is None, f"the engine ended: {reply}"
-        return reply
-
-
-@pytest.fixture(scope="module")
-def engines():
-    with contextlib.closing(Engines()) as engines:
-        yield engines
 
 
 def test_a_second_engine_loads_from_ram_and_ssd_and_survives_a_lost_page(engines, daemon, models):
@@ -138,20 +43,30 @@ def test_salts_and_extra_keys_share_nothing(engines, daemon, models):
         outputs = [engine.compute(daemon, **variant) for variant in variants]
         for variant, output in zip(variants, outputs, strict=True):
             assert engine.generate(**variant) == (output, WHOLE)
+        assert daemon.client().clear(salt="a") == PAGES
+        assert [engine.generate(**variant)[1] for variant in variants] == [WHOLE, 0, WHOLE, WHOLE]
 
 
-def save_adapter(folder, seed):
-    generator = torch.Generator().manual_seed(seed)
-    weights = {
-        f"base_model.model.model.layers.{layer}.self_attn.o_proj.lora_{side}.weight": torch.randn(
-            shape, generator=generator
-        )
-        for layer in range(2)
-        for side, shape in (("A", (8, 128)), ("B", (128, 8)))
-    }
-    save_file(weights, folder / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["o_proj"]}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
+def test_only_requests_that_are_known_to_be_safe_are_cached(engines, daemon, models):
+    unlisted = [{"extra_key": "kvcached:off"}, {"return_indexer_topk": True}]
+    with engines.running(daemon, models[0]) as engine:
+        for fields in unlisted:
+            engine.generate(tokens(WHOLE, seed=1), **fields)
+        cold = engine.compute(daemon)
+        for fields in unlisted:
+            assert engine.generate(**fields) == (cold, 0)
+        assert engine.generate(return_logprob=True, routing_key="a") == (cold, WHOLE)
+        assert engine.call("state") == {"opt_out": 2, "return_indexer_topk": 2}
+        assert daemon.client().stats().warm_blocks == PAGES
+
+        # A chain is known by its first page, which a short prompt's answer completes.
+        sampling = {"temperature": 0, "max_new_tokens": 3 * PAGE, "ignore_eos": True}
+        answer = engine.call("generate", input_ids=PROMPT[:5], sampling_params=sampling)
+        assert engine.generate(PROMPT[:5] + answer["output_ids"])[1] == 3 * PAGE
+
+        engine.call("clear")
+        assert engine.generate() == (cold, 0)
+        assert engine.generate() == (cold, WHOLE)
 
 
 def test_an_adapter_counts_and_so_do_its_weights(engines, daemon, models, tmp_path):
@@ -167,16 +82,18 @@ def test_an_adapter_counts_and_so_do_its_weights(engines, daemon, models, tmp_pa
         assert engine.compute(daemon, lora_path="tuned") not in (plain, tuned)
 
 
-def test_nothing_is_loaded_or_saved_after_new_weights(engines, daemon, models):
+@pytest.mark.parametrize("way", ["disk", "session", "version"])
+def test_nothing_is_loaded_or_saved_after_new_weights(engines, daemon, models, way):
     with engines.running(daemon, models[0]) as engine:
         old = engine.compute(daemon)
         assert engine.generate() == (old, WHOLE)
-        assert engine.call("update_weights_from_disk", model_path=str(models[1]))[0]
+        engine.change_weights(way, models[1])
         new, loaded = engine.generate()
         assert new != old
         assert loaded == 0
         engine.generate(tokens(WHOLE, seed=1))
         assert engine.generate(tokens(WHOLE, seed=1))[1] == 0
+        assert engine.call("state") == {"weights_changed": 3}
     assert daemon.client().stats().warm_blocks == PAGES
 
 

@@ -14,10 +14,14 @@ _NEEDED = (
     # Without these two, keys leave out adapters, salts and images.
     ("sglang.srt.mem_cache.utils", "storage_namespace_seed"),
     ("sglang.srt.managers.req", "Req.bind_multimodal_cache_namespace"),
-    (
-        "sglang.srt.managers.scheduler_components.weight_updater",
-        "SchedulerWeightUpdaterManager._observe_weight_load",
-    ),
+    # Without these, requests and changes of weights cannot be seen.
+    ("sglang.srt.managers.scheduler", "Scheduler._process_input_request"),
+    ("sglang.srt.managers.scheduler", "Scheduler._tokenized_requests"),
+    ("sglang.srt.managers.scheduler", "Scheduler.get_internal_state"),
+    ("sglang.srt.managers.scheduler", "Scheduler.init_startup_timing_begin"),
+    ("sglang.srt.mem_cache.radix_cache", "RadixKey.request_cache_salt"),
+    ("sglang.srt.mem_cache.unified_radix_cache", "UnifiedRadixCache.insert"),
+    ("sglang.srt.mem_cache.unified_radix_cache", "UnifiedRadixCache.match_prefix"),
     ("sglang.srt.runtime_context", "RuntimeContext.config_leaf"),
     ("sglang.srt.runtime_context", "process_model_config"),
 )

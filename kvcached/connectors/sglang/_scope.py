@@ -4,57 +4,55 @@ A key covers the tokens, images, `cache_salt`, `extra_key` and an adapter's id.
 """
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from huggingface_hub import try_to_load_from_cache
-from sglang.srt.runtime_context import get_context, process_model_config
+from sglang.srt.runtime_context import process_model_config
 
 from kvcached import Scope
-from kvcached.connectors._shared.identity import config_fingerprint, files_fingerprint, fingerprint
+from kvcached.connectors._shared.identity import (
+    config_fingerprint,
+    files_fingerprint,
+    files_stamp,
+    fingerprint,
+    hub_snapshot,
+)
+from kvcached.connectors.sglang import _safe_settings
 from kvcached.connectors.sglang._fit import SGLANG, refuse
+from kvcached.connectors.sglang._safe_settings import setting
 
-_SETTINGS = (
-    "attention_backend",
-    "custom_weight_loader",
-    "decode_attention_backend",
-    "disable_hybrid_swa_memory",
-    "dllm_algorithm",
-    "enable_deterministic_inference",
-    "inkling2_loop_num_passes",
-    "inkling2_loop_share_cache",
-    "is_embedding",
-    "json_model_override_args",
-    "lora_target_modules",
-    "mm_process_config",
-    "model_impl",
-    "model_loader_extra_config",
-    "modelopt_quant",
-    "prefill_attention_backend",
-    "speculative_algorithm",
-    "speculative_draft_kv_cache_dtype",
-    "speculative_draft_model_quantization",
-    "training_free_loop",
-    "weight_version",
+HOW_TO_NAME_WEIGHTS = (
+    'name their version in --hicache-storage-backend-extra-config, as in {"revision": "2026-12-01"}'
+)
+# These read no files but those at the model's path.
+_FORMATS_FROM_FILES = (
+    *("auto", "bitsandbytes", "dummy", "fastsafetensors", "gguf", "instanttensor", "layered"),
+    *("mistral", "pt", "runai_streamer", "safetensors", "sharded_state"),
 )
 
 
-def scope_of(storage: Any, pool: Any, revision: str | None) -> Scope:
-    """The scope of one rank. `revision` stands for all weights: model, draft and adapters."""
+class Weights(NamedTuple):
+    name: str
+    changed_at: float = 0.0
+    """When a local file that `name` stands for last changed, by the wall clock."""
+
+
+def scope_of(storage: Any, pool: Any, model_name: str | None, revision: str) -> Scope:
+    """The scope of one rank's unsalted requests."""
     model = process_model_config()
-    settings = {name: _setting(name) for name in _SETTINGS}
-    settings["lora_target_modules"] = sorted(settings["lora_target_modules"] or ())
+    settings = _safe_settings.in_scope()
     rope = repr(getattr(model.hf_text_config, "rope_parameters", None))
     if any(kind in rope for kind in ("dynamic", "longrope")):
         settings["context_length"] = model.context_len
-    if _setting("load_format") == "dummy":
-        settings["dummy_weights"] = _setting("random_seed")
+    if "dummy" in _load_formats():
+        settings["dummy_weights"] = (*_load_formats(), setting("random_seed"))
     page = tuple(pool.get_data_page(0, flat=False).shape)
     return Scope(
-        model=_setting("model_path"),
-        revision=revision or _revision(),
+        model=model_name or setting("model_path"),
+        revision=revision,
         config=config_fingerprint(model.hf_config),
         dtype=str(model.dtype).removeprefix("torch."),
-        kv_dtype=f"{_setting('kv_cache_dtype')}/{pool.dtype}",
+        kv_dtype=f"{setting('kv_cache_dtype')}/{pool.dtype}",
         quantization=model.quantization,
         block_size=pool.page_size,
         engine=f"sglang {SGLANG.version}",
@@ -65,47 +63,64 @@ def scope_of(storage: Any, pool: Any, revision: str | None) -> Scope:
         rank=f"tp{'*' if storage.is_rank_replicated else storage.tp_rank} "
         f"pp{storage.pp_rank} cp{storage.attn_cp_rank}",
         settings=fingerprint(settings),
+        salt="",  # The daemon takes a scope without this field for one that hides its salts.
     )
 
 
-def _setting(name: str) -> Any:
-    try:
-        return get_context().config_leaf(name)
-    except ValueError:  # not a setting of this release, whose number is in the scope
-        return None
+def setting_that_hides_weights() -> str | None:
+    """A setting under which the engine's weights may differ from the files that we can read."""
+    if any(each not in _FORMATS_FROM_FILES for each in _load_formats()):
+        return "load_format"
+    return next(_safe_settings.changed("hides_weights"), None)
 
 
-def _revision() -> str:
-    if "remote" in str(_setting("load_format")):
-        _ask_for_revision("the weights come from another machine")
-    parts = {"model": _identify(_setting("model_path"), _setting("revision"))}
-    if draft := _setting("speculative_draft_model_path"):
-        parts["draft"] = _identify(draft, _setting("speculative_draft_model_revision"))
-    for name in ("quantization_param_path", "modelopt_checkpoint_restore_path"):
-        if path := _setting(name):
+def identify_weights() -> Weights:
+    """Names all weights: model, draft and adapters."""
+    parts = {"model": _identify(setting("model_path"), setting("revision"))}
+    if draft := setting("speculative_draft_model_path"):
+        parts["draft"] = _identify(draft, setting("speculative_draft_model_revision"))
+    for name in _safe_settings.WEIGHT_PATHS:
+        if path := setting(name):
             parts[name] = _identify(path)
     # These adapters' ids stand for a name and a path, whatever lies there. Adapters that are
     # loaded later get random ids, and so share nothing.
-    for adapter in _setting("lora_paths") or ():
+    for adapter in setting("lora_paths") or ():
         parts[adapter.lora_id] = _identify(adapter.lora_path, config="adapter_config.json")
-    return fingerprint(parts)
-
-
-def _identify(source: str, revision: str | None = None, config: str = "config.json") -> str:
-    """A fingerprint of local files, or the commit that was downloaded from the hub."""
-    if Path(source).exists():
-        found = files_fingerprint(Path(source))
-    else:
-        try:
-            file = try_to_load_from_cache(source, config, revision=revision)
-        except ValueError:  # not a repository's name
-            file = None
-        found = Path(file).parent.name if isinstance(file, str) else None
-    return found or _ask_for_revision(f"{source} has neither local files nor a commit")
-
-
-def _ask_for_revision(reason: str) -> str:
-    refuse(
-        f"its weights cannot be identified, because {reason}: name their version in "
-        '--hicache-storage-backend-extra-config, as in {"revision": "2026-12-01"}'
+    return Weights(
+        fingerprint({part: weights.name for part, weights in parts.items()}),
+        max(weights.changed_at for weights in parts.values()),
     )
+
+
+def _load_formats() -> list[str]:
+    given = (setting("load_format"), setting("speculative_draft_load_format"))
+    return [getattr(each, "value", each) for each in given if each]
+
+
+def _identify(source: str, revision: str | None = None, config: str = "config.json") -> Weights:
+    """A fingerprint of local files, or the commit that was downloaded from the hub."""
+    if (path := Path(source).absolute()).exists():
+        snapshot = hub_snapshot(path)
+        if name := snapshot[1] if snapshot else files_fingerprint(path):
+            return Weights(name, _last_change(path))
+    else:
+        for folder in (setting("download_dir"), None):
+            try:
+                file = try_to_load_from_cache(source, config, folder, revision)
+            except ValueError:  # not a repository's name
+                break
+            if isinstance(file, str):
+                return Weights(Path(file).parent.name)
+    refuse(
+        f"its weights cannot be identified, because {source} has neither local files nor a "
+        f"commit: {HOW_TO_NAME_WEIGHTS}"
+    )
+
+
+def _last_change(path: Path) -> float:
+    times = [changed_ns / 1e9 for *_, changed_ns in files_stamp(path)]
+    # Older files can come into place through a link that is moved, or a folder that is renamed.
+    times += [each.lstat().st_ctime for each in (path, *path.parents) if each.is_symlink()]
+    if (folder := path.stat()).st_ctime_ns != folder.st_mtime_ns:
+        times.append(folder.st_ctime)
+    return max(times)

@@ -1,5 +1,7 @@
 """The backend: each page of SGLang's host pool is one block."""
 
+import logging
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,12 +10,21 @@ from sglang.srt.mem_cache.hicache_storage import HiCacheStorage
 
 from kvcached import Scope
 from kvcached.connectors._shared import transfer
+from kvcached.connectors._shared.identity import fingerprint
 from kvcached.connectors._shared.link import Link
 from kvcached.connectors._shared.pages import Pages
 from kvcached.connectors._shared.settings import StorageSettings
-from kvcached.connectors.sglang import _weights
+from kvcached.connectors.sglang import _safe_settings, _watch
 from kvcached.connectors.sglang._fit import check_pool, refuse
-from kvcached.connectors.sglang._scope import scope_of
+from kvcached.connectors.sglang._safe_settings import setting
+from kvcached.connectors.sglang._scope import (
+    HOW_TO_NAME_WEIGHTS,
+    identify_weights,
+    scope_of,
+    setting_that_hides_weights,
+)
+
+logger = logging.getLogger(__name__)
 
 _SGLANG_KEYS = ("backend_name", "module_path", "class_name", "interface_v1")
 
@@ -32,17 +43,22 @@ class KvcachedStorage(HiCacheStorage):  # type: ignore[misc]
         )
         # SGLang reads this next, to choose the calls that copy straight to and from its pool.
         extra["interface_v1"] = 1
-        _weights.watch()
-        if _weights.replaced.is_set():
-            refuse("its weights were updated, and only a restart can identify them")
+        # SGLang fills this setting in only after it has attached a backend to a running engine.
+        if not (_watch.current or setting("hicache_storage_backend")):
+            refuse("it is running already, and may have had its weights changed: attach at launch")
+        self._watcher = _watch.current or _watch.start()
         self._config = storage_config
         first_rank = not (storage_config.tp_rank or storage_config.pp_rank)
+        _watch.logger.disabled = not first_rank
         self._link = Link(self._settings.uds, self._settings.timeout, quiet=not first_rank)
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         check_pool(mem_pool_host)
         super().register_mem_pool_host(mem_pool_host)
-        self._scope = scope_of(self._config, mem_pool_host, self._settings.revision)
+        for name in _safe_settings.changed("unsafe"):
+            self._watcher.stop(name, f"the setting {name} is not known to be safe with stored KV")
+        revision = self._settings.revision or self._identify_weights()
+        self._scope = scope_of(self._config, mem_pool_host, self._settings.model, revision)
         self._memory = Pages([_by_page(mem_pool_host)])
         self._page_size = mem_pool_host.page_size
         self._link.connect()
@@ -55,83 +71,94 @@ class KvcachedStorage(HiCacheStorage):  # type: ignore[misc]
             )
 
     def batch_exists(self, keys: Sequence[str], extra_info: Any = None) -> int:
-        digests, rate = self._digests(keys), self._settings.prefill_tokens_per_sec
+        if not (scope := self._scope_of(keys, extra_info)):
+            return 0
+        digests, rate = list(map(scope.key_digest, keys)), self._settings.prefill_tokens_per_sec
         return self._link.call(lambda client: client.match(digests, prefill_tokens_per_sec=rate), 0)
 
     def batch_get_v1(
         self, keys: Sequence[str], host_indices: torch.Tensor, extra_info: Any = None
     ) -> list[bool]:
-        count = self._load(keys, self._memory, self._pages(host_indices))
+        count = 0
+        if scope := self._scope_of(keys, extra_info):
+            digests, pages = list(map(scope.key_digest, keys)), self._pages(host_indices)
+            count = transfer.load(self._link, self._memory, digests, pages, fence=None)
         return [position < count for position in range(len(keys))]
 
     def batch_set_v1(
         self, keys: Sequence[str], host_indices: torch.Tensor, extra_info: Any = None
     ) -> list[bool]:
+        if not (self._watcher.saves and (scope := self._scope_of(keys, extra_info))):
+            # Left out on purpose, and counted by the watcher. SGLang would log each as a failure.
+            return [True] * len(keys)
         earlier = extra_info and extra_info.prefix_keys
-        parent = self._scope.key_digest(earlier[-1]) if earlier else None
-        count = self._save(keys, self._memory, self._pages(host_indices), parent)
+        count = transfer.save(
+            self._link,
+            self._memory,
+            scope,
+            list(map(scope.key_digest, keys)),
+            self._pages(host_indices),
+            parent=scope.key_digest(earlier[-1]) if earlier else None,
+            layers=1,  # Most layouts interleave the layers, so a block is not divided into them.
+            fence=None,
+        )
         return [position < count for position in range(len(keys))]
 
     def clear(self) -> None:
-        # Not through the link: an operator must hear that nothing was cleared.
-        self._link.client.clear(model=self._scope.model)
+        """Moves this engine to an empty scope. The old one's blocks are other engines' too."""
+        # All ranks must arrive at the same name, and each machine has a run id of its own.
+        run = os.environ.get("SGLANG_RUN_ID") if setting("nnodes") == 1 else None
+        name = fingerprint([self._scope.fields.get("cleared"), run, setting("random_seed")])
+        self._scope = _with_fields(self._scope, cleared=name)
+        logger.warning(
+            "kvcached starts an empty cache for this engine, and removes nothing. To remove the "
+            "blocks of every engine, run: kvcached clear --model %r",
+            self._scope.model,
+        )
 
     def close(self) -> None:
-        self._link.close()
+        transfer.close(self._link)
 
-    # SGLang's older calls, which take pages as flat tensors. It still requires them.
+    # SGLang requires its older calls, but makes none with `interface_v1`. They do not say which
+    # chain a page belongs to, so nothing is cached through them.
 
     def exists(self, key: str) -> bool:
-        return self.batch_exists([key]) == 1
+        return False
 
-    def get(self, key: str, target_location: Any = None, target_sizes: Any = None) -> Any:
-        page = target_location
-        if page is None:
-            page = self.mem_pool_host.get_dummy_flat_data_page()
-        return page if self._load([key], Pages([page[None]]), [0]) else None
+    def get(self, *_: Any, **__: Any) -> None:
+        return None
 
-    def set(
-        self, key: str, value: Any = None, target_location: Any = None, target_sizes: Any = None
-    ) -> bool:
-        return self._save([key], Pages([value.contiguous()[None]]), [0], None) == 1
+    def set(self, *_: Any, **__: Any) -> bool:
+        return False
 
-    def batch_get(
-        self, keys: Sequence[str], target_locations: Any = None, target_sizes: Any = None
-    ) -> list[Any]:
-        return list(map(self.get, keys, target_locations or [None] * len(keys)))
+    def batch_get(self, keys: Sequence[str], *_: Any, **__: Any) -> list[None]:
+        return [None] * len(keys)
 
-    def batch_set(
-        self,
-        keys: Sequence[str],
-        values: Any = None,
-        target_locations: Any = None,
-        target_sizes: Any = None,
-    ) -> bool:
-        return all(map(self.set, keys, values))
+    def batch_set(self, *_: Any, **__: Any) -> bool:
+        return False
 
-    def _digests(self, keys: Sequence[str]) -> list[bytes]:
-        return [] if _weights.replaced.is_set() else list(map(self._scope.key_digest, keys))
+    def _identify_weights(self) -> str:
+        if name := setting_that_hides_weights():
+            self._watcher.stop(name, f"{name} hides which weights run ({HOW_TO_NAME_WEIGHTS})")
+            return "unknown"
+        weights = identify_weights()
+        self._watcher.files_changed_at = weights.changed_at
+        return weights.name
+
+    def _scope_of(self, keys: Sequence[str], extra_info: Any) -> Scope | None:
+        """The scope of the chain that `keys` continue, or None if that is not cached."""
+        chain = (extra_info and extra_info.prefix_keys) or keys
+        if not chain or (salt := self._watcher.salt_of(chain[0])) is None:
+            return None
+        return _with_fields(self._scope, salt=salt) if salt else self._scope
 
     def _pages(self, host_indices: torch.Tensor) -> list[int]:
         return [slot // self._page_size for slot in host_indices[:: self._page_size].tolist()]
 
-    def _load(self, keys: Sequence[str], memory: Pages, pages: list[int]) -> int:
-        return transfer.load(self._link, memory, self._digests(keys), pages, fence=None)
 
-    def _save(
-        self, keys: Sequence[str], memory: Pages, pages: list[int], parent: bytes | None
-    ) -> int:
-        # Most layouts interleave the layers, so a block is not divided into them.
-        return transfer.save(
-            self._link,
-            memory,
-            self._scope,
-            self._digests(keys),
-            pages,
-            parent=parent,
-            layers=1,
-            fence=None,
-        )
+def _with_fields(scope: Scope, **more: str) -> Scope:
+    fields: dict[str, Any] = {**scope.fields, **more}
+    return Scope(**fields)
 
 
 def _by_page(pool: Any) -> torch.Tensor:
