@@ -1,8 +1,10 @@
 import logging
+import threading
 
 from kvcached import Client
+from kvcached.connectors._shared.pages import Pages
 from tests.connectors.models import tokens
-from tests.engines.vllm_engine import damage, running_engine
+from tests.engines.vllm_engine import Gate, damage, running_engine
 from tests.engines.vllm_support import transfer_config
 from tests.support import wait_until
 
@@ -68,3 +70,16 @@ def test_inside_a_multi_connector(llama, daemon, monkeypatch):
         engine.run(foreign)
         assert daemon.client().get(engine.digests(foreign)) == [None] * 6
         assert engine.uncached("provenance") == 1
+
+
+def test_an_engine_shuts_down_during_a_load(llama, daemon, monkeypatch):
+    with running_engine(llama, daemon) as engine:
+        engine.run(PROMPT)
+        gate = Gate(monkeypatch, Pages, "write")
+        engine.add(PROMPT)
+        engine.step_until(gate.reached.is_set)
+        threading.Timer(0.3, gate.open.set).start()
+    assert gate.open.is_set()  # Its pages outlived the copy.
+    names = {thread.name.split("_")[0] for thread in threading.enumerate()}
+    assert not names & {"kvcached-load", "kvcached-save", "kvcached-lookup", "kvcached-gpu"}
+    wait_until(lambda: daemon.client().stats().pinned_bytes == 0, "pins to be released")

@@ -58,3 +58,11 @@ def test_ranks_with_different_hits_and_delays_agree(llama, daemon, monkeypatch):
         engine.run(other)
         engine.run(other)
         assert engine.loaded == 12
+
+
+def test_each_stage_of_a_pipeline_has_its_own_blocks(llama, daemon):
+    with running_engine(llama, daemon, pipeline_parallel_size=2) as engine:
+        cold = engine.run(PROMPT)
+        assert [daemon.client().match(engine.digests(PROMPT, rank)) for rank in (0, 1)] == [6, 6]
+        assert engine.run(PROMPT).matches(cold)
+        assert engine.loaded == 12

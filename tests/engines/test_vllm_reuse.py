@@ -1,6 +1,7 @@
 """One engine computes a prompt, and `vllm serve` in another process loads it."""
 
 import json
+import re
 
 import pytest
 
@@ -21,8 +22,10 @@ def test_a_second_process_loads_from_ram_and_from_ssd(llama, daemon):
         first.wait_for_hits(tokens(40, seed=2))
         cold["host"] = first.run(prompts["host"])
 
+    # The README's setting, and patience for a busy machine.
+    setting = transfer_config(daemon.uds) | {"kv_connector_extra_config": {"timeout": 30}}
     arguments = [
-        f"--kv-transfer-config={json.dumps(transfer_config(daemon.uds, timeout=30))}",
+        f"--kv-transfer-config={json.dumps(setting)}",
         f"--block-size={BLOCK}",
         "--no-enable-prefix-caching",
         "--kv-cache-memory-bytes=4000000",
@@ -31,6 +34,7 @@ def test_a_second_process_loads_from_ram_and_from_ssd(llama, daemon):
     ]
     # As users run it: the API server, the scheduler and the worker each have a process.
     variables = {"PYTHONHASHSEED": "7", "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    variables |= {"KVCACHED_UDS": str(daemon.uds), "VLLM_SERVER_DEV_MODE": "1"}
     with Server(llama, *arguments, env=variables) as server:
         for source, prompt in prompts.items():
             reply = server.post(
@@ -42,7 +46,12 @@ def test_a_second_process_loads_from_ram_and_from_ssd(llama, daemon):
                 return_token_ids=True,
             )
             assert reply["choices"][0]["token_ids"] == cold[source].tokens
+            # This must leave the daemon's blocks, and this engine's claim to them, alone.
+            server.post("/pause")
+            server.post("/resume")
         wait_until(lambda: server.metric("vllm:kvcached_loaded_blocks_total") == 18)
+        assert server.metric("vllm:kvcached_connected") == 2
+        assert re.search(r"INFO .*kvcached's scope for rank 0", server.log)
         assert server.metric("vllm:kvcached_failed_blocks_total") == 0
         assert server.metric("vllm:external_prefix_cache_hits_total") == 18 * BLOCK
         for source in prompts:

@@ -184,7 +184,8 @@ class SchedulerHalf:
             self._change_scopes()
 
     def finish(self, request: Any) -> None:
-        tracked = self._tracked.pop(request.request_id)
+        if (tracked := self._tracked.pop(request.request_id, None)) is None:
+            return
         if tracked.is_loading:
             self._step.abandoned_loads.add(request.request_id)
         else:
