@@ -72,7 +72,7 @@ def test_every_place_where_vllm_turns_prefixes_off_is_known():
         if re.search(turns_off, text := file.read_text())
     }
     del found["model_executor/models/config.py"]  # `model_forbids_prefixes` runs these.
-    assert found == {
+    known = {
         "benchmarks/forward/main.py": 1,
         "config/scheduler.py": 1,  # encoder-decoder models
         "config/vllm.py": 3,  # engines with no KV cache
@@ -81,6 +81,9 @@ def test_every_place_where_vllm_turns_prefixes_off_is_known():
         "model_executor/layers/attention/mla_attention.py": 1,  # the same
         "platforms/cpu.py": 2,  # the same
     }
+    if vllm.__version__.startswith("0.35."):
+        known |= {"config/vllm.py": 1, "v1/engine/core.py": 1}
+    assert found == known
 
 
 def test_an_unsafe_or_unknown_request_field_is_named():
