@@ -227,9 +227,11 @@ def test_the_checksum_for_accelerators_sees_small_and_moved_values():
         lambda: weight[3:5].copy_(weight[3:5].flip(0)),
         lambda: weight[50, 0:3:2].copy_(weight[50, 0:3:2].flip(0)),
     ]
-    sums = [(change(), _state._sums(weight).item())[1] for change in changes]
+    sums = [
+        (change(), _state.device_checksum(_state.as_bytes(weight)).item())[1] for change in changes
+    ]
     assert len(set(sums)) == len(changes)
-    assert _state._sums(weight) == sums[-1]
+    assert _state.device_checksum(_state.as_bytes(weight)) == sums[-1]
 
 
 def run_steered(model, cache):

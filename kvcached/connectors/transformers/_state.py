@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 
 from kvcached.block import checksum
+from kvcached.connectors._shared.checksums import device_checksum
 from kvcached.connectors._shared.identity import config_fingerprint, fingerprint
 from kvcached.connectors.transformers._safe import global_hooks
 
 # What PEFT changes on a layer without touching a tensor.
 _ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
 _BOOKKEEPING = ("hf_device_map", "name_or_path", "training", "warnings_issued")
-_WORDS_PER_ROW = 1021  # A prime, so that rows do not line up with a weight's own.
 
 
 class Stamp(NamedTuple):
@@ -34,7 +34,7 @@ def stamp(model: Any) -> Stamp:
     tensors = [tensor.data for _, tensor in named_tensors(model)]
     # Other types are refused when the model is described.
     plain = [tensor for tensor in tensors if type(tensor) is torch.Tensor and not tensor.is_meta]
-    sums = [_sums(tensor) for tensor in plain if not tensor.is_cpu]
+    sums = [device_checksum(as_bytes(tensor)) for tensor in plain if not tensor.is_cpu]
     with ThreadPoolExecutor(torch.get_num_threads(), "kvcached-checksum") as threads:
         on_host = (as_bytes(tensor).numpy().data for tensor in plain if tensor.is_cpu)
         checksums = list(threads.map(checksum, on_host))
@@ -101,22 +101,6 @@ def _is_plain(value: object) -> bool:
     if isinstance(value, list | tuple | set | dict):
         return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
     return isinstance(value, bool | int | float | str | None)
-
-
-def _sums(tensor: torch.Tensor) -> torch.Tensor:
-    """A checksum that is computed on the tensor's device, and that tells where a value lies."""
-    data = as_bytes(tensor)
-    start = -data.storage_offset() % 8
-    rows = max(0, len(data) - start) // (8 * _WORDS_PER_ROW)
-    end = start + rows * 8 * _WORDS_PER_ROW
-    parts = [data[:start].long(), data[end:].long()]
-    if rows:
-        words = data[start:end].view(torch.int64).view(rows, _WORDS_PER_ROW)
-        parts += [words.sum(0), words.sum(1)]
-    totals = torch.cat(parts)
-    # Folding the high half down keeps changes to sign bits from overflowing out of the product.
-    totals ^= totals >> 32
-    return (totals * torch.arange(1, 2 * len(totals) + 1, 2, device=data.device)).sum()
 
 
 def _compute(model: Any) -> tuple[str, str | None]:

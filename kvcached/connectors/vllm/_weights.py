@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from blake3 import blake3
 
+from kvcached.connectors._shared.checksums import device_checksum
+from kvcached.connectors._shared.identity import fingerprint
 from kvcached.connectors.vllm._messages import AS_STARTED
 
 # What vLLM takes from a worker to serve requests, manage adapters and pause.
@@ -23,7 +24,6 @@ _HARMLESS_USES = frozenset(
     get_encoder_timing_stats profile device shutdown""".split()  # noqa: SIM905
 )
 _SAMPLED_WORDS = 509  # of each tensor
-_ROW_WORDS = 4096
 
 
 class Weights:
@@ -159,11 +159,5 @@ def _words(memory: torch.Tensor) -> torch.Tensor:
 
 
 def _checksum(slots: list[tuple[dict[str, Any], str]]) -> str:
-    """Sums of the rows and columns of 64-bit words: two passes, with no copy of the weights."""
-    hasher = blake3()
-    for memory in _storages(slots):
-        words = _words(memory)
-        rows = words[: len(words) // _ROW_WORDS * _ROW_WORDS].view(-1, _ROW_WORDS)
-        for part in (rows.sum(0), rows.sum(1), memory[8 * rows.numel() :]):
-            hasher.update(part.cpu().numpy().tobytes())
-    return hasher.hexdigest(16)
+    sums = [device_checksum(memory) for memory in _storages(slots)]
+    return fingerprint([each.item() for each in sums])
