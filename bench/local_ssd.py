@@ -34,9 +34,9 @@ def fio_rate(folder: Path, mode: str) -> float:
     return rate
 
 
-def put_paced(cache, talks: list[list[bytes]], bytes_a_second: float, batch: int) -> list[float]:
+def put_paced(cache, talks: list[list[bytes]], bytes_per_second: float, batch: int) -> list[float]:
     """Each put's time in microseconds. A late put does not make the next ones hurry for long."""
-    times, due, gap = [], perf_counter(), batch * MIB / bytes_a_second
+    times, due, gap = [], perf_counter(), batch * MIB / bytes_per_second
     for digests in talks:
         for first in range(0, CHAIN, batch):
             part, parent = digests[first : first + batch], digests[first - 1] if first else None

@@ -21,7 +21,12 @@ class Bug(NamedTuple):
 BUGS = (
     Bug("frames", "wire/frame.py", "if len(header) % ADDRESS_BYTES:", "if False:"),
     Bug("messages", "wire/local.py", "if len(buffer) < end:", "if len(buffer) < end - 1:"),
-    Bug("requests", "services/local/ingest.py", "len(request.checksums) != len(ticket.slots)", "0"),
+    Bug(
+        "requests",
+        "services/api/local/ingest.py",
+        "len(request.checksums) != len(ticket.slots)",
+        "0",
+    ),
     Bug("records", "wire/record.py", "len(raw) < _HEAD.size or ", ""),
     Bug("arena", "services/warm/recovery.py", "damaged.add(number)", "pass"),
     Bug("directory", "wire/directory.py", "if cursor.bucket > BUCKETS:", "if False:"),

@@ -16,25 +16,25 @@ from kvcached.config import Config
 from kvcached.discovery import config_noted, default_uds
 from kvcached.endpoint import Endpoint
 from kvcached.errors import StartupError
-from kvcached.services import private, process
-from kvcached.services.admin import server as admin
-from kvcached.services.commands.service import Commands
+from kvcached.services.api.admin import server as admin
+from kvcached.services.api.commands.service import Commands
+from kvcached.services.api.grpc import host as grpc
+from kvcached.services.api.grpc.health import with_health
+from kvcached.services.api.grpc.kv import kv_methods
+from kvcached.services.api.grpc.router import router_methods
+from kvcached.services.api.grpc.rpc import Method
+from kvcached.services.api.local.gpudirect import GpuDirect
+from kvcached.services.api.local.server import LocalServer
+from kvcached.services.api.status import Status
 from kvcached.services.expiry import Expiry
-from kvcached.services.grpc import host as grpc
-from kvcached.services.grpc.health import with_health
-from kvcached.services.grpc.kv import kv_methods
-from kvcached.services.grpc.router import router_methods
-from kvcached.services.grpc.rpc import Method
-from kvcached.services.layers import Service, running
-from kvcached.services.local.landing import Landing
-from kvcached.services.local.server import LocalServer
 from kvcached.services.node import open_node
-from kvcached.services.peers.service import PeerService, open_transport
 from kvcached.services.recording.recorder import Recorder
-from kvcached.services.reload import Appliers, reload_on_signal
-from kvcached.services.status import Status
-from kvcached.services.systemd import feed_watchdog, notify_ready
-from kvcached.services.tiers import TierManager
+from kvcached.services.runtime import private, process
+from kvcached.services.runtime.layers import Service, running
+from kvcached.services.runtime.reload import Appliers, reload_on_signal
+from kvcached.services.runtime.systemd import feed_watchdog, notify_ready
+from kvcached.services.tiers.manager import TierManager
+from kvcached.services.tiers.peers.service import PeerService, open_transport
 from kvcached.services.warm.recovery import Recovery
 from kvcached.services.warm.wiper import Wiper
 from kvcached.stats import Stats
@@ -83,7 +83,7 @@ async def serve(config: Config) -> None:
         local = LocalServer(node, status, kv.block_size_tokens)
         gate = AddressGate(config.security.allow)
         cluster = PeerService(config, tiers, open_transport(config, node.ram.buffer, gate), gate)
-        local.landing = Landing(tiers.store, cluster.reads, cluster.transport)
+        local.landing = GpuDirect(tiers.store, cluster.reads, cluster.transport)
         status.tables["peers"] = cluster.rows
         commands = Commands(config, tiers, cluster, local.ingest)
 

@@ -24,11 +24,11 @@ from fuzz.parts import (
 )
 from kvcached.block import PAGE_BYTES, BlockMeta, checksum, padded
 from kvcached.core.admission import Admission, Put
-from kvcached.core.lru import LruPolicy
 from kvcached.core.store import Limits, Store
 from kvcached.errors import StartupError
-from kvcached.services.layers import running
-from kvcached.services.local.locks import SessionLocks
+from kvcached.policies.lru import LruPolicy
+from kvcached.services.runtime.layers import running
+from kvcached.services.runtime.locks import SessionLocks
 from kvcached.services.warm.cells import SUFFIX, CellFile
 from kvcached.services.warm.ledger import Ledger
 from kvcached.services.warm.recovery import Recovery

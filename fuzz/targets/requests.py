@@ -16,19 +16,19 @@ from kvcached.abc import IndexSettings, Transport
 from kvcached.backends.memory_index import MemoryIndex
 from kvcached.block import PAGE_BYTES, checksum
 from kvcached.config import Config
-from kvcached.core.lru import LruPolicy
 from kvcached.core.store import Limits, Store
 from kvcached.errors import KvcachedError
-from kvcached.services.commands.service import Commands
-from kvcached.services.disk.marks_file import MarksFile
-from kvcached.services.disk.retention_log import RetentionLog
-from kvcached.services.local.ingest import Ingest
-from kvcached.services.local.session import Session
-from kvcached.services.local.share import Share
-from kvcached.services.local.window import Window
-from kvcached.services.peers.service import PeerService
-from kvcached.services.status import Status
-from kvcached.services.tiers import TierManager
+from kvcached.policies.lru import LruPolicy
+from kvcached.services.api.commands.service import Commands
+from kvcached.services.api.local.ingest import Ingest
+from kvcached.services.api.local.session import Session
+from kvcached.services.api.local.share import Share
+from kvcached.services.api.local.window import Window
+from kvcached.services.api.status import Status
+from kvcached.services.tiers.disk.marks_file import MarksFile
+from kvcached.services.tiers.disk.retention_log import RetentionLog
+from kvcached.services.tiers.manager import TierManager
+from kvcached.services.tiers.peers.service import PeerService
 from kvcached.testing import FaultyDisk
 from kvcached.wire import local
 
@@ -149,7 +149,7 @@ async def _serve(choices: Choices) -> None:
         retain_bytes=_RAM_BYTES,
     )
     # Looking the version up would take a third of the time.
-    with patch("kvcached.services.status.version", str):
+    with patch("kvcached.services.api.status.version", str):
         ingest = Ingest(tiers, Window(-1), Status(tiers))
     Commands(Config(), tiers, PeerService(Config(), tiers, _TRANSPORT), ingest)
     clients = [_Client(number, store, ingest) for number in (1, 2)]

@@ -12,7 +12,7 @@ from kvcached.libc import fill_with_huge_pages, map_for_huge_pages, memory_file,
 
 _MIB = 1 << 20
 # Slower than this, the kernel is defragmenting memory, and the start would wait too long.
-_HUGE_PAGE_BYTES_A_SECOND = 512 * _MIB
+_HUGE_PAGE_BYTES_PER_SECOND = 512 * _MIB
 
 
 class SharedMemory(RamStorage):
@@ -31,7 +31,7 @@ class SharedMemory(RamStorage):
             os.ftruncate(self._fd, size)
             self._buffer = map_for_huge_pages(self._fd, size)
             if missing == size:
-                fill_with_huge_pages(self._buffer, 1 + size / _HUGE_PAGE_BYTES_A_SECOND)
+                fill_with_huge_pages(self._buffer, 1 + size / _HUGE_PAGE_BYTES_PER_SECOND)
             # Claiming every page now turns a later SIGBUS into an error here.
             if missing > 0:
                 os.posix_fallocate(self._fd, 0, size)

@@ -10,7 +10,7 @@ from kvcached.core.store import Store
 from kvcached.wire.directory import GONE, Kind, Poll, pack_update
 from kvcached.wire.table import IN_GPU, IN_RAM, IN_SSD, STORED
 
-_ENTRIES_A_STEP = 256
+_ENTRIES_PER_STEP = 256
 
 _Note = Callable[[bytes, Kind, int, int], None]
 
@@ -32,7 +32,7 @@ class Announcer:
         entry = 0
         while (entry := entry + 1) < catalog.end:
             self._list(self._publisher.preload, entry, 0, catalog.tiers[entry])
-            if not entry % _ENTRIES_A_STEP:
+            if not entry % _ENTRIES_PER_STEP:
                 await trio.lowlevel.checkpoint()
         self._publisher.complete = True
         self._news.unpark_all()

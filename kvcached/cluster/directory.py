@@ -17,8 +17,8 @@ _KIND_OVERHEAD_BYTES = 400
 _FRAGMENTATION = 1.15
 
 _TIME_STEP_NS = 1 << 14
-_CHANGES_A_STEP = 256
-_BUCKETS_A_TRIM = 64
+_CHANGES_PER_STEP = 256
+_BUCKETS_PER_TRIM = 64
 _TIERS = {tier.value: tier for tier in (Tier.GPU, Tier.RAM, Tier.SSD)}
 
 
@@ -89,7 +89,7 @@ class Directory:
         self._listings.add(listing)
         for number, kind in update.kinds:
             self._define(listing, number, kind)
-        changes, step = update.changes, _CHANGES_A_STEP * RECORD_BYTES
+        changes, step = update.changes, _CHANGES_PER_STEP * RECORD_BYTES
         for first in range(0, len(changes), step):
             for start in range(first, min(first + step, len(changes)), RECORD_BYTES):
                 listing.records.apply(changes[start : start + RECORD_BYTES])
@@ -131,11 +131,11 @@ class Directory:
     def _trim(self, listing: Listing) -> None:
         records, first = listing.records, listing.next_trim
         before = len(records)
-        for index in range(first, first + _BUCKETS_A_TRIM):
+        for index in range(first, first + _BUCKETS_PER_TRIM):
             bucket = records.buckets[index]
             oldest = len(bucket) // RECORD_BYTES // 32 + 1
             records.replace(index, bucket[oldest * RECORD_BYTES :])
-        listing.next_trim = (first + _BUCKETS_A_TRIM) % BUCKETS
+        listing.next_trim = (first + _BUCKETS_PER_TRIM) % BUCKETS
         self.forgotten += before - len(records)
 
 

@@ -133,4 +133,4 @@ class Peers:
 
 
 def _slowness(now: float, holder: Holder) -> tuple[int, float]:
-    return holder.entry.tier, holder.peer.meter.seconds_a_byte(now)
+    return holder.entry.tier, holder.peer.meter.seconds_per_byte(now)

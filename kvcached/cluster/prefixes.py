@@ -14,8 +14,8 @@ from kvcached.core.catalog import Catalog
 from kvcached.wire.directory import fingerprint
 from kvcached.wire.table import nearest_tier
 
-_BLOCKS_A_STEP = 256
-_SECONDS_A_TURN = 0.001
+_BLOCKS_PER_STEP = 256
+_SECONDS_PER_TURN = 0.001
 
 _TierOf = Callable[[bytes], Tier | None]
 
@@ -46,11 +46,11 @@ class PrefixSearch:
     def __init__(self, node_id: str, catalog: Catalog, peers: Iterable[Peer], layer: int) -> None:
         self._nodes: list[tuple[str, _TierOf]] = [(node_id, partial(_local_tier, catalog, layer))]
         self._nodes += [(p.node_id, partial(_listed_tier, p.listing, layer)) for p in peers]
-        self._yield_at = trio.current_time() + _SECONDS_A_TURN
+        self._yield_at = trio.current_time() + _SECONDS_PER_TURN
 
     async def of_digests(self, digests: Sequence[bytes]) -> list[Prefix]:
-        starts = range(0, len(digests), _BLOCKS_A_STEP)
-        return await self._search(digests[start : start + _BLOCKS_A_STEP] for start in starts)
+        starts = range(0, len(digests), _BLOCKS_PER_STEP)
+        return await self._search(digests[start : start + _BLOCKS_PER_STEP] for start in starts)
 
     async def of_tokens(self, scope: Scope, token_ids: Sequence[int]) -> list[Prefix]:
         return await self._search(_digests_as_needed(scope, token_ids))
@@ -64,7 +64,7 @@ class PrefixSearch:
                     unbroken.append((prefix, tier_of))
                 if trio.current_time() > self._yield_at:
                     await trio.lowlevel.checkpoint()
-                    self._yield_at = trio.current_time() + _SECONDS_A_TURN
+                    self._yield_at = trio.current_time() + _SECONDS_PER_TURN
             if not unbroken:
                 break
         return [prefix for prefix, _ in nodes if prefix.blocks]
@@ -75,7 +75,7 @@ def _digests_as_needed(scope: Scope, token_ids: Sequence[int]) -> Iterator[list[
     start, end, parent = 0, scope.block_size, None
     while digests := scope.digests(token_ids[start:end], parent=parent):
         yield digests
-        start, end, parent = end, end + _BLOCKS_A_STEP * scope.block_size, digests[-1]
+        start, end, parent = end, end + _BLOCKS_PER_STEP * scope.block_size, digests[-1]
 
 
 def _local_tier(catalog: Catalog, layer: int, digest: bytes) -> Tier | None:

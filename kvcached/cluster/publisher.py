@@ -22,8 +22,8 @@ from kvcached.wire.directory import (
 
 LOG_CHANGES = 1 << 17
 """A follower that falls further behind than this is sent a snapshot."""
-_KINDS_AN_UPDATE = 64
-_CHANGES_AN_UPDATE = 1 << 13
+_KINDS_PER_UPDATE = 64
+_CHANGES_PER_UPDATE = 1 << 13
 _PAGE_BYTES = 1 << 18
 
 
@@ -80,7 +80,7 @@ class Publisher:
             position, bucket = self._log_end, 0
         kinds_version, kinds = self._kinds_after(kinds_version)
         start = (position - self._log_start) * RECORD_BYTES
-        changes = bytes(self._log[start : start + _CHANGES_AN_UPDATE * RECORD_BYTES])
+        changes = bytes(self._log[start : start + _CHANGES_PER_UPDATE * RECORD_BYTES])
         position += len(changes) // RECORD_BYTES
         bucket = max(bucket, poll.buckets.start)
         # A page shows the present, so no change that is older may arrive after it.
@@ -122,7 +122,7 @@ class Publisher:
         newest_first = takewhile(
             lambda item: item[1][0] > version, reversed(self._definitions.items())
         )
-        batch = list(newest_first)[: -_KINDS_AN_UPDATE - 1 : -1]
+        batch = list(newest_first)[: -_KINDS_PER_UPDATE - 1 : -1]
         reached = batch[-1][1][0] if batch else self._kinds_version
         return reached, [(number, kind) for number, (_, kind) in batch]
 

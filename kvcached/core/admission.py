@@ -12,8 +12,8 @@ from kvcached.abc import Use
 from kvcached.address import Address, Scope
 from kvcached.block import PAGE_BYTES, BlockMeta, Tier, check_shape, padded
 from kvcached.core.catalog import MIN_BULK_BLOCKS, NewChain
-from kvcached.core.room import Room
-from kvcached.core.series import Series
+from kvcached.core.memory.reclaim import Reclaimer
+from kvcached.core.series import PutSeries
 from kvcached.core.store import Store
 from kvcached.errors import InvalidRequest
 from kvcached.wire.legacy import LEGACY_SCOPE
@@ -34,7 +34,7 @@ class Put:
     layer: int = 0
     layers: int = 1
     parent: bytes | None = None
-    series: Series = attrs.field(factory=Series, eq=False)
+    series: PutSeries = attrs.field(factory=PutSeries, eq=False)
 
     @classmethod
     def of(cls, meta: BlockMeta) -> Self:
@@ -151,14 +151,14 @@ class Admission:
 
     def take_spare_room(self, size: int, now: float, keep: Container[int] = ()) -> int | None:
         """A pinned slot made of free room and of blocks that the SSD also holds, except `keep`."""
-        room = Room(self._store, size, 1)
+        room = Reclaimer(self._store, size, 1)
         room.take_spare(now, keep)
         self.on_growth()
         return room.slots[0] if room.slots else None
 
     def take_room(self, size: int, now: float, keep: Container[int]) -> int | None:
         """A pinned slot made by dropping victims, except `keep`."""
-        room = Room(self._store, size, 1)
+        room = Reclaimer(self._store, size, 1)
         room.take_from_victims(now, keep)
         return room.slots[0] if room.slots else None
 
@@ -169,7 +169,7 @@ class Admission:
         protected: set[int] | None = None
         broken = False
         for size, alike in groupby(sizes):
-            room = Room(self._store, size, len(list(alike)))
+            room = Reclaimer(self._store, size, len(list(alike)))
             room.take_spare(now)
             if room.missing:
                 if protected is None:
@@ -273,9 +273,11 @@ class Admission:
     def _lineage(self, put: Put, held: list[int], earlier: Put | None) -> tuple[set[int], bool]:
         """The put's own blocks with their ancestors, and whether its chain is broken."""
         catalog, series = self._store.catalog, put.series
-        series.kin.update(held)
+        series.protected.update(held)
         if earlier:
             known = catalog.known_positions(earlier.digests)
-            series.kin.update(catalog.find(earlier.digests[at], earlier.layer) for at in known)
+            series.protected.update(
+                catalog.find(earlier.digests[at], earlier.layer) for at in known
+            )
         parent = series.first_open_parent if earlier else put.parent
-        return series.kin, series.extend(self._store, parent, (earlier or put).layer)
+        return series.protected, series.extend(self._store, parent, (earlier or put).layer)

@@ -37,7 +37,7 @@ class Meter:
         self._reads -= 1
         self.queued_bytes -= size
 
-    def seconds_a_byte(self, now: float) -> float:
+    def seconds_per_byte(self, now: float) -> float:
         """0 until something has been measured, so that a new source gets its turn."""
         seconds = self._seconds if self._reads else self._doubted_seconds(now)
         measured = seconds / self._bytes if self._bytes else 0.0
@@ -45,9 +45,9 @@ class Meter:
         waited = (now - self._since) / self.queued_bytes if self.queued_bytes else 0.0
         return max(measured, waited)
 
-    def bytes_a_second(self, now: float) -> int:
+    def bytes_per_second(self, now: float) -> int:
         """For reports; 0 until something has been measured."""
-        cost = self.seconds_a_byte(now)
+        cost = self.seconds_per_byte(now)
         return int(1 / cost) if cost > 1e-15 else 0
 
     def _doubted_seconds(self, now: float) -> float:
@@ -70,7 +70,7 @@ def savings(sources: Iterable[Source], tokens_a_second: float, now: float) -> It
         load_seconds = 0.0
         if meter is not None:
             if meter not in costs:
-                costs[meter] = meter.seconds_a_byte(now)
+                costs[meter] = meter.seconds_per_byte(now)
                 size += meter.queued_bytes
             load_seconds = size * costs[meter]
         yield tokens / tokens_a_second - load_seconds

@@ -15,7 +15,7 @@ from kvcached.wire.table import IN_SSD
 _MAX_PENDING_WALKS = 1024
 # About a millisecond's worth. Past the bound above, each use takes a few steps itself.
 _WALK_STEPS = 4096
-_WALK_STEPS_A_USE = 64
+_WALK_STEPS_PER_USE = 64
 _MAX_RECORD_LAG_SECONDS = 60.0
 _WHEN = itemgetter(1)
 
@@ -49,7 +49,7 @@ class Recency:
                 self._walks[parent] = max(when, self._walks.get(parent, when))
             previous = block
         if len(self._walks) > _MAX_PENDING_WALKS:
-            self.settle(_WALK_STEPS_A_USE)
+            self.settle(_WALK_STEPS_PER_USE)
 
     def settle(self, steps: int = _WALK_STEPS) -> bool:
         """Bring up to `steps` ancestors of used blocks up to date, and say if that was all."""

@@ -11,9 +11,9 @@ _MAX_AGE_SECONDS = 1.0
 _MAX_OPEN_PIECES = 64
 
 
-class Series:
+class PutSeries:
     def __init__(self) -> None:
-        self.kin: set[int] = set()
+        self.protected: set[int] = set()
         """The put's own blocks and their ancestors, as far as anyone has needed them."""
         self._tip: bytes | None = None
         self._root = 0
@@ -41,7 +41,7 @@ class Series:
         return self._used_at
 
     def extend(self, store: Store, parent: bytes | None, layer: int) -> bool:
-        """Add `parent` and its ancestors to `kin`. Returns whether their chain is broken."""
+        """Add `parent` and its ancestors to `protected`. Returns whether their chain is broken."""
         catalog = store.catalog
         if parent is None:
             return False
@@ -50,7 +50,7 @@ class Series:
             return not on_gpu and not store.peer_holds(Address(parent, layer))
         known = catalog.find(self._tip, layer) if self._tip else 0
         fresh = list(takewhile(known.__ne__, catalog.lineage(entry)))
-        self.kin.update(fresh)
+        self.protected.update(fresh)
         if fresh and not catalog.parents[fresh[-1]]:
             self._root = fresh[-1]
         self._tip = parent

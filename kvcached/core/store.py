@@ -23,11 +23,11 @@ import attrs
 from kvcached.abc import Lease, Policy, PolicySettings, Use
 from kvcached.address import Address, Scope
 from kvcached.block import PAGE_BYTES, BlockMeta, Tier, padded
-from kvcached.core.arena import Arena
 from kvcached.core.catalog import Catalog, NewChain
 from kvcached.core.flat import BlockQueue, blank, integers
 from kvcached.core.garbage import Garbage
 from kvcached.core.marks import ClearMarks
+from kvcached.core.memory.arena import Arena
 from kvcached.core.recency import Recency
 from kvcached.core.victims import Victims
 from kvcached.stats import Counters

@@ -9,12 +9,12 @@ import trio
 
 from kvcached.core.store import Store
 from kvcached.errors import KvcachedError
-from kvcached.services.disk.health import SsdHealth
-from kvcached.services.disk.indexer import Indexer
-from kvcached.services.disk.marks_file import MarksFile
-from kvcached.services.disk.retention import Retention
-from kvcached.services.disk.saver import Saver
 from kvcached.services.sweep import sweep
+from kvcached.services.tiers.disk.health import SsdHealth
+from kvcached.services.tiers.disk.indexer import Indexer
+from kvcached.services.tiers.disk.marks_file import MarksFile
+from kvcached.services.tiers.disk.retention import Retention
+from kvcached.services.tiers.disk.saver import Saver
 from kvcached.wire.legacy import LEGACY_SCOPE
 from kvcached.wire.selector import EVERYTHING, Selector
 from kvcached.wire.table import STORED

@@ -8,16 +8,16 @@ import trio
 
 from kvcached.block import padded
 from kvcached.core.store import Store
-from kvcached.services.disk.saver import BATCH_BLOCKS, Saver
-from kvcached.services.pulse import Pulse
+from kvcached.services.runtime.pulse import Pulse
+from kvcached.services.tiers.disk.saver import BATCH_BLOCKS, Saver
 from kvcached.wire.table import IN_SSD
 
 # Going a little past the watermark keeps every next put from waking the evictor again.
 _OVERSHOOT = 0.02
 _EXPIRY_BATCH = 32
 # Under a millisecond of the event loop, counted in blocks that are evicted as part of a run.
-_EFFORT_A_STEP = 256
-_SPILL_EFFORT = _EFFORT_A_STEP // BATCH_BLOCKS
+_EFFORT_PER_STEP = 256
+_SPILL_EFFORT = _EFFORT_PER_STEP // BATCH_BLOCKS
 # A round stops waiting for a stalled disk after this long, so that expiry goes on.
 _STALL_SECONDS = 5.0
 # Steady puts keep a round going, so it pauses for the next one, but gets at least this long.
@@ -98,7 +98,7 @@ class Evictor:
         victims, sizes, tiers = store.ram_victims, store.catalog.sizes, store.catalog.tiers
         store.recency.settle()
         spilling: list[int] = []
-        spill_bytes, effort = 0, _EFFORT_A_STEP
+        spill_bytes, effort = 0, _EFFORT_PER_STEP
         with closing(victims.choices(now, store.is_pinned)) as choices:
             for choice in choices:
                 size, is_saved = padded(sizes[choice]), tiers[choice] & IN_SSD
@@ -123,4 +123,4 @@ class Evictor:
                     break
         if saver and spilling:
             saver.start(spilling, then_evict=True)
-        return effort < _EFFORT_A_STEP
+        return effort < _EFFORT_PER_STEP

@@ -12,7 +12,7 @@ import numpy as np
 import trio
 
 from kvcached.core.store import Store
-from kvcached.services.pulse import Pulse
+from kvcached.services.runtime.pulse import Pulse
 from kvcached.wire.table import STORED
 
 # Blocks go at most this much early, and never before half their time.

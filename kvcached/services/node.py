@@ -11,12 +11,12 @@ from kvcached.block import padded
 from kvcached.config.schema import KvConfig
 from kvcached.core.store import Limits, Store
 from kvcached.errors import ConfigError, StartupError
-from kvcached.services.disk.marks_file import MarksFile
-from kvcached.services.disk.retention_log import RetentionLog
-from kvcached.services.local.locks import SessionLocks
-from kvcached.services.local.table import SharedTable
-from kvcached.services.process import own_folders
-from kvcached.services.tiers import TierManager
+from kvcached.services.runtime.locks import SessionLocks
+from kvcached.services.runtime.process import own_folders
+from kvcached.services.runtime.table import SharedTable
+from kvcached.services.tiers.disk.marks_file import MarksFile
+from kvcached.services.tiers.disk.retention_log import RetentionLog
+from kvcached.services.tiers.manager import TierManager
 from kvcached.services.warm.cells import CellFile
 from kvcached.services.warm.ledger import Ledger
 

@@ -10,11 +10,11 @@ from kvcached.address import Address
 from kvcached.block import padded
 from kvcached.core.delivery import Source
 from kvcached.core.store import Store
-from kvcached.services.disk import read_ahead
-from kvcached.services.disk.loader import Loader
-from kvcached.services.disk.read_ahead import ReadAhead
 from kvcached.services.evictor import Evictor
 from kvcached.services.expiry import Expiry
+from kvcached.services.tiers.disk import read_ahead
+from kvcached.services.tiers.disk.loader import Loader
+from kvcached.services.tiers.disk.read_ahead import ReadAhead
 from kvcached.wire.table import IN_RAM
 
 _PIN_BYTES = 64 << 20

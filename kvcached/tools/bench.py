@@ -27,7 +27,7 @@ _RAM_SHARE = 1 / 8
 _MAX_BLOCKS = 128
 _MAX_SAMPLES = 200_000
 _MIN_SAMPLES = 100
-_LOOKUPS_A_ROUND = 1024
+_LOOKUPS_PER_ROUND = 1024
 
 
 @attrs.frozen
@@ -80,7 +80,7 @@ class Bench:
             return [*levels, self._reads(cache, remote, "peer", peer)]
 
     def _gpu(self, cache: Client, level: Level) -> Level:
-        digests = self._digests(self._scope(level), _LOOKUPS_A_ROUND)
+        digests = self._digests(self._scope(level), _LOOKUPS_PER_ROUND)
         cache.report_gpu(digests)
 
         def round_() -> Iterator[float]:

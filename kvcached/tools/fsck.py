@@ -16,10 +16,10 @@ from kvcached.backends.rocksdb_index import RocksIndex, read_offline
 from kvcached.backends.ssd.folder import Folder, fsync
 from kvcached.config import KvConfig
 from kvcached.errors import FormatError, InvalidRequest, KvcachedError, NewerFormat
-from kvcached.services.commands import clearing
-from kvcached.services.disk import marks_file, retention_log
-from kvcached.services.disk.small_files import read_file, replace_durably
-from kvcached.services.private import private_umask
+from kvcached.services.api.commands import clearing
+from kvcached.services.runtime.private import private_umask
+from kvcached.services.tiers.disk import marks_file, retention_log
+from kvcached.services.tiers.disk.small_files import read_file, replace_durably
 from kvcached.wire.marks import unpack_marks
 from kvcached.wire.record import pack_record, unpack_record
 from kvcached.wire.retention import unpack_log

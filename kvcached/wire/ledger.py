@@ -29,7 +29,7 @@ _EXTENT = struct.Struct("<II")  # first page, bytes
 _SLIDE = struct.Struct("<BIIII")  # kind, then the fields of `SlideCell`
 _BLOCK_KIND, _SCOPE_KIND, _LEASE_KIND, _SLIDE_KIND = 1, 2, 3, 4
 _PART_BYTES = 120 - _SCOPE.size
-_EXTENTS_A_CELL = (120 - _LEASE.size) // _EXTENT.size
+_EXTENTS_PER_CELL = (120 - _LEASE.size) // _EXTENT.size
 
 
 class BlockCell(NamedTuple):
@@ -120,8 +120,8 @@ def pack_scope(scope: Scope) -> Iterator[bytes]:
 
 
 def pack_lease(session: int, extents: Sequence[tuple[int, int]]) -> Iterator[bytes]:
-    for start in range(0, len(extents), _EXTENTS_A_CELL):
-        some = [_EXTENT.pack(*extent) for extent in extents[start : start + _EXTENTS_A_CELL]]
+    for start in range(0, len(extents), _EXTENTS_PER_CELL):
+        some = [_EXTENT.pack(*extent) for extent in extents[start : start + _EXTENTS_PER_CELL]]
         yield _seal(_LEASE.pack(_LEASE_KIND, session, len(some)) + b"".join(some))
 
 
@@ -147,7 +147,7 @@ def unpack_cell(cell: bytes) -> Cell | None:
         return ScopeCell(key, part, cell[_SCOPE.size : 120][:length])
     if cell[0] == _LEASE_KIND:
         _, session, count = _LEASE.unpack_from(cell)
-        if count <= _EXTENTS_A_CELL and session < 2**63 - 1:
+        if count <= _EXTENTS_PER_CELL and session < 2**63 - 1:
             extents = cell[_LEASE.size :][: count * _EXTENT.size]
             return LeaseCell(session, list(_EXTENT.iter_unpack(extents)))
     if cell[0] == _SLIDE_KIND:

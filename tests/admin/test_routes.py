@@ -57,8 +57,8 @@ def test_the_port_is_read_only_and_outlasts_nonsense(used):
 SLOW_START = """
 import sys, trio
 from kvcached.cli import main
-from kvcached.services import tiers
-tiers.restore = lambda *_: trio.sleep_forever()
+from kvcached.services.tiers import manager
+manager.restore = lambda *_: trio.sleep_forever()
 sys.exit(main())
 """
 

@@ -65,8 +65,8 @@ def test_entries_give_tier_and_size_by_layer_range():
 @pytest.mark.parametrize("seed", range(6))
 def test_followers_converge_through_churn_gaps_and_lost_replies(seed, monkeypatch):
     monkeypatch.setattr("kvcached.cluster.publisher._PAGE_BYTES", 256)
-    monkeypatch.setattr("kvcached.cluster.publisher._CHANGES_AN_UPDATE", 8)
-    monkeypatch.setattr("kvcached.cluster.publisher._KINDS_AN_UPDATE", 3)
+    monkeypatch.setattr("kvcached.cluster.publisher._CHANGES_PER_UPDATE", 8)
+    monkeypatch.setattr("kvcached.cluster.publisher._KINDS_PER_UPDATE", 3)
     rng = random.Random(seed)
     source, truth = publisher(log_changes=20), {}
     directory, listing = Directory(1 << 30), Listing()

@@ -7,11 +7,11 @@ from kvcached.block import PAGE_BYTES, Tier
 from kvcached.cluster.directory import Directory
 from kvcached.cluster.peers import Contact, Peer, Peers
 from kvcached.cluster.publisher import Publisher
-from kvcached.core.lru import LruPolicy
 from kvcached.core.store import Limits, Store
 from kvcached.endpoint import Endpoint
-from kvcached.services.peers.fetcher import Fetcher
-from kvcached.services.peers.read_through import ReadThrough
+from kvcached.policies.lru import LruPolicy
+from kvcached.services.tiers.peers.fetcher import Fetcher
+from kvcached.services.tiers.peers.read_through import ReadThrough
 from kvcached.wire.directory import Cursor, Kind, Poll
 
 ADDRESS = Address(bytes(32))

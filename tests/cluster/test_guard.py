@@ -5,7 +5,7 @@ import trio
 
 from kvcached.abc import Endpoint, FormatError
 from kvcached.cluster.gate import AddressGate
-from kvcached.services.peers.guard import GuardedHost
+from kvcached.services.tiers.peers.guard import GuardedHost
 from kvcached.testing import MemoryHost
 from tests.cluster.helpers import until
 from tests.support import free_port

@@ -7,9 +7,9 @@ from kvcached import InvalidRequest, Scope
 from kvcached.address import Address
 from kvcached.block import PAGE_BYTES, BlockMeta, checksum
 from kvcached.core.admission import Admission, Put
-from kvcached.core.lru import LruPolicy
 from kvcached.core.store import Limits, Store
-from kvcached.services.peers.receiver import Outcome, Receiver
+from kvcached.policies.lru import LruPolicy
+from kvcached.services.tiers.peers.receiver import Outcome, Receiver
 from kvcached.wire.legacy import LEGACY_SCOPE
 
 DIGEST = bytes(range(32))

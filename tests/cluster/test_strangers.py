@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from kvcached.proto.kv_pb2 import PullSpec, PushSpec, Status
-from kvcached.services.peers.socket_filter import filter_port
+from kvcached.services.tiers.peers.socket_filter import filter_port
 from tests.cluster.etcd_server import EtcdServer
 from tests.cluster.helpers import chain, meet, service
 from tests.disk.example import install_example

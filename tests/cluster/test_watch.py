@@ -7,10 +7,10 @@ import trio
 
 from kvcached import Scope
 from kvcached.core.admission import Admission, Put
-from kvcached.core.lru import LruPolicy
 from kvcached.core.store import Limits, Store
+from kvcached.policies.lru import LruPolicy
 from kvcached.proto.router_pb2 import BlockEvent, WatchRequest
-from kvcached.services.grpc import watch
+from kvcached.services.api.grpc import watch
 
 SCOPE = Scope(model="m", dtype="d", block_size=1)
 
@@ -20,7 +20,7 @@ async def test_a_slow_watcher_is_told_to_resync_and_ends_up_exact(
     seed, monkeypatch, autojump_clock
 ):
     monkeypatch.setattr(watch, "MAX_BACKLOG_EVENTS", 40)
-    monkeypatch.setattr(watch, "_EVENTS_A_MESSAGE", 8)
+    monkeypatch.setattr(watch, "_EVENTS_PER_MESSAGE", 8)
     rng = random.Random(seed)
     store = Store(Limits(ram_bytes=50 * 4096, gpu_blocks=1), LruPolicy)
     admission = Admission(store)

@@ -9,8 +9,8 @@ from kvcached import InvalidRequest, Scope
 from kvcached.abc import Use
 from kvcached.block import PAGE_BYTES
 from kvcached.core.admission import Admission, Put
-from kvcached.core.lru import LruPolicy
 from kvcached.core.store import Limits, Store
+from kvcached.policies.lru import LruPolicy
 from kvcached.wire.local import HELD
 from kvcached.wire.selector import Selector
 from kvcached.wire.table import IN_RAM

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvcached.core.flat import BlockHeap, BlockQueue
-from kvcached.core.holes import Holes
+from kvcached.core.memory.extents import FreeExtents
 
 blocks = st.integers(1, 15)
 
@@ -40,7 +40,7 @@ def test_a_heap_always_shows_its_smallest_key(steps):
 
 @given(st.lists(st.integers(-20, 20).filter(bool)))
 def test_holes_never_overlap_and_merge_back_into_one(steps):
-    holes, taken = Holes(64), []
+    holes, taken = FreeExtents(64), []
     for step in steps:
         if step < 0 and taken:
             holes.give(*taken.pop(step % len(taken)))

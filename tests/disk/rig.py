@@ -9,12 +9,12 @@ from kvcached import Scope
 from kvcached.abc import Address, IndexSettings, Use, checksum
 from kvcached.backends.memory_index import MemoryIndex
 from kvcached.core.admission import Put
-from kvcached.core.lru import LruPolicy
 from kvcached.core.store import Limits, Store
-from kvcached.services.disk.marks_file import MarksFile
-from kvcached.services.disk.retention_log import RetentionLog
-from kvcached.services.layers import running
-from kvcached.services.tiers import TierManager
+from kvcached.policies.lru import LruPolicy
+from kvcached.services.runtime.layers import running
+from kvcached.services.tiers.disk.marks_file import MarksFile
+from kvcached.services.tiers.disk.retention_log import RetentionLog
+from kvcached.services.tiers.manager import TierManager
 from kvcached.testing import FaultyDisk
 from kvcached.wire.local import HELD
 

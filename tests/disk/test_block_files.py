@@ -9,7 +9,7 @@ import trio
 
 from kvcached.abc import Address, StartupError, StorageSettings, StoredBlock, checksum
 from kvcached.backends.ssd import BlockFiles, engine, held, ring, ring_lock
-from kvcached.services.process import own_folders
+from kvcached.services.runtime.process import own_folders
 from kvcached.testing import check_ssd_storage
 from kvcached.testing._check_storage import in_service
 from kvcached.testing._samples import blank_lease, sample_lease

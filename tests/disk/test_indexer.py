@@ -3,13 +3,13 @@
 import pytest
 import trio
 
-from kvcached.services.disk import indexer
+from kvcached.services.tiers.disk import indexer
 from tests.disk.rig import BLOCK_BYTES, started
 
 
 @pytest.fixture(autouse=True)
 def small_bursts(monkeypatch):
-    monkeypatch.setattr(indexer, "_BURST_BYTES_A_SECOND", 20 * BLOCK_BYTES)
+    monkeypatch.setattr(indexer, "_BURST_BYTES_PER_SECOND", 20 * BLOCK_BYTES)
 
 
 def records(rig):

@@ -10,15 +10,15 @@ from hypothesis.stateful import run_state_machine_as_test
 
 from kvcached.abc import RamStorage
 from kvcached.backends.ssd import BlockFiles
-from kvcached.core.lru import LruPolicy
 from kvcached.core.marks import ClearMarks
+from kvcached.core.memory.reclaim import Reclaimer
 from kvcached.core.recency import Recency
-from kvcached.core.room import Room
 from kvcached.core.store import Store
 from kvcached.libc import address_of
 from kvcached.plugins import POLICY, load_plugin
-from kvcached.services.disk.saver import Saver
+from kvcached.policies.lru import LruPolicy
 from kvcached.services.evictor import Evictor
+from kvcached.services.tiers.disk.saver import Saver
 from kvcached.testing import eviction_machine
 from kvcached.testing._machine.blocks import CHAINS
 from kvcached.testing._machine.node import Config
@@ -162,7 +162,7 @@ async def claim_anything(saver, size, blocks):
         (Store, "is_pinned", lambda *_: False, "pinned, but"),
         (Store, "release", lambda *_: None, "a pin leaked"),
         (Store, "evict_from_ram", Store.remove_from_ram, "were dropped, but"),
-        (Room, "take_from_victims", lambda *_, **__: None, "could take room"),
+        (Reclaimer, "take_from_victims", lambda *_, **__: None, "could take room"),
         (Evictor, "_hold_watermark", do_nothing, "above the watermark"),
         (Saver, "_claim", claim_anything, "over its cap"),
         (Recency, "take_expired", lambda *_: None, "outlived"),

@@ -6,9 +6,9 @@ import shutil
 from kvcached.cluster import membership
 from kvcached.core.marks import ClearMarks
 from kvcached.endpoint import Endpoint
-from kvcached.services.commands import clearing
-from kvcached.services.disk.marks_file import MarksFile
-from kvcached.services.local.locks import SessionLocks
+from kvcached.services.api.commands import clearing
+from kvcached.services.runtime.locks import SessionLocks
+from kvcached.services.tiers.disk.marks_file import MarksFile
 from kvcached.simulator.trace import read_trace
 from kvcached.wire.selector import Selector
 from tests.formats.samples import FOLDER, SAVED, unpack

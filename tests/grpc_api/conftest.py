@@ -8,7 +8,7 @@ import trio
 
 from kvcached.config import Config, KvConfig, SecurityConfig
 from kvcached.endpoint import Endpoint
-from kvcached.services.grpc import host
+from kvcached.services.api.grpc import host
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from kvcached.cluster import gate as gate_module
 from kvcached.config import Config, KvConfig
 from kvcached.endpoint import Endpoint
 from kvcached.proto.router_pb2 import WatchRequest, WatchResponse
-from kvcached.services.grpc import host
-from kvcached.services.grpc.rpc import bind
+from kvcached.services.api.grpc import host
+from kvcached.services.api.grpc.rpc import bind
 from tests.support.grpc_client import channel, stub
 
 

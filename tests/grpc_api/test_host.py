@@ -15,8 +15,8 @@ from kvcached.config import Config, KvConfig, SecurityConfig
 from kvcached.endpoint import Endpoint
 from kvcached.errors import InvalidRequest, StartupError, Unavailable
 from kvcached.proto.kv_pb2 import Hash
-from kvcached.services.grpc import host, load
-from kvcached.services.grpc.rpc import GRPCError, Method, Status
+from kvcached.services.api.grpc import host, load
+from kvcached.services.api.grpc.rpc import GRPCError, Method, Status
 from kvcached.transports.pki import Authority
 from tests.support.grpc_client import channel
 

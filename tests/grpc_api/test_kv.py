@@ -8,7 +8,7 @@ from trio.to_thread import run_sync
 
 from kvcached import Address, Scope
 from kvcached.proto import kv_pb2 as pb
-from kvcached.services.grpc.kv import kv_methods
+from kvcached.services.api.grpc.kv import kv_methods
 from kvcached.transports.pki import init_pki
 from tests.support import wait_until
 from tests.support.grpc_client import channel, stub

@@ -12,8 +12,8 @@ from kvcached import Unavailable
 from kvcached.address import Address
 from kvcached.block import PAGE_BYTES
 from kvcached.core.admission import Admission, Put
-from kvcached.core.lru import LruPolicy
 from kvcached.core.store import Limits, Store
+from kvcached.policies.lru import LruPolicy
 from kvcached.proto import kv_pb2
 from kvcached.services.expiry import Expiry
 from tests.cluster.helpers import PATIENT_MS, chain, join, service

@@ -9,11 +9,11 @@ import pytest
 
 from kvcached.block import PAGE_BYTES, checksum
 from kvcached.core.admission import Admission, Put
-from kvcached.core.arena import Arena
-from kvcached.core.lru import LruPolicy
+from kvcached.core.memory.arena import Arena
 from kvcached.core.store import Limits, Store
-from kvcached.services.layers import running
-from kvcached.services.local.locks import SessionLocks
+from kvcached.policies.lru import LruPolicy
+from kvcached.services.runtime.layers import running
+from kvcached.services.runtime.locks import SessionLocks
 from kvcached.services.warm.cells import CellFile
 from kvcached.services.warm.ledger import Ledger
 from kvcached.services.warm.recovery import Recovery

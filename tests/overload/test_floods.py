@@ -5,8 +5,8 @@ import select
 
 import pytest
 
-from kvcached.services.callers import STEPS_A_TURN
-from kvcached.services.local.share import MAX_UNFINISHED_BYTES
+from kvcached.services.api.callers import STEPS_PER_TURN
+from kvcached.services.api.local.share import MAX_UNFINISHED_BYTES
 from kvcached.wire import local
 from tests.overload.greedy import HELLO, is_served, serve_with
 from tests.support import wait_until
@@ -24,7 +24,7 @@ def test_a_flood_on_many_connections_gets_a_few_steps_a_turn(shared, greedy):
     bystander.send(*[local.GetStats()] * 20)
     shared.thaw()
     seen = [bystander.reply().stats["match_misses"] - start for _ in range(20)]
-    assert 0 < seen[-1] <= 2 * STEPS_A_TURN * 20
+    assert 0 < seen[-1] <= 2 * STEPS_PER_TURN * 20
     wait_until(
         lambda: bystander.call(local.GetStats()).stats["match_misses"] == start + 200 * 50,
         "every report to be counted",

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from kvcached.block import PAGE_BYTES
-from kvcached.services.local import share
+from kvcached.services.api.local import share
 from kvcached.wire import local
 from tests.local.blocks import MIB, chain, scope_of
 from tests.overload.greedy import is_served, serve_with
@@ -95,7 +95,7 @@ def test_one_client_gets_half_of_the_gpu_entries(make_daemon):
 STALLED_DISK = """
 import os, sys, trio
 from kvcached.services.reader import Reader
-from kvcached.services.tiers import TierManager
+from kvcached.services.tiers.manager import TierManager
 
 async def stall(self, addresses, *_):
     if isinstance(addresses, list) and addresses[0].layer:

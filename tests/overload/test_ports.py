@@ -11,8 +11,8 @@ import httpx
 import pytest
 
 from kvcached.proto.kv_pb2 import HashList
-from kvcached.services.callers import STEPS_A_TURN
-from kvcached.services.grpc import load
+from kvcached.services.api.callers import STEPS_PER_TURN
+from kvcached.services.api.grpc import load
 from kvcached.wire import local
 from tests.overload.greedy import is_served, serve_with
 from tests.support import wait_until
@@ -107,7 +107,7 @@ def test_one_caller_cannot_take_every_call(make_daemon, greedy):
 def test_one_caller_s_stalled_requests_leave_room_for_large_ones(shared, greedy):
     caller, allowed = (
         Caller(greedy.dial(shared.listen)),
-        load.MAX_BYTES_A_CALLER // load.MAX_REQUEST_BYTES,
+        load.MAX_BYTES_PER_CALLER // load.MAX_REQUEST_BYTES,
     )
     for _ in range(allowed + 1):
         last = caller.start(BATCH_LOOKUP, prefixed(b"", load.MAX_REQUEST_BYTES), end=False)
@@ -148,7 +148,7 @@ def test_a_flood_of_lookups_gets_a_few_steps_a_turn(shared, greedy):
     shared.thaw()
     seen += [bystander.reply().stats["misses"] for _ in range(3000)]
     steps = [after - before for before, after in pairwise(seen)]
-    assert 0 < max(steps[1:]) <= 2 * STEPS_A_TURN * 128
+    assert 0 < max(steps[1:]) <= 2 * STEPS_PER_TURN * 128
     assert all(caller.outcome(1) == "data" for caller in callers)
 
 

@@ -22,12 +22,12 @@ def deliver(meter, size, start, seconds):
 
 def test_a_meter_follows_a_change_of_speed_and_ignores_idle_time():
     meter = Meter()
-    assert meter.seconds_a_byte(5.0) == 0
+    assert meter.seconds_per_byte(5.0) == 0
     for step in range(1000):
         deliver(meter, MIB, 10 + step * 0.002, 0.001)
-    assert meter.bytes_a_second(12.0) == pytest.approx(1000 * MIB, rel=0.05)
+    assert meter.bytes_per_second(12.0) == pytest.approx(1000 * MIB, rel=0.05)
     deliver(meter, MIB, 12.0, 1.0)
-    assert meter.bytes_a_second(13.0) == pytest.approx(MIB, rel=0.2)
+    assert meter.bytes_per_second(13.0) == pytest.approx(MIB, rel=0.2)
 
 
 def test_reads_that_overlap_share_their_time():
@@ -36,7 +36,7 @@ def test_reads_that_overlap_share_their_time():
         meter.begin(MIB, 0.0)
     for _ in range(4):
         meter.end(MIB, 1.0)
-    assert meter.bytes_a_second(1.0) == 4 * MIB
+    assert meter.bytes_per_second(1.0) == 4 * MIB
 
 
 def test_a_stall_shows_before_it_ends_and_is_forgiven_later():
@@ -46,8 +46,8 @@ def test_a_stall_shows_before_it_ends_and_is_forgiven_later():
     [saved] = savings([Source(meter, MIB, 1000)], 1000, now=3.0)
     assert saved == pytest.approx(1 - 4)
     meter.end(MIB, 3.0, delivered=0)
-    assert meter.bytes_a_second(3.0) < MIB
-    assert meter.bytes_a_second(200.0) > 1000 * MIB
+    assert meter.bytes_per_second(3.0) < MIB
+    assert meter.bytes_per_second(200.0) > 1000 * MIB
 
 
 def test_a_queue_is_waited_for_once():

@@ -13,10 +13,10 @@ from kvcached.abc import Tier, Use
 from kvcached.address import Scope
 from kvcached.block import PAGE_BYTES
 from kvcached.core.admission import Admission, Put
-from kvcached.core.learned import LearnedPolicy, history, learner
-from kvcached.core.learned.clock import Clock, Wait
-from kvcached.core.lru import LruPolicy
 from kvcached.core.store import Limits, Store
+from kvcached.policies.learned import LearnedPolicy, history, learner
+from kvcached.policies.learned.clock import Clock, Wait
+from kvcached.policies.lru import LruPolicy
 from kvcached.simulator.replay import Cache, replay
 from kvcached.testing import check_policy
 from tests.support import Daemon
@@ -139,7 +139,7 @@ def test_its_memory_is_bounded(monkeypatch, segments, ghosts):
 
 def test_it_keeps_learning_when_its_record_wraps_around(monkeypatch, learned_on_chat):
     monkeypatch.setattr(history, "MAX_SEGMENTS", 800)
-    monkeypatch.setattr(learner, "SPELLS", 1800)
+    monkeypatch.setattr(learner, "INTERVALS", 1800)
     assert hits(CHAT, LearnedPolicy) == pytest.approx(learned_on_chat, abs=0.03)
 
 

@@ -10,7 +10,7 @@ import pytest
 from bench import workloads
 from kvcached import logs, plugins
 from kvcached.cli import main
-from kvcached.core.lru import LruPolicy
+from kvcached.policies.lru import LruPolicy
 from kvcached.simulator.sizing import Study
 from kvcached.wire.trace import TraceRequest, format_request
 

@@ -7,8 +7,8 @@ import trio
 from kvcached.address import Address
 from kvcached.block import PAGE_BYTES, checksum
 from kvcached.proto import kv_pb2
-from kvcached.services.grpc.rpc import Caller
-from kvcached.services.grpc.transfers import Transfers
+from kvcached.services.api.grpc.rpc import Caller
+from kvcached.services.api.grpc.transfers import Transfers
 from kvcached.wire import local
 from kvcached.wire.selector import Selector
 from kvcached.wire.table import ENTRY, IN_RAM

@@ -9,7 +9,7 @@ import attrs
 import trio
 
 from kvcached.block import PAGE_BYTES
-from kvcached.services.pulse import Pulse
+from kvcached.services.runtime.pulse import Pulse
 from tests.simulation.world import Broken
 
 _BLOCK_SUFFIX = ".kvb"

@@ -5,7 +5,7 @@ import math
 import trio
 
 from kvcached.block import PAGE_BYTES
-from kvcached.services.pulse import Pulse
+from kvcached.services.runtime.pulse import Pulse
 from tests.simulation.disk import Disk
 from tests.simulation.index import LoggedIndex
 from tests.simulation.process import Process

@@ -6,7 +6,7 @@ from collections import defaultdict
 import trio
 
 from kvcached.errors import PeerError
-from kvcached.services.pulse import Pulse
+from kvcached.services.runtime.pulse import Pulse
 from kvcached.transports.engine import ALPN, Engine, Retry, Stream
 from kvcached.wire.frame import PREFIX_BYTES
 from tests.simulation.world import PROCESS

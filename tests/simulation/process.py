@@ -11,7 +11,7 @@ import trio
 from kvcached import daemon
 from kvcached.errors import StartupError
 from kvcached.libc import address_of, libc
-from kvcached.services.process import STOP_SECONDS
+from kvcached.services.runtime.process import STOP_SECONDS
 from kvcached.wire.table import IN_RAM, STORED
 from tests.simulation.world import PROCESS, Broken
 

@@ -9,14 +9,14 @@ from kvcached.backends.ssd.held import HeldFolder
 from kvcached.cluster.peers import Peer
 from kvcached.core.marks import ClearMarks
 from kvcached.core.store import Store
-from kvcached.services.disk import loader
-from kvcached.services.disk.marks_file import MarksFile
-from kvcached.services.local.ingest import Ingest
-from kvcached.services.local.locks import SessionLocks
-from kvcached.services.local.session import Session
-from kvcached.services.peers import receiver
-from kvcached.services.peers.fetcher import Fetcher
+from kvcached.services.api.local.ingest import Ingest
+from kvcached.services.api.local.session import Session
 from kvcached.services.reader import Reader
+from kvcached.services.runtime.locks import SessionLocks
+from kvcached.services.tiers.disk import loader
+from kvcached.services.tiers.disk.marks_file import MarksFile
+from kvcached.services.tiers.peers import receiver
+from kvcached.services.tiers.peers.fetcher import Fetcher
 from kvcached.services.warm import recovery
 from tests.simulation import __main__ as command
 from tests.simulation.run import simulate

@@ -11,10 +11,12 @@ from kvcached.backends import ram
 from kvcached.backends.ssd import threads
 from kvcached.cluster import followers, publisher, records
 from kvcached.core.store import Limits
-from kvcached.services import callers, checksums, node, reader, status, sweep, tiers
-from kvcached.services.disk import flush, loader, saver
-from kvcached.services.local import table
-from kvcached.services.peers import read_through, service
+from kvcached.services import checksums, node, reader, sweep
+from kvcached.services.api import callers, status
+from kvcached.services.runtime import table
+from kvcached.services.tiers import manager
+from kvcached.services.tiers.disk import flush, loader, saver
+from kvcached.services.tiers.peers import read_through, service
 from kvcached.transports import own_keys
 from kvcached.transports.peer import PeerTransport
 from kvcached.wire import directory, frame
@@ -33,7 +35,7 @@ _version = functools.cache(status.version)
 _KNOBS = [
     (checksums, "_INLINE_BYTES", 0),
     (threads, "_TURN_SECONDS", -1),
-    (sweep, "_ENTRIES_A_STEP", 3),
+    (sweep, "_ENTRIES_PER_STEP", 3),
     (flush, "_SCAN_BATCH", 4),
     (saver, "_TRIM_BATCH", 2),
     (saver, "_DELETE_BATCH", 2),
@@ -41,7 +43,7 @@ _KNOBS = [
     (reader, "_PIECE_BYTES", 8192),
     (read_through, "_PIECE_BYTES", 8192),
     (frame, "MAX_FRAME_BLOCKS", 2),
-    (publisher, "_CHANGES_AN_UPDATE", 3),
+    (publisher, "_CHANGES_PER_UPDATE", 3),
     (service, "Publisher", partial(publisher.Publisher, log_changes=4)),
 ]
 
@@ -81,7 +83,7 @@ def _outward_parts():
         (own_keys, "throwaway", lambda: _NO_CREDENTIALS),
         (own_keys, "warn_if_out_of_date", lambda *args: None),
         (credentials, "watch", do_nothing),
-        (node, "TierManager", partial(tiers.TierManager, wall_ns=wall_ns)),
+        (node, "TierManager", partial(manager.TierManager, wall_ns=wall_ns)),
     ]
 
 

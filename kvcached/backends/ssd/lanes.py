@@ -9,7 +9,7 @@ import attrs
 import trio
 
 # Calls take turns, so a short one does not wait for the whole of a long one.
-_OPERATIONS_A_TURN = 32
+_OPERATIONS_PER_TURN = 32
 # A device may finish all that it was given at once. So past this a paced lane gives it only half
 # of what is to be done, and it works on the rest while the first blocks are verified and copied.
 _EAGER_BYTES = 8 << 20
@@ -71,7 +71,7 @@ class Lane(Generic[Slot]):
             call.started += 1
             if call.started == len(call.sizes):
                 waiting.popleft()
-            elif call.started % _OPERATIONS_A_TURN == 0:
+            elif call.started % _OPERATIONS_PER_TURN == 0:
                 waiting.rotate(-1)
         return math.inf
 

@@ -10,8 +10,8 @@ import trio
 from kvcached.abc import Use
 from kvcached.core.store import Store
 from kvcached.errors import StartupError
-from kvcached.services.private import tighten
 from kvcached.services.recording.requests import Requests
+from kvcached.services.runtime.private import tighten
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from kvcached.errors import FormatError, NewerFormat, StartupError
-from kvcached.services.process import collector_paused
+from kvcached.services.runtime.process import collector_paused
 from kvcached.wire import ledger
 from kvcached.wire.ledger import CELL_BYTES, Cell, SlideCell
 

@@ -13,8 +13,8 @@ from kvcached.block import PAGE_BYTES, checksum, padded
 from kvcached.core.admission import Admission
 from kvcached.core.store import Store
 from kvcached.errors import FormatError, InvalidRequest
-from kvcached.services.local.locks import SessionLocks
-from kvcached.services.process import collector_paused
+from kvcached.services.runtime.locks import SessionLocks
+from kvcached.services.runtime.process import collector_paused
 from kvcached.services.warm.cells import Found
 from kvcached.services.warm.ledger import Ledger
 from kvcached.services.warm.slides import resume_slide

@@ -1,7 +1,7 @@
 """Moving a block for a compaction, so that a kill at any moment leaves it whole."""
 
 from kvcached.block import PAGE_BYTES, padded
-from kvcached.core.arena import Arena
+from kvcached.core.memory.arena import Arena
 from kvcached.services.warm.cells import CellFile
 from kvcached.wire.ledger import BlockCell, SlideCell
 

@@ -2,7 +2,7 @@
 
 import trio
 
-from kvcached.core.arena import Arena
+from kvcached.core.memory.arena import Arena
 
 # A step takes a fraction of the pause, so requests keep most of the event loop.
 _PAGES_PER_STEP = 256

@@ -19,8 +19,8 @@ from kvcached.abc import (
 from kvcached.backends.memory_index import MemoryIndex
 from kvcached.core.marks import ClearMarks
 from kvcached.core.store import Limits, Store
-from kvcached.services.disk.marks_file import MarksFile
-from kvcached.services.tiers import TierManager
+from kvcached.services.tiers.disk.marks_file import MarksFile
+from kvcached.services.tiers.manager import TierManager
 from kvcached.testing._fakes import FaultyDisk
 from kvcached.testing._machine.loop import SteppedLoop
 from kvcached.wire.selector import Selector

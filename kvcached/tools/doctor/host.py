@@ -18,7 +18,7 @@ from kvcached.block import PAGE_BYTES
 from kvcached.config import Config
 from kvcached.config.machine import machine_warnings
 from kvcached.libc import memory_file
-from kvcached.services.local.server import MAX_CONNECTIONS
+from kvcached.services.api.local.server import MAX_CONNECTIONS
 from kvcached.stats import SsdState
 from kvcached.tools.doctor.finding import Finding
 from kvcached.tools.units import duration, size

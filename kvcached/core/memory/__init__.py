@@ -1,0 +1,1 @@
+"""The RAM tier's allocator: slots, free extents, and reclaiming room."""

@@ -1,0 +1,223 @@
+"""Slots in the RAM tier's memory: who owns each, who has pinned it, and making gaps meet.
+
+A slot is named by its first page. It lives while a block owns it or anyone has it pinned, so a
+block can be cleared under a reader, and a reservation is just a pinned slot with no owner yet.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from itertools import islice
+
+from kvcached.block import PAGE_BYTES
+from kvcached.core.catalog import Catalog
+from kvcached.core.flat import integers
+from kvcached.core.memory.extents import FreeExtents
+from kvcached.core.memory.residue import Residue
+
+# Bounds on one compaction, which runs inside a put. Past them the put evicts more instead.
+_COMPACTION_STARTS = 16
+_COMPACTION_SLOTS = 512
+_COMPACTION_PAGES = (64 << 20) // PAGE_BYTES
+
+
+class Arena:
+    def __init__(self, memory: memoryview, catalog: Catalog) -> None:
+        self.memory = memory
+        self._catalog = catalog
+        self._pages = len(memory) // PAGE_BYTES
+        self._extents = FreeExtents(self._pages)
+        self._lengths = integers("I", self._pages)
+        self._owners = integers("I", self._pages)
+        self._pins: dict[int, int] = {}
+        self._residue: Residue | None = None
+        self.capacity_bytes = self._pages * PAGE_BYTES
+        self.slots = self.pinned_bytes = 0
+        self.carry: Callable[[int, int, int], None] = self.copy_pages
+        """Moves a block's bytes to the slot that it now owns. A warm arena also records that."""
+
+    @property
+    def free_bytes(self) -> int:
+        return self._extents.free_pages * PAGE_BYTES
+
+    @property
+    def used_bytes(self) -> int:
+        return self.capacity_bytes - self._extents.free_pages * PAGE_BYTES
+
+    def view(self, slot: int) -> memoryview:
+        return self.memory[slot * PAGE_BYTES : (slot + self._lengths[slot]) * PAGE_BYTES]
+
+    def owner(self, slot: int) -> int:
+        return self._owners[slot]
+
+    def is_pinned(self, slot: int) -> bool:
+        return slot in self._pins
+
+    def unowned_slots(self) -> set[int]:
+        """Those of reservations, and of blocks that were removed under a reader."""
+        return {slot for slot in self._pins if not self._owners[slot]}
+
+    def track_residue(self, *, is_reused: bool) -> Residue:
+        """From now on, note the pages that are freed; with `is_reused`, those free now too."""
+        self._residue = Residue(self.memory)
+        for start in self._extents.largest_first() if is_reused else ():
+            self._residue.add(start, self._extents.length_at(start))
+        return self._residue
+
+    def allocate(self, size: int) -> int | None:
+        """A new slot, pinned once, if a gap is large enough."""
+        slots = self.allocate_many(size, 1)
+        return slots[0] if slots else None
+
+    def allocate_many(self, size: int, count: int) -> list[int]:
+        """Up to `count` new slots, each pinned once."""
+        length = -(-size // PAGE_BYTES)
+        slots: list[int] = []
+        while len(slots) < count and (run := self._extents.take(length, count - len(slots))):
+            slots += run
+            if self._residue:
+                self._residue.hand_out(run, size)
+        self._open(slots, length)
+        return slots
+
+    def claim(self, extents: set[tuple[int, int]]) -> set[tuple[int, int]]:
+        """In an empty arena, make slots at given pages with given sizes, each pinned once.
+
+        Returns those that lie inside the arena and overlap no earlier one.
+        """
+        claimed = set()
+        by_length = defaultdict(list)
+        end = 0
+        self._extents.take_whole(0)
+        for extent in sorted(extents):
+            slot, length = extent[0], extent[1] // PAGE_BYTES
+            if end <= slot < slot + length <= self._pages:
+                if end < slot:
+                    self._extents.give(end, slot - end)
+                end = slot + length
+                by_length[length].append(slot)
+                claimed.add(extent)
+        if end < self._pages:
+            self._extents.give(end, self._pages - end)
+        for length, slots in by_length.items():
+            self._open(slots, length)
+        return claimed
+
+    def pin(self, slot: int) -> None:
+        pins = self._pins.get(slot, 0)
+        self._pins[slot] = pins + 1
+        if not pins:
+            self.pinned_bytes += self._lengths[slot] * PAGE_BYTES
+
+    def unpin(self, slot: int) -> None:
+        self.unpin_all((slot,))
+
+    def unpin_all(self, slots: Iterable[int]) -> None:
+        pins, lengths, owners = self._pins, self._lengths, self._owners
+        pages, unowned = 0, []
+        for slot in slots:
+            if left := pins.pop(slot) - 1:
+                pins[slot] = left
+            else:
+                pages += lengths[slot]
+                if not owners[slot]:
+                    unowned.append(slot)
+        self.pinned_bytes -= pages * PAGE_BYTES
+        if unowned:
+            self._free(unowned)
+
+    def bind(self, slot: int, block: int) -> None:
+        self._owners[slot] = block
+
+    def bind_all(self, slots: Iterable[int], blocks: Iterable[int]) -> None:
+        owners = self._owners
+        for slot, block in zip(slots, blocks, strict=True):
+            owners[slot] = block
+
+    def unbind_all(self, slots: Iterable[int]) -> None:
+        owners, pins, unpinned = self._owners, self._pins, []
+        for slot in slots:
+            owners[slot] = 0
+            if slot not in pins:
+                unpinned.append(slot)
+        self._free(unpinned)
+
+    def compact(self, size: int) -> bool:
+        """Slide a few blocks together to open a gap of `size` bytes. False if that costs too much.
+
+        This is what lets room move between block sizes without evicting warm neighbours.
+        """
+        wanted = -(-size // PAGE_BYTES)
+        best: tuple[int, int] | None = None
+        budget = _COMPACTION_PAGES
+        for start in islice(self._extents.largest_first(), _COMPACTION_STARTS):
+            if plan := self._plan(start, wanted, budget):
+                end, budget = plan
+                best = start, end
+        if best:
+            self._slide(*best)
+        return best is not None
+
+    def copy_pages(self, source: int, target: int, length: int) -> None:
+        moving = self.memory[source * PAGE_BYTES : (source + length) * PAGE_BYTES]
+        self.memory[target * PAGE_BYTES : (target + length) * PAGE_BYTES] = moving
+
+    def _open(self, slots: list[int], length: int) -> None:
+        lengths, pins = self._lengths, self._pins
+        for slot in slots:
+            lengths[slot], pins[slot] = length, 1
+        self.slots += len(slots)
+        self.pinned_bytes += len(slots) * length * PAGE_BYTES
+
+    def _free(self, slots: list[int]) -> None:
+        """A chain's slots mostly lie side by side, and then go back as one hole."""
+        lengths = self._lengths
+        start = end = 0
+        for slot in sorted(slots):
+            if slot != end:
+                if end:
+                    self._give(start, end - start)
+                start = slot
+            end = slot + lengths[slot]
+        if end:
+            self._give(start, end - start)
+        self.slots -= len(slots)
+
+    def _give(self, start: int, length: int) -> None:
+        self._extents.give(start, length)
+        if self._residue:
+            self._residue.add(start, length)
+
+    def _plan(self, start: int, wanted: int, budget: int) -> tuple[int, int] | None:
+        """Where the stretch from `start` with `wanted` free pages ends, and the pages to move."""
+        page, free, moved = start, 0, 0
+        for _ in range(_COMPACTION_SLOTS):
+            hole = self._extents.length_at(page)
+            page, free = page + hole, free + hole
+            if free >= wanted:
+                return page, moved
+            if page == self._pages or page in self._pins:
+                return None
+            moved += self._lengths[page]
+            page += self._lengths[page]
+            if moved >= budget:
+                return None
+        return None
+
+    def _slide(self, start: int, end: int) -> None:
+        catalog = self._catalog
+        source = target = start
+        while source < end:
+            if self._extents.length_at(source):
+                source += self._extents.take_whole(source)
+                continue
+            block, length = self._owners[source], self._lengths[source]
+            self._owners[source] = 0
+            self._owners[target], self._lengths[target] = block, length
+            catalog.generations[block] += 1
+            self.carry(source, target, length)
+            catalog.pages[block] = target
+            catalog.generations[block] += 1
+            source, target = source + length, target + length
+        if self._residue:
+            self._residue.discard(start, target - start)
+        self._give(target, end - target)

@@ -1,0 +1,67 @@
+"""The arena's free pages: best fit, with neighbours merged as they are freed."""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterator
+
+
+class FreeExtents:
+    def __init__(self, pages: int) -> None:
+        self.free_pages = 0
+        self._pages = pages
+        self._length_from: dict[int, int] = {}
+        self._start_before: dict[int, int] = {}
+        self._starts_of: dict[int, dict[int, None]] = {}
+        self._lengths: list[int] = []
+        if pages:
+            self._add(0, pages)
+
+    def length_at(self, page: int) -> int:
+        """The length of the hole that starts at `page`, or 0."""
+        return self._length_from.get(page, 0)
+
+    def largest_first(self) -> Iterator[int]:
+        for length in reversed(self._lengths):
+            yield from self._starts_of[length]
+
+    def take(self, length: int, count: int) -> range:
+        """The first pages of up to `count` runs of `length`, all out of the hole that fits best."""
+        position = bisect_left(self._lengths, length)
+        if position == len(self._lengths):
+            return range(0)
+        start = next(reversed(self._starts_of[self._lengths[position]]))
+        whole = self.take_whole(start)
+        taken = min(count, whole // length) * length
+        if taken < whole:
+            self._add(start + taken, whole - taken)
+        return range(start, start + taken, length)
+
+    def take_whole(self, start: int) -> int:
+        """Take the hole at `start` and return its length."""
+        length = self._length_from.pop(start)
+        del self._start_before[start + length]
+        starts = self._starts_of[length]
+        if next(reversed(starts)) == start:
+            starts.popitem()  # Unlike `del`, this leaves no gap for the next `reversed` to skip.
+        else:
+            del starts[start]
+        if not starts:
+            del self._starts_of[length], self._lengths[bisect_left(self._lengths, length)]
+        self.free_pages -= length
+        return length
+
+    def give(self, start: int, length: int) -> None:
+        if start + length in self._length_from:
+            length += self.take_whole(start + length)
+        if start in self._start_before:
+            start = self._start_before[start]
+            length += self.take_whole(start)
+        self._add(start, length)
+
+    def _add(self, start: int, length: int) -> None:
+        self._length_from[start] = length
+        self._start_before[start + length] = start
+        if length not in self._starts_of:
+            self._starts_of[length] = {}
+            insort(self._lengths, length)
+        self._starts_of[length][start] = None
+        self.free_pages += length

@@ -1,0 +1,82 @@
+"""Finding slots in RAM at once, by evicting no more than they need."""
+
+from collections.abc import Container
+from contextlib import closing
+
+from kvcached.block import padded
+from kvcached.core.store import Store
+
+
+class Reclaimer:
+    """Gathers `count` pinned slots of one size."""
+
+    def __init__(self, store: Store, size: int, count: int) -> None:
+        self.slots: list[int] = []
+        self.missing = count
+        self._store = store
+        self._size = self._compact_at = padded(size)
+
+    def take_spare(self, now: float, keep: Container[int] = ()) -> None:
+        """Use free room, and that of blocks which the SSD also holds, except `keep`."""
+        store = self._store
+        self._take_free()
+        if self._is_over:
+            return
+        sizes, spare, short_bytes = store.catalog.sizes, [], self._short_bytes
+        for block in store.saved_in_ram:
+            if block not in keep and not store.is_pinned(block):
+                spare.append(block)
+                short_bytes -= padded(sizes[block])
+                if short_bytes <= 0:
+                    store.evict_saved(spare, now)
+                    self._take_free()
+                    if self._is_over:
+                        return
+                    spare, short_bytes = [], self._short_bytes
+        if spare:
+            store.evict_saved(spare, now)
+        self._take_free()
+
+    def take_from_victims(
+        self, now: float, keep: Container[int], *, broken_only: bool = False
+    ) -> None:
+        """Drop victims, except `keep`."""
+        if self._is_over:
+            return
+        store, victims = self._store, self._store.ram_victims
+
+        def spared(block: int) -> bool:
+            return block in keep or store.is_pinned(block)
+
+        store.recency.settle()
+        with closing(victims.choices(now, spared, broken_only=broken_only)) as choices:
+            for choice in choices:
+                store.evict_tail(victims.tail(choice, self._short_bytes, spared), now)
+                self._take_free()
+                if self._is_over:
+                    return
+
+    @property
+    def _is_over(self) -> bool:
+        arena = self._store.arena
+        return not self.missing or self._size > arena.capacity_bytes - arena.pinned_bytes
+
+    @property
+    def _short_bytes(self) -> int:
+        """What must still be freed, for the slots that could fit beside the pinned ones."""
+        arena = self._store.arena
+        possible = (arena.capacity_bytes - arena.pinned_bytes) // self._size
+        return min(self.missing, possible) * self._size - arena.free_bytes
+
+    def _take_free(self) -> None:
+        store, arena = self._store, self._store.arena
+        while (wanted := min(self.missing, store.limits.ram_blocks - arena.slots)) > 0:
+            slots = arena.allocate_many(self._size, wanted)
+            self.slots += slots
+            self.missing -= len(slots)
+            if len(slots) == wanted or arena.free_bytes < self._compact_at:
+                return
+            if not arena.compact(self._size):
+                # Planning costs time, so try again only when the odds have changed.
+                self._compact_at = arena.free_bytes + max(self._size, arena.free_bytes) // 4
+                return

@@ -1,0 +1,1 @@
+"""The front ends. They reach the cache only through `kvcached.services.cache`."""

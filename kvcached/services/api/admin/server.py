@@ -1,0 +1,171 @@
+"""Serves the admin routes with Hypercorn."""
+
+import contextlib
+import json
+import logging
+import socket
+from collections.abc import Callable
+from importlib.resources import files
+
+import trio
+from hypercorn import Config
+from hypercorn.trio.tcp_server import TCPServer
+from hypercorn.trio.worker_context import WorkerContext
+from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, ConnectionState, Scope
+from hypercorn.utils import wrap_app
+from prometheus_client import generate_latest
+
+from kvcached.abc import Gate
+from kvcached.config import DEFAULT_ADMIN_LISTEN
+from kvcached.endpoint import Endpoint
+from kvcached.errors import StartupError, Unavailable
+from kvcached.services.api.admin.metrics import registry_for
+from kvcached.services.api.callers import Account, Callers
+from kvcached.services.api.status import Status
+from kvcached.services.runtime.listeners import Refusals, accept, listen_tcp
+from kvcached.services.tiers.manager import TierManager
+from kvcached.stats import SsdState
+
+logger = logging.getLogger(__name__)
+
+Answer = tuple[int, str, bytes]
+
+MAX_CONNECTIONS = 128
+REQUEST_SECONDS = 10.0
+"""For a reply to be read and the next request to arrive."""
+
+_TEXT = "text/plain; charset=utf-8"
+_REFUSAL = b"HTTP/1.1 503 \r\ncontent-type: text/plain\r\nconnection: close\r\n\r\n"
+_ASSETS = {
+    "/": ("index.html", "text/html; charset=utf-8"),
+    "/status.css": ("status.css", "text/css; charset=utf-8"),
+    "/status.js": ("status.js", "text/javascript; charset=utf-8"),
+}
+# Probes and scrapers come from addresses that nobody lists. These name no model, client or peer.
+_PUBLIC = ("/metrics", "/healthz", "/healthz/ssd", "/readyz")
+_HEADERS = [
+    (b"cache-control", b"no-store"),
+    (b"x-content-type-options", b"nosniff"),
+    (b"content-security-policy", b"default-src 'self'; img-src data:; frame-ancestors 'none'"),
+]
+
+
+async def serve(
+    listen: Endpoint,
+    tiers: TierManager,
+    status: Status,
+    gate: Gate,
+    *,
+    task_status: trio.TaskStatus[Endpoint | None] = trio.TASK_STATUS_IGNORED,
+) -> None:
+    """Report the bound endpoint, or None if the default port is taken, and serve."""
+    try:
+        listener = listen_tcp(listen, "kv.admin_listen")
+    except StartupError as error:
+        if listen != DEFAULT_ADMIN_LISTEN:
+            raise
+        logger.warning("no metrics and no status page: %s", error)
+        return task_status.started(None)
+    app = _App(_routes(tiers, status), gate)
+    callers = Callers("the admin port", MAX_CONNECTIONS, Account)
+    config = Config()
+    config.errorlog = logging.getLogger("hypercorn.error")
+    config.include_server_header = False
+    config.keep_alive_timeout = REQUEST_SECONDS
+
+    async def converse(accepted: socket.socket, account: Account) -> None:
+        try:
+            await _converse(accepted, account, app, config)
+        except Exception:
+            logger.exception("a request to the admin port failed")
+        finally:
+            callers.leave(account)
+
+    # Hypercorn's own loop would accept connections until the daemon had no descriptor left.
+    with listener:
+        async with trio.open_nursery() as nursery:
+            refusals = Refusals(nursery)
+            task_status.started(listen._replace(port=listener.getsockname()[1]))
+            while True:
+                accepted = await accept(listener)
+                try:
+                    nursery.start_soon(converse, accepted, callers.enter(accepted))
+                except Unavailable as error:
+                    refusals.refuse(accepted, _REFUSAL + f"{error}\n".encode())
+
+
+async def _converse(accepted: socket.socket, account: Account, app: "_App", config: Config) -> None:
+    stream = trio.SocketStream(trio.socket.from_stdlib_socket(accepted))
+    patience = trio.CancelScope(deadline=trio.current_time() + REQUEST_SECONDS)
+
+    async def respond(scope: Scope, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
+        patience.deadline = trio.current_time() + REQUEST_SECONDS
+        await account.take_turn()
+        await app(scope, receive, send)
+
+    async def close_in_time() -> None:
+        # Hypercorn shields its sends, so only this ends one to a caller that does not read.
+        with contextlib.closing(stream.socket), patience:
+            await trio.sleep_forever()
+
+    parts = wrap_app(respond, 0, "asgi"), config, WorkerContext(None), ConnectionState({})
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(close_in_time)
+        await TCPServer(*parts, stream).run()  # type: ignore[arg-type]
+        patience.cancel()
+
+
+def _routes(tiers: TierManager, status: Status) -> dict[str, Callable[[], Answer]]:
+    registry = registry_for(tiers)
+
+    def asset(name: str, media_type: str) -> Callable[[], Answer]:
+        content = (files(__package__) / "page" / name).read_bytes()
+        return lambda: (200, media_type, content)
+
+    def ssd_health() -> Answer:
+        if tiers.health and not tiers.health.is_readable:
+            return 503, _TEXT, f"{tiers.health.complaint}\n".encode(errors="replace")
+        return 200, _TEXT, f"{tiers.health.state if tiers.health else SsdState.OFF}\n".encode()
+
+    return {
+        "/metrics": lambda: (200, f"{_TEXT}; version=0.0.4", generate_latest(registry)),
+        "/healthz": lambda: (200, _TEXT, b"ok\n"),
+        "/healthz/ssd": ssd_health,
+        "/readyz": lambda: (
+            (200, _TEXT, b"ready\n") if status.is_ready else (503, _TEXT, b"starting or stopping\n")
+        ),
+        "/status.json": lambda: (200, "application/json", json.dumps(status.snapshot()).encode()),
+        **{path: asset(*source) for path, source in _ASSETS.items()},
+    }
+
+
+class _App:
+    def __init__(self, routes: dict[str, Callable[[], Answer]], gate: Gate) -> None:
+        self._routes = routes
+        self._gate = gate
+
+    async def __call__(
+        self, scope: Scope, receive: ASGIReceiveCallable, send: ASGISendCallable
+    ) -> None:
+        if scope["type"] == "http":
+            host, _ = scope["client"] or ("0.0.0.0", 0)
+            code, media_type, body = self._answer(scope["method"], scope["path"], host)
+            headers = [
+                (b"content-type", media_type.encode()),
+                (b"content-length", b"%d" % len(body)),
+                (b"allow", b"GET, HEAD"),
+                *_HEADERS,
+            ]
+            await send({"type": "http.response.start", "status": code, "headers": headers})
+            await send({"type": "http.response.body", "body": body, "more_body": False})
+        else:
+            await send({"type": "websocket.close", "code": 1008, "reason": None})
+
+    def _answer(self, method: str, path: str, host: str) -> Answer:
+        if path not in self._routes:
+            return 404, _TEXT, b"not found: try /, /metrics, /healthz or /readyz\n"
+        if method not in ("GET", "HEAD"):
+            return 405, _TEXT, b"this port is read-only\n"
+        if path not in _PUBLIC and not self._gate.admits(host):
+            return 403, _TEXT, f"{self._gate.refuse(host)}\n".encode()
+        return self._routes[path]()

@@ -1,0 +1,238 @@
+"""What each request on the block socket does."""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import attrs
+import trio
+
+from kvcached.abc import Use
+from kvcached.address import Address, Scope
+from kvcached.block import PAGE_BYTES, padded
+from kvcached.core.admission import Put
+from kvcached.core.delivery import savings
+from kvcached.core.series import PutSeries
+from kvcached.errors import InvalidRequest, RetentionFull
+from kvcached.services.api.local.session import Purpose, Session, Ticket
+from kvcached.services.api.local.share import MAX_PREFETCHES, Share
+from kvcached.services.api.local.window import Window
+from kvcached.services.api.status import Status
+from kvcached.services.reader import Pin
+from kvcached.services.tiers.manager import TierManager
+from kvcached.wire import local
+from kvcached.wire.local import HELD
+from kvcached.wire.table import STORED
+
+Handler = Callable[[Session, Any], Awaitable[local.Message | None]]
+
+_MAX_PIN_BYTES = 64 << 20
+_MAX_READ_SECONDS = 60.0
+_MIN_STALL_SECONDS = 2.0
+# Prefetching is a hint: past these bounds, requests for it are ignored or cut short.
+_PREFETCH_QUEUE = 2 * MAX_PREFETCHES
+_PREFETCH_TASKS = 4
+_PREFETCH_SECONDS = 10.0
+
+
+class Ingest:
+    def __init__(self, tiers: TierManager, window: Window, status: Status) -> None:
+        self._status = status
+        self._tiers = tiers
+        self._store = tiers.store
+        self._window = window
+        self._to_prefetch, self._prefetches = trio.open_memory_channel[tuple[Share, list[Address]]](
+            _PREFETCH_QUEUE
+        )
+        self.handlers: dict[type[local.Message], Handler] = {
+            local.Ping: self._ping,
+            local.Reserve: self._reserve,
+            local.Commit: self._commit,
+            local.Release: self._release,
+            local.Pin: self._pin,
+            local.Match: self._match,
+            local.Locate: self._locate,
+            local.Prefetch: self._prefetch,
+            local.Uses: self._uses,
+            local.GpuReport: self._gpu_report,
+            local.Flush: self._flush,
+            local.Clear: self._clear,
+            local.ClearByField: self._clear,
+            local.GetStats: self._stats,
+            local.GetStatus: self._snapshot,
+            local.Retain: self._retain,
+            local.EndRetention: self._end_retention,
+            local.Weigh: self._weigh,
+        }
+
+    async def run(self) -> None:
+        async def prefetch() -> None:
+            async for share, addresses in self._prefetches:
+                share.prefetches -= 1
+                deadline = trio.current_time() + _PREFETCH_SECONDS
+                await self._tiers.reader.prefetch(addresses, deadline)
+
+        async with trio.open_nursery() as nursery:
+            for _ in range(_PREFETCH_TASKS):
+                nursery.start_soon(prefetch)
+
+    async def _ping(self, session: Session, request: local.Ping) -> local.Done:
+        return local.Done()
+
+    async def _reserve(self, session: Session, request: local.Reserve) -> local.Reserved:
+        session.share.check_tickets()
+        earlier = session.open_put(request.follows) if request.follows else None
+        scope, stamp = Scope.unpack(request.scope), self._tiers.stamp()
+        if earlier and self._store.marks.refuses(scope, earlier.first_put_ns):
+            stamp = earlier.first_put_ns  # A clear between two pieces covers the rest of the put.
+        put = Put(
+            scope,
+            request.digests,
+            request.sizes,
+            stamp,
+            request.layer,
+            request.layers,
+            request.parent,
+            earlier.series if earlier else PutSeries(),
+        )
+        now, room = trio.current_time(), session.share.ram_room
+        slots = self._tiers.admission.reserve(put, now, earlier=earlier, max_bytes=room)
+        size = _footprint(
+            [size for size, slot in zip(put.sizes, slots, strict=False) if slot != HELD]
+        )
+        ticket = session.issue(Ticket(Purpose.PUT, slots, size, put))
+        offsets = [HELD if slot == HELD else slot * PAGE_BYTES for slot in slots]
+        return local.Reserved(ticket, offsets)
+
+    async def _commit(self, session: Session, request: local.Commit) -> local.Done:
+        ticket = session.redeem(request.ticket)
+        try:
+            if not ticket.put or len(request.checksums) != len(ticket.slots):
+                raise InvalidRequest("a commit needs a reservation and a checksum for each block")
+            if not self._window.is_direct:
+                for slot in ticket.slots:
+                    if slot != HELD:
+                        await self._window.collect(slot)
+            now = trio.current_time()
+            held = self._tiers.admission.publish(ticket.put, ticket.slots, request.checksums, now)
+            return local.Done(held)
+        finally:
+            session.end(ticket)
+
+    async def _release(self, session: Session, request: local.Release) -> None:
+        session.release(request.ticket)
+
+    async def _pin(self, session: Session, request: local.Pin) -> local.Pinned:
+        share = session.share
+        share.check_tickets()
+        reader = self._tiers.reader
+        max_bytes = min(_MAX_PIN_BYTES, self._store.arena.capacity_bytes // 4)
+        max_bytes = min(max_bytes, session.view_room if request.lasting else share.ram_room)
+        if not request.lasting:
+            share.check_reads()
+        deadline = trio.current_time() + min(request.seconds, _MAX_READ_SECONDS)
+        pins = await reader.pin(
+            _addresses(request.digests, request.layer),
+            deadline=deadline,
+            max_bytes=max_bytes,
+            past_misses=request.past_misses,
+        )
+        size = _footprint([pin.size for pin in pins if pin])
+        if request.lasting and not session.may_view(size):
+            reader.unpin(pins)
+            return local.Pinned(0, [], is_late=False)
+        slots = [pin.slot for pin in pins if pin]
+        purpose = Purpose.VIEW if request.lasting else Purpose.COPY
+        ticket = session.issue(Ticket(purpose, slots, size)) if slots else 0
+        if not self._window.is_direct:
+            for slot in slots:
+                await self._window.show(slot)
+        places = [_place(pin, request) for pin in pins]
+        return local.Pinned(ticket, places, is_late=trio.current_time() >= deadline)
+
+    async def _match(self, session: Session, request: local.Match) -> local.Numbers:
+        return local.Numbers(self._tiers.reader.match(_addresses(request.digests, request.layer)))
+
+    async def _locate(self, session: Session, request: local.Locate) -> local.Numbers:
+        places = map(self._store.locate, _addresses(request.digests, request.layer))
+        return local.Numbers([place[0] if place else 0 for place in places])
+
+    async def _prefetch(self, session: Session, request: local.Prefetch) -> None:
+        share, queued = session.share, self._to_prefetch.statistics().current_buffer_used
+        if queued < _PREFETCH_QUEUE and share.prefetches < MAX_PREFETCHES:
+            share.prefetches += 1
+            self._to_prefetch.send_nowait((share, _addresses(request.digests, request.layer)))
+
+    async def _uses(self, session: Session, request: local.Uses) -> None:
+        store, now = self._store, trio.current_time()
+        tiers, touches, end = store.catalog.tiers, store.catalog.touches, store.catalog.end
+        for use, blocks, missing, layer, seconds in request.runs:
+            # The report is late, so some of its blocks may be gone. 0 stands for a peer's.
+            run = [block for block in blocks if block < end and tiers[block] & STORED]
+            if run and store.catalog.scope(run[0]).model == local.BENCH_MODEL:
+                continue
+            when = now
+            if run:
+                # The client wrote the exact time. One that lies cannot set it in the future.
+                when = touches[run[-1]] = min(now, touches[run[-1]])
+            store.record_use(Use(use), run, missing + blocks.count(0), now, when)
+            if use == local.GET:
+                session.hits += len(blocks)
+                session.misses += missing
+                self._tiers.usage.record_read(run, len(blocks), missing, layer, seconds)
+            else:
+                self._tiers.usage.record_match(len(blocks), missing)
+
+    async def _gpu_report(self, session: Session, request: local.GpuReport) -> local.Done:
+        if not request.held:
+            session.remove_from_gpu(request.digests, request.layer)
+            return local.Done(len(request.digests))
+        now = trio.current_time()
+        return local.Done(session.add_to_gpu(request.digests, request.layer, request.size, now))
+
+    async def _flush(self, session: Session, request: local.Flush) -> local.Done:
+        await self._tiers.flush(max(request.seconds, _MIN_STALL_SECONDS))
+        return local.Done()
+
+    async def _clear(
+        self, session: Session, request: local.Clear | local.ClearByField
+    ) -> local.Done:
+        stall_seconds = max(request.seconds, _MIN_STALL_SECONDS)
+        selector = local.selector_of(request)
+        return local.Done(await self._tiers.clear(selector, stall_seconds, session.who))
+
+    async def _retain(self, session: Session, request: local.Retain) -> local.Done:
+        if not (retention := self._tiers.retention):
+            raise RetentionFull("retained blocks are kept on the SSD, and kv.ssd_gib is 0")
+        addresses = _addresses(request.digests, request.layer)
+        stall_seconds = max(request.seconds, _MIN_STALL_SECONDS)
+        return local.Done(await retention.retain(addresses, request.keep_seconds, stall_seconds))
+
+    async def _end_retention(self, session: Session, request: local.EndRetention) -> local.Done:
+        retention, addresses = self._tiers.retention, _addresses(request.digests, request.layer)
+        return local.Done(await retention.release(addresses) if retention else 0)
+
+    async def _weigh(self, session: Session, request: local.Weigh) -> local.Savings:
+        sources = self._tiers.reader.sources(_addresses(request.digests, request.layer))
+        return local.Savings(list(savings(sources, request.tokens_a_second, trio.current_time())))
+
+    async def _stats(self, session: Session, request: local.GetStats) -> local.StatsReply:
+        return local.StatsReply(attrs.asdict(self._tiers.stats()))
+
+    async def _snapshot(self, session: Session, request: local.GetStatus) -> local.StatsReply:
+        return local.StatsReply(self._status.snapshot())
+
+
+def _addresses(digests: list[bytes], layer: int) -> list[Address]:
+    return [Address(digest, layer) for digest in digests]
+
+
+def _footprint(sizes: list[int]) -> int:
+    return sum(padded(size) * count for size, count in Counter(sizes).items())
+
+
+def _place(pin: Pin | None, request: local.Pin) -> tuple[int, int, int]:
+    if pin is None or (request.whole and pin.layer != request.layer):
+        return 0, 0, 0
+    size = pin.size if request.whole else pin.size // pin.layers
+    return pin.block, pin.slot * PAGE_BYTES + (request.layer - pin.layer) * size, size

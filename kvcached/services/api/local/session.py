@@ -1,0 +1,172 @@
+"""What the daemon holds for one client: its tickets and its GPU entries."""
+
+import enum
+from collections.abc import Sequence
+from itertools import count
+from typing import NamedTuple
+
+from kvcached.core.admission import Put
+from kvcached.core.store import Store
+from kvcached.errors import InvalidRequest, Unavailable
+from kvcached.services.api.local.share import Share
+from kvcached.services.api.local.window import Window
+from kvcached.services.warm.ledger import Ledger
+from kvcached.wire.local import HELD
+
+VIEW_FRACTION = 0.5
+"""Of RAM, for one client's views. Its process keeps room for puts."""
+GPU_FRACTION = 0.5
+"""Of the node's GPU entries, for one client."""
+
+
+class Purpose(enum.Enum):
+    PUT = enum.auto()
+    COPY = enum.auto()
+    VIEW = enum.auto()
+
+
+class Ticket(NamedTuple):
+    """Slots that stay pinned for a client."""
+
+    purpose: Purpose
+    slots: list[int]
+    size: int
+    """In whole pages."""
+    put: Put | None = None
+    cells: Sequence[int] = ()
+    """Where a warm arena's ledger records it."""
+
+    @property
+    def blocks(self) -> int:
+        return len(self.put.digests if self.put else self.slots)
+
+
+class Session:
+    def __init__(
+        self, number: int, store: Store, window: Window, ledger: Ledger | None, share: Share
+    ) -> None:
+        self.number = number
+        self.share = share
+        self.connections = self.hits = self.misses = self.pid = 0
+        self.name = ""
+        self.is_welcomed = False
+        self.held_bytes = dict.fromkeys(Purpose, 0)
+        self._store = store
+        self._window = window
+        self._ledger = ledger
+        self._tickets: dict[int, Ticket] = {}
+        self._ticket_numbers = count(1)
+        self._gpu_entries: set[int] = set()
+
+    @property
+    def who(self) -> str:
+        """The client, for the log."""
+        return f"{self.name!r} (process {self.pid})"
+
+    @property
+    def has_tickets(self) -> bool:
+        return bool(self._tickets)
+
+    @property
+    def view_room(self) -> int:
+        allowed = int(self._store.arena.capacity_bytes * VIEW_FRACTION)
+        return min(allowed - self.held_bytes[Purpose.VIEW], self.share.ram_room)
+
+    def may_view(self, size: int) -> bool:
+        """A client's first view may be of any size, so that no block is too large to view."""
+        is_first = not self.held_bytes[Purpose.VIEW] and self.share.ram_room > 0
+        return is_first or size <= self.view_room
+
+    def row(self) -> dict[str, object]:
+        return {
+            "name": self.name,
+            "pid": self.pid,
+            "hits": self.hits,
+            "misses": self.misses,
+            "gpu_blocks": len(self._gpu_entries),
+            "pinned_bytes": sum(self.held_bytes.values()),
+        }
+
+    def issue(self, ticket: Ticket) -> int:
+        """Take over the pins of the ticket's slots."""
+        number = next(self._ticket_numbers)
+        slots = [slot for slot in ticket.slots if slot != HELD]
+        self._count(ticket, 1)
+        self._window.enter(slots)
+        if self._ledger:
+            try:
+                ticket = ticket._replace(cells=self._ledger.add_lease(self.number, slots))
+            except Unavailable:
+                self.end(ticket)
+                raise
+        self._tickets[number] = ticket
+        return number
+
+    def open_put(self, number: int) -> Put:
+        ticket = self._tickets.get(number)
+        if not (ticket and ticket.put):
+            raise InvalidRequest(f"ticket {number} is no open reservation")
+        return ticket.put
+
+    def redeem(self, number: int) -> Ticket:
+        """Take a ticket out of the client's hands. The caller must `end` it."""
+        if number not in self._tickets:
+            raise InvalidRequest(f"ticket {number} is not open")
+        return self._tickets.pop(number)
+
+    def end(self, ticket: Ticket) -> None:
+        self._count(ticket, -1)
+        if self._ledger:
+            self._ledger.cells.remove(ticket.cells)
+        slots = [slot for slot in ticket.slots if slot != HELD]
+        self._window.leave(slots)
+        self._store.arena.unpin_all(slots)
+
+    def release(self, number: int) -> None:
+        if number in self._tickets:
+            self.end(self.redeem(number))
+
+    def release_all(self) -> None:
+        for number in list(self._tickets):
+            self.release(number)
+
+    def add_to_gpu(self, digests: list[bytes], layer: int, size: int, now: float) -> int:
+        """Returns how many fit under the limits of the node and of one client."""
+        store, own, limit = self._store, self._gpu_entries, self._store.limits.gpu_blocks
+        for added, digest in enumerate(digests):
+            is_full = store.gpu_blocks >= limit or len(own) >= limit * GPU_FRACTION
+            if is_full and not self._gpu_entry(digest, layer):
+                return added
+            entry = store.catalog.entry_at(digest, layer)
+            if entry not in own:
+                own.add(entry)
+                store.add_to_gpu(entry, size, now)
+        return len(digests)
+
+    def remove_from_gpu(self, digests: list[bytes], layer: int) -> None:
+        for digest in digests:
+            if entry := self._gpu_entry(digest, layer):
+                self._gpu_entries.remove(entry)
+                self._store.remove_from_gpu(entry)
+
+    def shed_gpu_entries(self, limit: int) -> bool:
+        """Remove up to `limit` of them, and say whether any are left."""
+        for _ in range(min(limit, len(self._gpu_entries))):
+            self._store.remove_from_gpu(self._gpu_entries.pop())
+        return bool(self._gpu_entries)
+
+    def _gpu_entry(self, digest: bytes, layer: int) -> int:
+        """The entry that this client has reported, or 0."""
+        catalog = self._store.catalog
+        for entry in catalog.entries_of(digest):
+            if catalog.first_layers[entry] == layer and entry in self._gpu_entries:
+                return entry
+        return 0
+
+    def _count(self, ticket: Ticket, sign: int) -> None:
+        share = self.share
+        self.held_bytes[ticket.purpose] += sign * ticket.size
+        share.ram_room -= sign * ticket.size
+        share.tickets += sign
+        share.ticket_blocks += sign * ticket.blocks
+        share.reads += sign * (ticket.purpose is Purpose.COPY)

@@ -1,0 +1,1 @@
+"""The process and its tasks: life cycle, signals, listeners and shared memory."""

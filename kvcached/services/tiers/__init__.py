@@ -1,0 +1,1 @@
+"""The tiers below RAM, and the manager that assembles them."""

@@ -1,0 +1,215 @@
+"""`flush`: making what RAM holds safe on the SSD."""
+
+from array import array
+from collections.abc import Awaitable, Callable, Iterator
+
+import trio
+
+from kvcached.address import Scope
+from kvcached.core.store import Store
+from kvcached.errors import FlushError
+from kvcached.services.sweep import sweep
+from kvcached.services.tiers.disk.health import SsdHealth
+from kvcached.services.tiers.disk.indexer import Indexer
+from kvcached.services.tiers.disk.saver import BATCH_BLOCKS, Saver
+from kvcached.stats import SsdState
+from kvcached.wire.table import IN_RAM, IN_SSD, STORED
+
+_SCAN_BATCH = 512
+# The index may be on another disk, whose probes say nothing about it.
+_MIN_INDEX_SECONDS = 10.0
+
+
+class Snapshot:
+    """A set of blocks to save, which stays meaningful when their numbers are reused."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._blocks = array("I")
+        self._first_puts = array("q")
+        # By number, because the collector would walk a list with an item for each block.
+        self._scope_numbers = array("I")
+        self._scopes: dict[Scope, int] = {}
+
+    def __len__(self) -> int:
+        return len(self._blocks)
+
+    def add(self, block: int) -> None:
+        catalog, scopes = self._store.catalog, self._scopes
+        self._blocks.append(block)
+        self._first_puts.append(catalog.first_puts[block])
+        self._scope_numbers.append(scopes.setdefault(catalog.scope(block), len(scopes)))
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        """Each block with the tiers that hold it now. A cleared or expired one is block 0."""
+        catalog, marks = self._store.catalog, self._store.marks
+        scopes = list(self._scopes)
+        for block, first_put, scope in zip(
+            self._blocks, self._first_puts, self._scope_numbers, strict=True
+        ):
+            if marks.refuses(scopes[scope], first_put):
+                yield 0, 0
+            else:
+                is_same = catalog.first_puts[block] == first_put
+                yield block, catalog.tiers[block] & STORED if is_same else 0
+
+
+class Flusher:
+    def __init__(self, store: Store, health: SsdHealth, saver: Saver, indexer: Indexer) -> None:
+        self._store = store
+        self._health = health
+        self._saver = saver
+        self._indexer = indexer
+
+    async def flush(self, stall_seconds: float, model: str | None) -> int:
+        if model is None:  # One model's blocks have to be counted first.
+            self.require_service(self._store.ram_blocks)
+        catalog, snapshot = self._store.catalog, Snapshot(self._store)
+
+        def add_if_wanted(block: int) -> None:
+            if model is None or catalog.scope(block).model == model:
+                snapshot.add(block)
+
+        await sweep(catalog, IN_RAM, add_if_wanted, _SCAN_BATCH)
+        await self.save(snapshot, stall_seconds)
+        return len(snapshot)
+
+    def require_service(self, blocks: int) -> None:
+        if not self._health.is_readable:
+            raise _unsafe(blocks, self._health.complaint)
+
+    async def await_service(self, blocks: int, stall_seconds: float) -> None:
+        """Probe the disk, and wait if it is returning to service. Raises `FlushError`."""
+        health = self._health
+        try:
+            await self._patiently(health.check, stall_seconds)
+            while health.state is SsdState.RETURNING:
+                await health.changed.wait()
+        except trio.TooSlowError:
+            raise _unsafe(blocks, _stalled(stall_seconds)) from None
+        self.require_service(blocks)
+
+    async def save(self, snapshot: Snapshot, stall_seconds: float) -> None:
+        """Return once every block would survive a power cut, or raise `FlushError`."""
+        self._store.catalog.flushes += 1
+        try:
+            await self._save(snapshot, stall_seconds)
+        finally:
+            self._store.catalog.flushes -= 1
+
+    async def _save(self, snapshot: Snapshot, stall_seconds: float) -> None:
+        health = self._health
+        await self.await_service(len(snapshot), stall_seconds)
+        with health.until_out():
+            try:
+                await self._write(snapshot, stall_seconds)
+            except trio.TooSlowError:
+                raise _unsafe(len(snapshot), _stalled(stall_seconds)) from None
+            await self._sync(len(snapshot), stall_seconds)
+            # The folder may have been made anew meanwhile, and a sync of that proves nothing.
+            await self.await_service(len(snapshot), stall_seconds)
+            if not (unsaved := await self._count_unsaved(snapshot)):
+                return
+            cause = "writes failed, kv.ssd_gib is too small, or puts dropped them first"
+            cause = cause if health.state is SsdState.OK else health.complaint
+            raise FlushError(
+                f"{unsaved} of {len(snapshot)} blocks were not saved: {cause}", unsaved
+            )
+        raise _unsafe(max(len(snapshot), self._saver.unsynced_blocks), health.complaint)
+
+    async def _write(self, snapshot: Snapshot, stall_seconds: float) -> None:
+        saver, sizes = self._saver, self._store.catalog.sizes
+        blocks = iter(snapshot)
+        is_exhausted = False
+        while not is_exhausted:
+            while not saver.has_capacity:
+                await self._await_progress(stall_seconds)
+            batch: list[int] = []
+            batch_bytes, is_exhausted = 0, True
+            for count, (block, tiers) in enumerate(blocks, 1):
+                if tiers == IN_RAM and not saver.is_saving(block):
+                    batch.append(block)
+                    batch_bytes += sizes[block]
+                is_full = len(batch) == BATCH_BLOCKS or batch_bytes > saver.batch_bytes
+                if is_full or count == _SCAN_BATCH:
+                    is_exhausted = False
+                    break
+            if batch:
+                saver.start(batch, then_evict=False)
+            await trio.lowlevel.checkpoint()
+        for count, (block, tiers) in enumerate(snapshot, 1):
+            while tiers == IN_RAM and self._is_pending(block):
+                await self._await_progress(stall_seconds)
+            if count % _SCAN_BATCH == 0:
+                await trio.lowlevel.checkpoint()
+
+    def _is_pending(self, block: int) -> bool:
+        return self._store.catalog.tiers[block] & STORED == IN_RAM and self._saver.is_saving(block)
+
+    async def _await_progress(self, stall_seconds: float) -> None:
+        with trio.fail_after(stall_seconds):
+            await self._saver.progress.wait()
+
+    async def _sync(self, blocks: int, stall_seconds: float) -> None:
+        blocks, indexer = max(blocks, self._saver.unsynced_blocks), self._indexer
+        index_seconds = max(stall_seconds, _MIN_INDEX_SECONDS)
+        cause = _stalled(stall_seconds)
+        try:
+            await self._patiently(self._health.sync, stall_seconds)
+            cause = f"the index made no progress for {index_seconds:g} s"
+            await _while_progressing(indexer.sync, lambda: indexer.progress_at, index_seconds)
+        except trio.TooSlowError:
+            raise _unsafe(blocks, cause) from None
+        except OSError as error:
+            self.require_service(blocks)
+            raise _unsafe(blocks, f"the index cannot be synced ({error})") from None
+
+    async def _count_unsaved(self, snapshot: Snapshot) -> int:
+        unsaved, recency = 0, self._store.recency
+        for count, (block, tiers) in enumerate(snapshot, 1):
+            if tiers & IN_SSD:
+                # Its first write failed, and the evictor's came after the sync.
+                unsaved += self._saver.is_unsynced(block)
+            elif block:
+                # A block past its time to live is not owed a place on the SSD.
+                unsaved += not (tiers and recency.is_expired(block, trio.current_time()))
+            if count % _SCAN_BATCH == 0:
+                await trio.lowlevel.checkpoint()
+        return unsaved
+
+    async def _patiently(self, call: Callable[[], Awaitable[None]], seconds: float) -> None:
+        """A sync reports no progress, but the probes meanwhile show whether the disk answers."""
+        await _while_progressing(call, lambda: self._health.answered_at, seconds)
+
+
+async def _while_progressing(
+    call: Callable[[], Awaitable[None]], progress_at: Callable[[], float], seconds: float
+) -> None:
+    """Await `call`, or raise `TooSlowError` once `progress_at` has stood still for `seconds`."""
+    began = trio.current_time()
+    failure: Exception | None = trio.TooSlowError()
+
+    async def work() -> None:
+        nonlocal failure
+        try:
+            await call()
+            failure = None
+        except OSError as error:
+            failure = error
+        nursery.cancel_scope.cancel()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(work)
+        while (deadline := max(began, progress_at()) + seconds) > trio.current_time():
+            await trio.sleep_until(deadline)
+        nursery.cancel_scope.cancel()
+    if failure:
+        raise failure
+
+
+def _stalled(seconds: float) -> str:
+    return f"the SSD made no progress for {seconds:g} s"
+
+
+def _unsafe(blocks: int, cause: str) -> FlushError:
+    return FlushError(f"{blocks} blocks may be unsafe: {cause}" if blocks else cause, blocks)

@@ -1,0 +1,201 @@
+"""The tier manager: one node's store together with the tasks that move its blocks."""
+
+import logging
+import time
+from collections.abc import Callable, Mapping
+from contextlib import AsyncExitStack, nullcontext, suppress
+
+import attrs
+import trio
+
+from kvcached.abc import Index, SsdStorage
+from kvcached.core.accounting import Usage
+from kvcached.core.admission import Admission
+from kvcached.core.store import Store
+from kvcached.errors import FlushError, KvcachedError
+from kvcached.services.clearer import Clearer
+from kvcached.services.evictor import Evictor
+from kvcached.services.expiry import Expiry
+from kvcached.services.reader import Reader
+from kvcached.services.runtime.layers import Service, running
+from kvcached.services.runtime.process import collector_paused
+from kvcached.services.runtime.shared_call import SharedCall
+from kvcached.services.tiers.disk.flush import Flusher
+from kvcached.services.tiers.disk.health import SsdHealth
+from kvcached.services.tiers.disk.indexer import Indexer
+from kvcached.services.tiers.disk.loader import Loader
+from kvcached.services.tiers.disk.marks_file import MarksFile
+from kvcached.services.tiers.disk.offline import OfflineBlocks
+from kvcached.services.tiers.disk.outages import Outages
+from kvcached.services.tiers.disk.restore import restore
+from kvcached.services.tiers.disk.retention import Retention
+from kvcached.services.tiers.disk.retention_log import RetentionLog
+from kvcached.services.tiers.disk.saver import Saver
+from kvcached.stats import Stats
+from kvcached.wire.selector import Selector
+
+logger = logging.getLogger(__name__)
+
+_MAX_SKEW_NS = 86400 * 10**9
+_DRAIN_SECONDS = 3.0
+
+
+class TierManager:
+    def __init__(
+        self,
+        store: Store,
+        ssd: SsdStorage | None,
+        index: Index,
+        marks_file: MarksFile,
+        *,
+        watermark: float,
+        evict_interval_seconds: float,
+        wall_ns: Callable[[], int] = time.time_ns,
+        retention_log: RetentionLog | None = None,
+        retain_bytes: int = 0,
+    ) -> None:
+        self.store = store
+        self._ssd = ssd
+        self._index = index
+        self.marks_file = marks_file
+        self._wall_ns = wall_ns
+        self.admission = Admission(store)
+        self.indexer = Indexer(store, index, wall_ns)
+        self.usage = Usage(store)
+        self.latest_on_peers_ns: Callable[[], int] = lambda: 0
+        """The latest first put that any peer has listed."""
+        self.reporters: list[Callable[[Stats], None]] = [self.usage.report, self.indexer.report]
+        """Other services add what they know to the stats here."""
+        self.after_clear: list[Callable[[], None]] = [self.indexer.request_purge]
+        """Each is to erase, in the background, the traces of blocks that a clear removed."""
+        rewriting = self._rewriting = SharedCall(lambda: self._clearer.rewrite_files())
+        self.indexer.on_rebuilt = rewriting.request
+        self._services: list[Service] = [self.indexer.run, rewriting.run]
+        self.health: SsdHealth | None = None
+        self.saver: Saver | None = None
+        self.loader: Loader | None = None
+        self.flusher: Flusher | None = None
+        self.retention: Retention | None = None
+        if ssd:
+            health = self.health = SsdHealth(ssd)
+            offline = OfflineBlocks(store, self.admission, self.indexer)
+            self.saver = Saver(store, health)
+            self.loader = Loader(store, self.admission, health, offline)
+            self.flusher = Flusher(store, health, self.saver, self.indexer)
+            outages = Outages(store, health, offline, self.saver, rewriting.request)
+            self._services += [ssd.run, health.run, self.saver.run, self.loader.run, outages.run]
+            self.reporters += [health.report, outages.report]
+            if retention_log:
+                self.retention = offline.keeper = Retention(
+                    store, health, self.flusher, retention_log, retain_bytes, wall_ns
+                )
+                self._services.append(self.retention.run)
+                self.reporters.append(self.retention.report)
+        self._clearer: Clearer = Clearer(
+            store, marks_file, self.indexer, self.health, self.saver, self.retention, self._erase
+        )
+        self.expiry = Expiry(store, wall_ns)
+        self.expiry.on_expiring = self._notice_expiry
+        self.evictor = Evictor(store, self.saver, watermark, evict_interval_seconds)
+        self.reader = Reader(store, self.loader, self.evictor, self.expiry)
+        self.admission.on_growth = self.evictor.notice_growth
+
+    async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        """Reconcile the index, the files and the limits, then move blocks until cancelled.
+
+        The loops of the evictor and of expiry are not among these tasks: the caller runs them.
+        """
+        self.marks_file.load_into(self.store.marks)
+        with collector_paused(), self.retention.restoring() if self.retention else nullcontext():
+            sources = self._ssd, self._index
+            await restore(self.store, self.admission, *sources, self.indexer, self._wall_ns())
+        if not self.store.marks.is_empty:  # The last daemon may have died before it could.
+            self.indexer.request_purge(soon=False)
+        async with AsyncExitStack() as stack:
+            for service in self._services:
+                await stack.enter_async_context(running(service))
+            if self.saver:
+                await self.saver.trim()
+            task_status.started()
+            try:
+                await trio.sleep_forever()
+            finally:
+                with trio.move_on_after(_DRAIN_SECONDS, shield=True):
+                    await self._drain()
+
+    def stamp(self) -> int:
+        """The first-put time for a put that starts now."""
+        clock = self.expiry.now_ns if self.expiry.max_age_seconds else self._wall_ns
+        return self.store.marks.stamp(clock())
+
+    def stamp_clear(self) -> int:
+        """The mark for a clear that starts now. It covers what peers with fast clocks listed."""
+        marks = self.store.marks
+        limit_ns = marks.plausible_ns or self._wall_ns() + _MAX_SKEW_NS
+        marks.observe(min(self.latest_on_peers_ns(), limit_ns))
+        return self.stamp()
+
+    async def flush(self, stall_seconds: float, model: str | None = None) -> int:
+        """Save and sync the blocks that RAM holds now, and count them; or raise `FlushError`."""
+        if self.flusher:
+            return await self.flusher.flush(stall_seconds, model)
+        held = self.store.catalog.scopes.blocks_by_model
+        if blocks := self.store.ram_blocks if model is None else held.get(model, 0):
+            raise FlushError(f"{blocks} blocks were not saved: kv.ssd_gib is 0", blocks)
+        return 0
+
+    async def clear(self, selector: Selector, stall_seconds: float, asker: str) -> int:
+        """Remove blocks for good, and count them. Raises `KvcachedError` if some may be left."""
+        cleared = await self.enforce({selector: self.stamp_clear()}, stall_seconds, asker)
+        if left := await self.left_behind(selector):
+            raise KvcachedError(f"cleared {cleared} blocks, but {left}")
+        return cleared
+
+    async def enforce(self, marks: Mapping[Selector, int], stall_seconds: float, asker: str) -> int:
+        """Remove what was first put up to the times given. Every clear comes through here."""
+        for selector in marks:
+            logger.info("clearing %s, for %s", selector, asker)
+        cleared = await self._clearer.enforce(marks, stall_seconds)
+        logger.info("cleared %d blocks, for %s", cleared, asker)
+        return cleared
+
+    async def left_behind(self, selector: Selector) -> str:
+        return await self._clearer.left_behind(selector)
+
+    def stats(self) -> Stats:
+        store, counters = self.store, self.store.counters
+        stats = Stats(
+            **attrs.asdict(counters),
+            ram_used_bytes=store.arena.used_bytes,
+            ram_cap_bytes=store.arena.capacity_bytes,
+            ssd_used_bytes=store.ssd_bytes,
+            ssd_cap_bytes=store.limits.ssd_bytes,
+            hot_blocks=store.gpu_blocks,
+            warm_blocks=store.ram_blocks,
+            cold_blocks=store.ssd_blocks,
+            evictions=counters.ram_evictions + counters.ssd_evictions + counters.expired,
+            fallbacks=list(self._ssd.fallbacks) if self._ssd else [],
+        )
+        if self.loader:
+            stats.ssd_read_bytes_per_sec = self.loader.meter.bytes_per_second(trio.current_time())
+        for report in self.reporters:
+            report(stats)
+        return stats
+
+    def _erase(self) -> None:
+        for erase in self.after_clear:
+            erase()
+
+    def _notice_expiry(self, block: int) -> None:
+        self.indexer.request_purge(soon=False)
+        if self.retention and block in self.retention:
+            self._rewriting.request()
+
+    async def _drain(self) -> None:
+        """Let the writes in flight end, so that the next start has nothing to repair."""
+        while self.saver and self.saver.is_writing and self.saver.is_usable:
+            await self.saver.progress.wait()
+        with suppress(OSError):  # The next start repairs it.
+            await self.indexer.sync()
+        if self.saver:
+            await self.saver.await_deletions(_DRAIN_SECONDS)

@@ -1,0 +1,80 @@
+"""The `BlockHost`: what this node does for the peers that call it."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+
+import trio
+
+from kvcached.abc import Lease
+from kvcached.address import Address
+from kvcached.block import PAGE_BYTES
+from kvcached.core.store import Store
+from kvcached.services.reader import Pin, Reader
+from kvcached.services.runtime.pulse import Pulse
+from kvcached.services.tiers.peers.receiver import Receiver, Sink
+from kvcached.wire.table import IN_RAM
+
+_PART_BYTES = 16 << 20
+
+
+class Host(Sink):
+    def __init__(
+        self,
+        store: Store,
+        reader: Reader,
+        receiver: Receiver,
+        answer: Callable[[bytes], Awaitable[bytes]],
+        stall_seconds: float,
+    ) -> None:
+        super().__init__(receiver)
+        self._store = store
+        self._reader = reader
+        self._answer = answer
+        # A slow disk must show as a miss before the caller takes this node for frozen.
+        self._patience_seconds = 0.75 * stall_seconds
+        self._lent_bytes = 0
+        self._returned = Pulse()
+
+    async def answer(self, message: bytes) -> bytes:
+        return await self._answer(message)
+
+    @asynccontextmanager
+    async def lend(self, addresses: Sequence[Address]) -> AsyncIterator[Sequence[Lease | None]]:
+        capacity = self._store.arena.capacity_bytes
+        deadline = trio.current_time() + self._patience_seconds
+        # Slow peers keep their blocks pinned for a while, and must leave room for local puts.
+        while self._lent_bytes > capacity // 2:
+            if not await self._returned.within(max(deadline - trio.current_time(), 0)):
+                yield [None] * len(addresses)
+                return
+        pins = await self._reader.pin(
+            addresses,
+            deadline=deadline,
+            max_bytes=min(_PART_BYTES, capacity // 8),
+            past_misses=True,
+            ask_peers=False,
+        )
+        size = sum(pin.size for pin in pins if pin)
+        self._lent_bytes += size
+        try:
+            yield self._leases(pins)
+        finally:
+            self._reader.unpin(pins)
+            self._lent_bytes -= size
+            self._returned.fire()
+
+    def _leases(self, pins: Sequence[Pin | None]) -> list[Lease | None]:
+        store, catalog = self._store, self._store.catalog
+
+        def is_current(pin: Pin) -> bool:
+            # A clear may have taken it while a later block was being read from the SSD.
+            return bool(catalog.tiers[pin.block] & IN_RAM) and catalog.pages[pin.block] == pin.slot
+
+        current = [pin if pin and is_current(pin) else None for pin in pins]
+        store.recency.touch([pin.block for pin in current if pin], trio.current_time())
+        return [
+            Lease(catalog.meta(pin.block), store.arena.view(pin.slot), pin.slot * PAGE_BYTES)
+            if pin
+            else None
+            for pin in current
+        ]

@@ -1,0 +1,203 @@
+"""Assembles a node's part in the cluster. It knows its transport only as a `Transport`."""
+
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+
+import trio
+
+from kvcached import plugins
+from kvcached.abc import NoExchange, TlsFiles, Transport, TransportSettings
+from kvcached.cluster.advertise import advertised_endpoint
+from kvcached.cluster.announcer import Announcer
+from kvcached.cluster.directory import Directory
+from kvcached.cluster.followers import Followers, poll_seconds
+from kvcached.cluster.gate import AddressGate
+from kvcached.cluster.member_addresses import MemberAddresses
+from kvcached.cluster.peers import Contact, Peers
+from kvcached.cluster.publisher import Publisher
+from kvcached.config import Config
+from kvcached.endpoint import Endpoint
+from kvcached.errors import FormatError, PeerError, StartupError
+from kvcached.services.runtime.layers import Service, running
+from kvcached.services.tiers.manager import TierManager
+from kvcached.services.tiers.peers.fetcher import Fetcher
+from kvcached.services.tiers.peers.guard import GuardedHost
+from kvcached.services.tiers.peers.host import Host
+from kvcached.services.tiers.peers.read_through import ReadThrough
+from kvcached.services.tiers.peers.receiver import Receiver
+from kvcached.stats import Stats
+from kvcached.wire import addresses
+from kvcached.wire.directory import Cursor, Poll, pack_poll, unpack_poll, unpack_update
+
+log = logging.getLogger(__name__)
+
+
+def open_transport(
+    config: Config, memory: memoryview, gate: AddressGate | None = None
+) -> Transport:
+    """The configured transport. `memory` is the RAM tier's buffer."""
+    kv, security = config.kv, config.security
+    files = TlsFiles(security.ca_file, security.cert_file, security.key_file)
+    settings = TransportSettings(
+        listen=kv.quic_listen,
+        memory=memory,
+        mtls=files if security.require_mtls else None,
+        stall_seconds=kv.peer_timeout_ms / 1000,
+        options=kv.plugins.get(kv.transport, {}),
+        gate=None if security.require_mtls else gate,
+    )
+    transport: Transport = plugins.load_plugin(plugins.TRANSPORT, kv.transport)(settings)
+    return transport
+
+
+class PeerService:
+    """Hooks itself into `tiers`: reads, eviction and the stats then know of the peers."""
+
+    def __init__(
+        self,
+        config: Config,
+        tiers: TierManager,
+        transport: Transport,
+        gate: AddressGate | None = None,
+    ) -> None:
+        store, stall_seconds = tiers.store, config.kv.peer_timeout_ms / 1000
+        self._config = config
+        self._publisher = Publisher(config.cluster.name, config.cluster.node_id)
+        self._announcer = Announcer(store, self._publisher, poll_seconds(stall_seconds))
+        self.transport = transport
+        self.peers = Peers(store.marks.refuses, store.catalog.announce_peers)
+        self.directory = Directory(config.cluster.directory_mib << 20)
+        self._gate = gate or AddressGate(config.security.allow)
+        self._addresses = MemberAddresses(self._gate, transport)
+        self._followers = Followers(
+            transport,
+            self.peers,
+            self.directory,
+            self._publisher,
+            stall_seconds,
+            self._addresses.set_members,
+        )
+        self.answerers: dict[bytes, Callable[[bytes], Awaitable[bytes]]] = {
+            addresses.MAGIC: self._addresses.answer
+        }
+        """Other services answer the messages that start with their four bytes."""
+        receiver = Receiver(store, tiers.admission)
+        self.host = Host(store, tiers.reader, receiver, self._answer, stall_seconds)
+        self.fetcher = Fetcher(tiers, receiver, transport, self.peers, stall_seconds)
+        self.reads = ReadThrough(store, self.fetcher, self.peers, stall_seconds)
+        tiers.reader.peers = self.reads
+        store.peer_holds = self.reads.holds
+        tiers.latest_on_peers_ns = lambda: max((p.listing.latest_ns for p in self.peers), default=0)
+        tiers.reporters.append(self._report)
+
+    @property
+    def node_id(self) -> str:
+        """Known once `run` has started."""
+        return self._publisher.node_id
+
+    def rows(self) -> list[dict[str, object]]:
+        """One for each peer, for operators. Until measured, the rate is 0 and the latency None."""
+        now = trio.current_time()
+        resting = {peer for peer in self.peers.answering() if peer.is_backed_off(now)}
+        return [
+            {
+                "node_id": peer.node_id,
+                "endpoint": str(peer.endpoint),
+                "state": "backed off" if peer in resting else peer.contact.value,
+                "problem": peer.problem,
+                "transport": self.transport.engine,
+                "blocks": len(peer.listing.records),
+                "bytes_per_sec": peer.meter.bytes_per_second(now),
+                "latency_seconds": peer.round_trip_seconds,
+            }
+            for peer in self.peers
+            if peer.contact is not Contact.DUPLICATE
+        ]
+
+    async def other_cluster(self, endpoint: Endpoint) -> str | None:
+        """The name of that node's cluster, if it has one and it is not ours. Raises `PeerError`."""
+        try:
+            # No cluster has the empty name, so the reply is only the node's own.
+            reply = await self.transport.exchange(endpoint, pack_poll(Poll("", Cursor())))
+            name = unpack_update(reply).cluster
+        except NoExchange:
+            return None
+        except FormatError as error:
+            raise PeerError(f"peer {endpoint}: {error}") from None
+        return None if name == self._publisher.cluster else name
+
+    async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        """Listen and join. Neither etcd nor any peer has to be up for it to start."""
+        kv, cluster = self._config.kv, self._config.cluster
+        etcds = [Endpoint.parse(url.partition("://")[2]) for url in cluster.etcd_endpoints]
+        reachable = await advertised_endpoint(kv.quic_listen, [*etcds, *cluster.peers])
+        self._set_members([])
+        serve: Service = partial(self.transport.serve, self.host)
+        if not (self._config.security.require_mtls or self.transport.checks_callers):
+            serve = GuardedHost(self.host, self.transport, self._gate).serve
+        async with running(serve) as bound, running(self.fetcher.run):
+            me = kv.quic_advertise or reachable._replace(port=bound.port)
+            # Unlike a host's or a certificate's name, an address that works is one node's alone.
+            self._publisher.node_id = cluster.node_id or str(me)
+            log.info("node %s of cluster %r is reached at %s", self.node_id, cluster.name, me)
+            membership = self._etcd_membership(me) if cluster.etcd_endpoints else None
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._announcer.run)
+                nursery.start_soon(self._followers.run)
+                nursery.start_soon(self._addresses.run)
+                if membership:
+                    nursery.start_soon(membership)
+                task_status.started()
+
+    def _etcd_membership(self, me: Endpoint) -> Callable[[], Awaitable[None]]:
+        # Only nodes that use etcd pay for importing an HTTP client.
+        from kvcached.cluster.etcd import EtcdTls
+        from kvcached.cluster.membership import EtcdMembership, Member
+
+        cluster = self._config.cluster
+        tls = EtcdTls(cluster.etcd_ca_file, cluster.etcd_cert_file, cluster.etcd_key_file)
+        try:
+            if any(url.startswith("https:") for url in cluster.etcd_endpoints):
+                tls.load()
+        except OSError as error:
+            files = ", ".join(str(path) for path in (tls.ca, tls.cert, tls.key) if path)
+            raise StartupError(
+                f"cannot load the TLS files for etcd, {files} ({error.strerror}): "
+                "check cluster.etcd_ca_file, etcd_cert_file and etcd_key_file"
+            ) from None
+        if me.is_loopback:
+            log.warning("only this host can reach %s: for others, change kv.quic_listen", me)
+        member = Member(self.node_id, me)
+        return EtcdMembership(
+            cluster.etcd_endpoints, tls, cluster.name, member, self._set_members
+        ).run
+
+    def _set_members(self, registered: Sequence[tuple[str, Endpoint]]) -> None:
+        static = [(str(endpoint), endpoint) for endpoint in self._config.cluster.peers]
+        self._followers.set_members([*static, *registered])
+
+    async def _answer(self, message: bytes) -> bytes:
+        if answerer := self.answerers.get(bytes(message[:4])):
+            return await answerer(message)
+        poll = unpack_poll(message)
+        if poll.cluster == self._publisher.cluster and not poll.cursor.epoch:
+            self._followers.retry_now()
+        return await self._announcer.answer(poll)
+
+    def _report(self, stats: Stats) -> None:
+        answering = Contact.FOLLOWED, Contact.LEGACY
+        silent = Contact.SILENT, Contact.REFUSING
+        stats.node_id = self.node_id
+        stats.transport = self.transport.engine
+        stats.transport_counters = dict(self.transport.counters())
+        stats.peers = sum(peer.contact in answering for peer in self.peers)
+        stats.silent_peers = sum(peer.contact in silent for peer in self.peers)
+        stats.strangers_refused = self._gate.refusals
+        stats.refused_addresses = self._gate.refused
+        stats.peer_hits = self.fetcher.outcomes["hit"]
+        stats.peer_misses = self.fetcher.outcomes["miss"]
+        stats.peer_errors = self.fetcher.outcomes["error"]
+        stats.directory_entries = len(self.directory)
+        stats.directory_bytes = self.directory.used_bytes
+        stats.directory_forgotten = self.directory.forgotten
