@@ -19,7 +19,7 @@ from bench import workloads
 from kvcached.abc import Policy, PolicySettings, Tier
 from kvcached.policies.learned import LearnedPolicy
 from kvcached.policies.lru import LruPolicy
-from kvcached.services.tiers.disk.saver import BATCH_BLOCKS
+from kvcached.services.tiers.lower import BATCH_BLOCKS
 from kvcached.simulator.replay import Cache, replay
 from kvcached.simulator.sizing import Study
 from kvcached.simulator.trace import Trace, read_trace

@@ -23,7 +23,6 @@ from kvcached.services.api.grpc.health import with_health
 from kvcached.services.api.grpc.kv import kv_methods
 from kvcached.services.api.grpc.router import router_methods
 from kvcached.services.api.grpc.rpc import Method
-from kvcached.services.api.local.gpudirect import GpuDirect
 from kvcached.services.api.local.server import LocalServer
 from kvcached.services.api.status import Status
 from kvcached.services.expiry import Expiry
@@ -34,7 +33,6 @@ from kvcached.services.runtime.layers import Service, running
 from kvcached.services.runtime.reload import Appliers, reload_on_signal
 from kvcached.services.runtime.systemd import feed_watchdog, notify_ready
 from kvcached.services.tiers.manager import TierManager
-from kvcached.services.tiers.peers.service import PeerService, open_transport
 from kvcached.services.warm.recovery import Recovery
 from kvcached.services.warm.wiper import Wiper
 from kvcached.stats import Stats
@@ -76,18 +74,18 @@ async def serve(config: Config) -> None:
         # First, since a private folder may share its parents. The listener reports a failure.
         with suppress(OSError):
             private.make_socket_folder(uds.parent)
-        node = open_node(kv, services.enter_context(ExitStack()))
-        tiers = node.tiers
-        tiers.expiry.configure(kv.max_age_secs)
-        status = Status(tiers)
-        local = LocalServer(node, status, kv.block_size_tokens)
         gate = AddressGate(config.security.allow)
-        cluster = PeerService(config, tiers, open_transport(config, node.ram.buffer, gate), gate)
-        local.landing = GpuDirect(tiers.store, cluster.reads, cluster.transport)
-        status.tables["peers"] = cluster.rows
-        commands = Commands(config, tiers, cluster, local.ingest)
+        node = open_node(config, gate, services.enter_context(ExitStack()))
+        tiers, cache = node.tiers, node.cache
+        tiers.expiry.configure(kv.max_age_secs)
+        status = Status(cache)
+        local = LocalServer(
+            cache, status, node.locks, node.table.fd, node.ram.fd, kv.block_size_tokens
+        )
+        status.tables["peers"] = cache.cluster.rows
+        commands = Commands(config.cluster.name, cache, local.ingest)
 
-        page = kv.admin_listen and await start(admin.serve, kv.admin_listen, tiers, status, gate)
+        page = kv.admin_listen and await start(admin.serve, kv.admin_listen, cache, status, gate)
         await start(tiers.run)
         if node.ledger:
             await start(Recovery(tiers.store, tiers.admission, node.ledger, node.locks).run)
@@ -105,9 +103,9 @@ async def serve(config: Config) -> None:
         await start(tiers.evictor.run)
         if kv.trace_path:
             await start(Recorder(tiers.store, kv.trace_path, kv.trace_max_mib << 20).run)
-        await start(cluster.run)
+        await start(cache.cluster.run)
         await start(commands.run)
-        methods = [*kv_methods(tiers, cluster), *router_methods(tiers.store, cluster)]
+        methods = [*kv_methods(cache), *router_methods(cache)]
         methods = [_behind_expiry(tiers.expiry, method) for method in methods]
         listening = await start(grpc.serve, with_health(methods), config, gate)
         await start(reload_on_signal, config, _appliers(tiers, gate))

@@ -25,6 +25,7 @@ from kvcached.services.api.local.session import Session
 from kvcached.services.api.local.share import Share
 from kvcached.services.api.local.window import Window
 from kvcached.services.api.status import Status
+from kvcached.services.cache import Cache
 from kvcached.services.tiers.disk.marks_file import MarksFile
 from kvcached.services.tiers.disk.retention_log import RetentionLog
 from kvcached.services.tiers.manager import TierManager
@@ -84,8 +85,8 @@ class _UnwrittenLog(RetentionLog):
 class _Client:
     """Fills what it reserves with the digest's first byte, and checks all that it is given."""
 
-    def __init__(self, number: int, store: Store, ingest: Ingest) -> None:
-        self.session = Session(number, store, Window(-1), None, Share(_RAM_BYTES))
+    def __init__(self, number: int, store: Store, cache: Cache, ingest: Ingest) -> None:
+        self.session = Session(number, cache, Window(-1), Share(_RAM_BYTES))
         self._ingest = ingest
         self._memory = store.arena.memory
         self._places: dict[int, list[tuple[int, bytes]]] = {}
@@ -147,12 +148,14 @@ async def _serve(choices: Choices) -> None:
         wall_ns=lambda: FIRST_PUT_NS + int(trio.current_time() * 1e9),
         retention_log=_UnwrittenLog(nowhere),
         retain_bytes=_RAM_BYTES,
+        transport=_TRANSPORT,
     )
+    cache = Cache(Config(), tiers, PeerService(Config(), tiers))
     # Looking the version up would take a third of the time.
     with patch("kvcached.services.api.status.version", str):
-        ingest = Ingest(tiers, Window(-1), Status(tiers))
-    Commands(Config(), tiers, PeerService(Config(), tiers, _TRANSPORT), ingest)
-    clients = [_Client(number, store, ingest) for number in (1, 2)]
+        ingest = Ingest(cache, Window(-1), Status(cache))
+    Commands(Config().cluster.name, cache, ingest)
+    clients = [_Client(number, store, cache, ingest) for number in (1, 2)]
     async with trio.open_nursery() as nursery:
         await nursery.start(tiers.run)
         tiers.usage.follow()

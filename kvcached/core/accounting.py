@@ -51,7 +51,7 @@ class Usage:
 
     def follow(self) -> None:
         """Note from now on where blocks come from."""
-        self._store.on_fetched = self._note_origin
+        self._store.fetch_listeners.append(self._note_origin)
         self._store.use_listeners.append(self._notice_use)
 
     def record_read(

@@ -1,4 +1,7 @@
-"""Letting blocks into RAM: reserve room at once, then commit. Nothing here waits."""
+"""The one way into the store. `admit` decides; a put reserves room at once, then commits.
+
+Nothing here waits.
+"""
 
 import math
 from bisect import bisect_left
@@ -18,14 +21,14 @@ from kvcached.core.store import Store
 from kvcached.errors import InvalidRequest
 from kvcached.wire.legacy import LEGACY_SCOPE
 from kvcached.wire.local import HELD
-from kvcached.wire.table import STORED
+from kvcached.wire.table import IN_RAM, STORED
 
 MAX_RANGES_PER_DIGEST = 1024
 
 
-@attrs.frozen
-class Put:
-    """Consecutive blocks of one chain."""
+@attrs.define
+class Run:
+    """Consecutive blocks of one chain, which ask to be admitted."""
 
     scope: Scope
     digests: Sequence[bytes]
@@ -34,7 +37,6 @@ class Put:
     layer: int = 0
     layers: int = 1
     parent: bytes | None = None
-    series: PutSeries = attrs.field(factory=PutSeries, eq=False)
 
     @classmethod
     def of(cls, meta: BlockMeta) -> Self:
@@ -44,11 +46,68 @@ class Put:
         )
 
 
+@attrs.define
+class Put(Run):
+    """One piece of a put."""
+
+    series: PutSeries = attrs.field(factory=PutSeries, eq=False)
+
+
 class Admission:
-    def __init__(self, store: Store) -> None:
+    """Lets in blocks from puts, peers, files and the warm arena."""
+
+    def __init__(self, store: Store, on_growth: Callable[[], None] = lambda: None) -> None:
+        """`on_growth` is called when RAM has filled further, so that the evictor can start."""
         self._store = store
-        self.on_growth: Callable[[], None] = lambda: None
-        """Called when RAM has filled further, so that the evictor can start at once."""
+        self._on_growth = on_growth
+
+    def admit(
+        self, run: Run, now: float, *, count: int | None = None, replaces_legacy: bool = True
+    ) -> dict[int, int] | None:
+        """Decide on the first `count` blocks of `run`. None if they were cleared or are too old.
+
+        Otherwise each position whose digest the catalog knows maps to the block that is held
+        already, or to 0. Raises `InvalidRequest` if an address holds another shape.
+        """
+        store = self._store
+        if store.marks.refuses(run.scope, run.first_put_ns):
+            return None
+        held = {}
+        for at in store.catalog.known_positions(run.digests[:count]):
+            shape = run.digests[at], run.layer, run.layers, run.sizes[at]
+            try:
+                held[at] = self._find_same(*shape)
+            except InvalidRequest:
+                if not replaces_legacy or run.scope == LEGACY_SCOPE:
+                    raise
+                self._remove_legacy_layers(run, at, now)
+                held[at] = self._find_same(*shape)
+        return held
+
+    def admit_copy(self, meta: BlockMeta, tier: int, last_used: float, now: float) -> int:
+        """`admit` for a copy that lies in `tier` already. Returns its block, or 0 if unwanted.
+
+        The caller adds the block to that tier at once.
+        """
+        store, catalog = self._store, self._store.catalog
+        try:
+            held = self.admit(Run.of(meta), now, replaces_legacy=False)
+        except InvalidRequest:
+            return 0
+        if held is None:
+            return 0
+        if block := held.get(0):
+            if catalog.tiers[block] & tier:
+                return 0
+            if (catalog.checksums[block], catalog.scope(block)) == (meta.checksum, meta.scope):
+                return block
+            # Of two puts with different bytes the SSD's stays: a flush may have promised it.
+            if tier == IN_RAM:
+                return 0
+            store.remove([block], now)
+        parent = store.parent_entry(meta.parent, meta.address.layer)
+        shape = meta.address, meta.layers, meta.size, meta.checksum
+        return store.describe(*shape, parent, meta.scope, meta.first_put_ns, last_used)
 
     def reserve(
         self, put: Put, now: float, *, earlier: Put | None = None, max_bytes: float = math.inf
@@ -61,9 +120,11 @@ class Admission:
         """
         store = self._store
         self._check(put)
-        held = self._find_held(put, store.catalog.known_positions(put.digests), now)
-        if store.marks.refuses(put.scope, put.first_put_ns):
+        if (known := self.admit(put, now)) is None:
             return []
+        held = [0] * len(put.digests)
+        for at, block in known.items():
+            held[at] = block
         put.series.add_piece(put.parent)
         store.recency.touch(filter(None, held), put.series.use_time(now))
         wanted = [size for block, size in zip(held, put.sizes, strict=True) if not block]
@@ -75,7 +136,7 @@ class Admission:
             if (slot := HELD if block else next(taken, None)) is None:
                 break
             slots.append(slot)
-        self.on_growth()
+        self._on_growth()
         return slots
 
     def publish(
@@ -92,17 +153,15 @@ class Admission:
         `checksums` has an entry for each slot. The slots stay pinned until `abort`.
         """
         store = self._store
-        if store.marks.refuses(put.scope, put.first_put_ns):
+        # Another put may have taken an address since the reservation.
+        if (known := self.admit(put, now, count=len(slots))) is None:
             return 0
         put.series.end_piece(put.parent)
         digests = put.digests[: len(slots)]
-        known = store.catalog.known_positions(digests)
-        # Another put may have taken an address since the reservation.
-        self._find_held(put, known, now)
-        self.on_growth()
+        self._on_growth()
         when = put.series.use_time(now)
         # Blocks after the last one that the catalog knows go in together, which is far quicker.
-        start = known[-1] + 1 if known else 0
+        start = max(known, default=-1) + 1
         if (
             len(digests) - start < MIN_BULK_BLOCKS
             or HELD in slots[start:]
@@ -120,14 +179,11 @@ class Admission:
             run += chain
         if from_peer:
             store.recency.touch(run, now)
-            store.on_fetched(new + chain, Tier.REMOTE)
+            store.record_fetch(new + chain, Tier.REMOTE)
         else:
             store.record_use(Use.PUT, run, len(put.digests) - len(run), now, when, fresh=len(chain))
             store.counters.puts += len(new) + len(chain)
-        if chain:
-            store.ram_victims.add_all(chain, now)
-        for block in reversed(new):
-            store.ram_victims.add(block, now)
+        store.settle_in_ram(chain + new[::-1], now)
         return len(run)
 
     def commit(
@@ -147,20 +203,21 @@ class Admission:
 
     def abort(self, slots: Sequence[int]) -> None:
         self._store.arena.unpin_all(slot for slot in slots if slot != HELD)
-        self.on_growth()
+        self._on_growth()
 
-    def take_spare_room(self, size: int, now: float, keep: Container[int] = ()) -> int | None:
-        """A pinned slot made of free room and of blocks that the SSD also holds, except `keep`."""
-        room = Reclaimer(self._store, size, 1)
+    def take_room(
+        self, size: int, count: int, now: float, keep: Container[int], *, may_drop: bool
+    ) -> list[int]:
+        """Up to `count` pinned slots for blocks from a lower tier. No block in `keep` gives way.
+
+        Unless `may_drop`, they are made only of free room and of blocks that the SSD also holds.
+        """
+        room = Reclaimer(self._store, size, count)
         room.take_spare(now, keep)
-        self.on_growth()
-        return room.slots[0] if room.slots else None
-
-    def take_room(self, size: int, now: float, keep: Container[int]) -> int | None:
-        """A pinned slot made by dropping victims, except `keep`."""
-        room = Reclaimer(self._store, size, 1)
-        room.take_from_victims(now, keep)
-        return room.slots[0] if room.slots else None
+        if may_drop:
+            room.take_from_victims(now, keep)
+        self._on_growth()
+        return room.slots
 
     def _take_slots(
         self, sizes: list[int], now: float, lineage: Callable[[], tuple[set[int], bool]]
@@ -199,7 +256,7 @@ class Admission:
                 block = store.describe(
                     address, put.layers, size, checksum, parent, put.scope, put.first_put_ns, now
                 )
-                store.add_to_ram(block, slot)
+                store.add_to_ram([block], [slot])
                 new.append(block)
             run.append(block)
         return run, new
@@ -220,35 +277,19 @@ class Admission:
         ):
             raise InvalidRequest("one digest appears twice in a put, with different sizes")
 
-    def _find_held(self, put: Put, known: list[int], now: float) -> list[int]:
-        held = [0] * len(put.digests)
-        for at in known:
-            held[at] = self.make_way(put, at, now)
-        return held
+    def _remove_legacy_layers(self, run: Run, position: int, now: float) -> None:
+        """Release 0.3.1 cuts a block into its layers, so their shape proves nothing."""
+        catalog = self._store.catalog
+        covered = [
+            entry
+            for entry in catalog.entries_of(run.digests[position])
+            if 0 <= catalog.first_layers[entry] - run.layer < run.layers
+            and catalog.tiers[entry] & STORED
+            and catalog.scope(entry) == LEGACY_SCOPE
+        ]
+        self._store.remove(covered, now)
 
-    def make_way(self, put: Put, position: int, now: float) -> int:
-        """`find_same` for one block of a put, to which layers from release 0.3.1 give way.
-
-        That release cuts a block into its layers, so their shape proves nothing.
-        """
-        store, catalog, digest = self._store, self._store.catalog, put.digests[position]
-        shape = digest, put.layer, put.layers, put.sizes[position]
-        try:
-            return self.find_same(*shape)
-        except InvalidRequest:
-            if put.scope == LEGACY_SCOPE:
-                raise
-        for entry in catalog.entries_of(digest):
-            is_covered = 0 <= catalog.first_layers[entry] - put.layer < put.layers
-            if (
-                is_covered
-                and catalog.tiers[entry] & STORED
-                and catalog.scope(entry) == LEGACY_SCOPE
-            ):
-                store.remove(entry, now)
-        return self.find_same(*shape)
-
-    def find_same(self, digest: bytes, layer: int, layers: int, size: int) -> int:
+    def _find_same(self, digest: bytes, layer: int, layers: int, size: int) -> int:
         """The stored block of exactly this shape, or 0. Raises if another one is in its way."""
         catalog = self._store.catalog
         entries = catalog.entries_of(digest)

@@ -15,13 +15,14 @@ from xxhash import xxh3_64_intdigest
 
 from kvcached.address import DIGEST_BYTES, Address, Scope
 from kvcached.block import BlockMeta
-from kvcached.core.flat import integers
+from kvcached.core.flat import MIN_VECTOR_ITEMS, integers
 from kvcached.core.scopes import ScopeTable
 from kvcached.wire import table
 from kvcached.wire.table import DIGEST_OFFSET, ENTRY, IN_RAM, STORED, Layout
 
 MIN_BULK_BLOCKS = 4
 """Fewer are handled sooner one by one."""
+_BLOCK_MASK = (1 << 32) - 1
 _ENTRY_BYTES = ENTRY.size
 _unpack_entry = ENTRY.unpack_from
 _DIGEST_WORDS = slice(DIGEST_OFFSET // 8, (DIGEST_OFFSET + DIGEST_BYTES) // 8)
@@ -64,6 +65,9 @@ class Catalog:
 
         self.checksums = integers("Q", capacity)
         self.first_puts = integers("q", capacity)
+        self.tokens = integers("Q", capacity)
+        """Each names one stay of a block in the store. Work in flight keeps it: see `resolve`."""
+        self._admissions = 0
         self.locations = integers("q", capacity)
         self.scope_numbers = integers("I", capacity)
         self.scopes = ScopeTable()
@@ -114,6 +118,30 @@ class Catalog:
             entry = following
         return 0
 
+    def resolve(self, token: int) -> int:
+        """The token's block, or 0 if it has left the store since, even if it has come back."""
+        block = token & _BLOCK_MASK
+        return block if self.tokens[block] == token and self.tiers[block] & STORED else 0
+
+    def next_serial(self) -> int:
+        """Added to a block's number, it makes a new token."""
+        self._admissions = (self._admissions + 1) & _BLOCK_MASK >> 1
+        return self._admissions << 32
+
+    def toggle(self, run: Sequence[int], tier: int) -> None:
+        """Show clients that blocks have entered or left a tier, which voids their reads so far."""
+        generations, tiers = self.generations, self.tiers
+        if len(run) < MIN_VECTOR_ITEMS:
+            for block in run:
+                generations[block] = odd = generations[block] + 1
+                tiers[block] ^= tier
+                generations[block] = odd + 1
+        else:
+            at = np.fromiter(run, np.intp, len(run))
+            np.asarray(generations)[at] += 1
+            np.asarray(tiers)[at] ^= tier
+            np.asarray(generations)[at] += 1
+
     def covers(self, entry: int, layer: int) -> bool:
         return 0 <= layer - self.first_layers[entry] < self.layer_counts[entry]
 
@@ -155,6 +183,7 @@ class Catalog:
         np.asarray(self.first_puts)[at] = chain.first_put_ns
         np.asarray(self.scope_numbers)[at] = self.scopes.acquire(chain.scope, len(blocks))
         np.asarray(self.touches)[at] = now
+        np.asarray(self.tokens)[at] = at + self.next_serial()
         generations[at] += 1
         words = np.frombuffer(self._entries, np.uint64).reshape(self.capacity, -1)
         digests = np.frombuffer(b"".join(chain.digests), np.uint64)

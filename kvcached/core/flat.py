@@ -5,10 +5,15 @@ so no insertion stalls. Pages that are never written take no memory.
 """
 
 import mmap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
+import numpy as np
+
 from kvcached.libc import MAP_NORESERVE
+
+MIN_VECTOR_ITEMS = 32
+"""For fewer, a loop is quicker than NumPy."""
 
 
 def blank(size: int) -> memoryview:
@@ -22,6 +27,15 @@ def integers(kind: Literal["B", "I", "q", "Q"], length: int) -> memoryview:
 
 def floats(length: int) -> "memoryview[float]":
     return blank(length * 8).cast("d")
+
+
+def scatter(column: memoryview, at: Sequence[int], values: Sequence[int]) -> None:
+    """Set `column[at[i]]` to `values[i]`."""
+    if len(at) < MIN_VECTOR_ITEMS:
+        for index, value in zip(at, values, strict=True):
+            column[index] = value
+    else:
+        np.asarray(column)[np.fromiter(at, np.intp)] = np.fromiter(values, np.intp)
 
 
 class BlockQueue:

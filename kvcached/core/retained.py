@@ -20,6 +20,8 @@ class Term(NamedTuple):
 
 
 class Retained:
+    """The terms of retained blocks, ordered by their end."""
+
     def __init__(self, store: Store) -> None:
         self.bytes = 0
         """The room that they take on the SSD, or will."""
@@ -58,13 +60,12 @@ class Retained:
         is_saved = store.catalog.tiers[block] & IN_SSD
         if term.until <= now:
             if self._discard(block) and is_saved:
-                store.ssd_victims.add(block, now)
-                store.recency.watch(block)
+                store.end_retention([block], now)
             return
         if block not in self._ends:
             self.bytes += self.footprint(block)
             if is_saved:
-                self._protect(block)
+                self._store.retain([block], self._now)
             else:
                 slot = self._pinned_slots[block] = store.catalog.pages[block]
                 store.arena.pin(slot)
@@ -78,10 +79,6 @@ class Retained:
                 break
             self.set(self._ends.peek()[0], Term(), now)
         return self.next_end <= now
-
-    def _protect(self, block: int) -> None:
-        self._store.ssd_victims.discard(block, self._now)
-        self._store.recency.unwatch(block)
 
     def _unpin(self, block: int) -> None:
         if block in self._pinned_slots:
@@ -100,7 +97,7 @@ class Retained:
         if block not in self._ends:
             return
         if after & ~before & IN_SSD:
-            self._protect(block)
+            self._store.retain([block], self._now)
             self._unpin(block)
         elif before & ~after & IN_SSD or not after & STORED:
             # It was cleared, or its file was found damaged.

@@ -12,6 +12,8 @@ _MAX_OPEN_PIECES = 64
 
 
 class PutSeries:
+    """The pieces in which a client sends one long put."""
+
     def __init__(self) -> None:
         self.protected: set[int] = set()
         """The put's own blocks and their ancestors, as far as anyone has needed them."""

@@ -1,18 +1,7 @@
-"""Which tier holds which block. Every change of that happens in this file.
+"""Which tier holds which block. Every change of that is one of `Store`'s transitions.
 
-    from          call               to
-    nowhere       describe, then add_to_ram (a put) or add_to_ssd (a disk that is back)
-    nowhere       add_found          SSD, at start-up
-    nowhere       add_chain          RAM, many blocks at once
-    RAM           add_to_ssd         RAM and SSD
-    SSD           add_to_ram         RAM and SSD
-    SSD           promote            RAM and SSD, many blocks at once
-    RAM and SSD   evict_saved        SSD, many blocks at once
-    RAM and SSD   remove_from_*      the other one
-    RAM, or SSD   remove_from_*      nowhere
-    RAM           evict_tail         SSD or nowhere, many blocks at once
-
-A GPU may hold the address in any of these states.
+A transition takes a run of blocks, checks it against the tables in `states`, and keeps the victim
+lists, the counters and the byte accounts right. A GPU may hold an address in any state.
 """
 
 from collections import Counter
@@ -22,13 +11,22 @@ import attrs
 
 from kvcached.abc import Lease, Policy, PolicySettings, Use
 from kvcached.address import Address, Scope
-from kvcached.block import PAGE_BYTES, BlockMeta, Tier, padded
+from kvcached.block import PAGE_BYTES, Tier, padded
 from kvcached.core.catalog import Catalog, NewChain
-from kvcached.core.flat import BlockQueue, blank, integers
+from kvcached.core.flat import BlockQueue, blank, integers, scatter
 from kvcached.core.garbage import Garbage
 from kvcached.core.marks import ClearMarks
 from kvcached.core.memory.arena import Arena
 from kvcached.core.recency import Recency
+from kvcached.core.states import (
+    DISK_MOVES,
+    RAM_MOVES,
+    DiskMove,
+    DiskState,
+    RamMove,
+    RamState,
+    StateColumn,
+)
 from kvcached.core.victims import Victims
 from kvcached.stats import Counters
 from kvcached.wire.local import MAX_GPU_ENTRIES
@@ -43,6 +41,8 @@ Listener = Callable[[int, int, int], None]
 
 @attrs.frozen
 class Limits:
+    """How much each tier may hold."""
+
     ram_bytes: int
     ssd_bytes: int = 0
     ssd_ttl_seconds: float = 0
@@ -63,6 +63,8 @@ class Limits:
 
 
 class Store:
+    """The blocks that one node holds. It does no I/O and never waits: time is passed in."""
+
     def __init__(
         self,
         limits: Limits,
@@ -72,6 +74,7 @@ class Store:
         ram: memoryview | None = None,
         table: memoryview | None = None,
         footprint: Callable[[int], int] = padded,
+        peer_holds: Callable[[Address], bool] = lambda address: False,
     ) -> None:
         """`ram` and `table` default to private memory that costs nothing until it is written."""
         self.limits = limits
@@ -82,6 +85,9 @@ class Store:
             PolicySettings(self.catalog, limits.ram_bytes, limits.ssd_bytes, policy_options or {})
         )
         self.recency = Recency(self.catalog, limits.ssd_ttl_seconds)
+        self._ram = StateColumn(RamState, RAM_MOVES, layout.capacity)
+        self._disk = StateColumn(DiskState, DISK_MOVES, layout.capacity)
+        self.ram_states = self._ram.states.toreadonly()
         self.ram_victims = Victims(Tier.RAM, self.catalog, self.policy, self.is_absent)
         self.ssd_victims = Victims(Tier.SSD, self.catalog, self.policy, self.is_absent)
         self.saved_in_ram = BlockQueue(layout.capacity)
@@ -93,10 +99,11 @@ class Store:
         self.listeners: list[Listener] = []
         self.ssd_listeners: list[Listener] = []
         """They hear only of blocks that reach or leave the SSD, so they cost a put nothing."""
-        self.on_fetched: Callable[[Sequence[int], Tier], None] = lambda blocks, origin: None
+        self.fetch_listeners: list[Callable[[Sequence[int], Tier], None]] = []
+        """They hear of blocks that came into RAM from a lower tier, and from which."""
         self.use_listeners: list[Callable[[Use, Sequence[int], int, float], None]] = []
         """They hear what `Policy.used` hears."""
-        self.peer_holds: Callable[[Address], bool] = lambda address: False
+        self.peer_holds = peer_holds
         self.gpu_blocks = self.ram_blocks = self.ssd_blocks = self.ssd_bytes = 0
         self._gpu_holders = integers("I", layout.capacity)
 
@@ -169,32 +176,11 @@ class Store:
         catalog.generations[block] += 1
         catalog.checksums[block], catalog.first_puts[block] = checksum, first_put_ns
         catalog.scope_numbers[block] = catalog.scopes.acquire(scope)
-        catalog.touches[block] = last_used
+        catalog.touches[block], catalog.tokens[block] = last_used, block + catalog.next_serial()
         if parent:
             catalog.adopt(parent, block)
         self.marks.observe(first_put_ns)
         return block
-
-    def describe_found(self, meta: BlockMeta, last_used: float) -> int:
-        """`describe` for a block from an earlier run."""
-        parent = self.parent_entry(meta.parent, meta.address.layer)
-        shape = meta.address, meta.layers, meta.size, meta.checksum
-        return self.describe(*shape, parent, meta.scope, meta.first_put_ns, last_used)
-
-    def add_found(self, meta: BlockMeta, location: int, last_used: float) -> int:
-        """The half of `add_to_ssd` that start-up needs at once. `settle_found` must follow."""
-        catalog, block = self.catalog, self.describe_found(meta, last_used)
-        catalog.locations[block], catalog.tiers[block] = location, IN_SSD
-        self.ssd_blocks += 1
-        self.ssd_bytes += self.footprint(meta.size)
-        return block
-
-    def settle_found(self, blocks: Sequence[int], now: float) -> None:
-        """Files come in any order, and only now is it known which blocks are leaves."""
-        self.ssd_victims.add_all(blocks, now)
-        for block in blocks:
-            self.recency.watch(block)
-            self._announce(block, 0)
 
     def parent_entry(self, digest: bytes | None, layer: int) -> int:
         """The entry to pass to `describe` as the parent, made if need be."""
@@ -202,135 +188,141 @@ class Store:
             return 0
         return self.catalog.find(digest, layer) or self.catalog.entry_at(digest, layer)
 
-    def add_to_ram(self, block: int, slot: int) -> None:
-        """Make the bytes in `slot` visible. The caller then adds the block to `ram_victims`."""
-        catalog = self.catalog
-        before = catalog.tiers[block]
-        self.arena.bind(slot, block)
-        catalog.generations[block] += 1
-        catalog.pages[block], catalog.tiers[block] = slot, before | IN_RAM
-        catalog.generations[block] += 1
-        self.ram_blocks += 1
-        if before & IN_SSD:
-            self.saved_in_ram.append(block)
-        self._announce(block, before)
+    def add_to_ram(self, run: Sequence[int], slots: Sequence[int]) -> None:
+        """Make the bytes in reserved slots visible. `settle_in_ram` must follow."""
+        self._ram.move(RamMove.ADD, run)
+        self.saved_in_ram.extend(block for block in run if self.catalog.tiers[block] & IN_SSD)
+        self._enter_ram(run, slots)
 
     def add_chain(self, chain: NewChain, parent: int, now: float) -> list[int]:
-        """`describe` and `add_to_ram` for a whole chain."""
-        blocks = self.catalog.enter_chain(chain, parent, now)
-        self.arena.bind_all(chain.slots, blocks)
+        """`describe` and `add_to_ram` for a chain that the catalog does not know at all."""
+        run = self.catalog.enter_chain(chain, parent, now)
+        self._ram.move(RamMove.ADD, run)
+        self.arena.bind(chain.slots, run)
         self.marks.observe(chain.first_put_ns)
-        self.ram_blocks += len(blocks)
+        self.ram_blocks += len(run)
         for listener in self.listeners:
-            for block in blocks:
+            for block in run:
                 listener(block, 0, IN_RAM)
-        return blocks
+        return run
 
-    def promote(self, blocks: Sequence[int], slots: Sequence[int], now: float) -> None:
-        """`add_to_ram` for blocks that were read from the SSD. They become victims too."""
+    def settle_in_ram(self, run: Sequence[int], now: float) -> None:
+        """Make new blocks victims. A policy must have heard of their put before that."""
+        self._ram.move(RamMove.SETTLE, run)
+        self.ram_victims.add(run, now)
+
+    def begin_load(self, run: Sequence[int]) -> None:
+        """A load ends with `end_load`, or when its block leaves the SSD."""
+        self._ram.move(RamMove.BEGIN_LOAD, run)
+
+    def end_load(self, run: Sequence[int], slots: Sequence[int], now: float) -> None:
+        """Make blocks visible that were read from the SSD into reserved slots."""
+        self._ram.move(RamMove.END_LOAD, run)
         # Each new time means a walk up the chain, so the pieces of one long read share theirs.
-        shared = self.catalog.touches[self.catalog.parents[blocks[0]]]
-        self.recency.touch(blocks, shared if 0 < now - shared < _SHARED_USE_SECONDS else now)
-        self.arena.bind_all(slots, blocks)
-        pages = self.catalog.pages
-        for block, slot in zip(blocks, slots, strict=True):
-            pages[block] = slot  # Clients do not use it until the tiers say so.
-        self.ram_blocks += len(blocks)
-        self.counters.promotions += len(blocks)
-        self.saved_in_ram.extend(blocks[::-1])
-        self._flip_ram(blocks)
-        self.on_fetched(blocks, Tier.SSD)
-        self.ram_victims.add_all(blocks, now)
+        shared = self.catalog.touches[self.catalog.parents[run[0]]]
+        self.recency.touch(run, shared if 0 < now - shared < _SHARED_USE_SECONDS else now)
+        self.counters.promotions += len(run)
+        self.saved_in_ram.extend(run[::-1])
+        self._enter_ram(run, slots)
+        self.record_fetch(run, Tier.SSD)
+        self.ram_victims.add(run, now)
 
-    def evict_saved(self, blocks: Sequence[int], now: float) -> None:
-        """`evict_from_ram` for blocks that the SSD also holds."""
-        self.ram_victims.discard_all(blocks, now)
-        discard = self.saved_in_ram.discard
-        for block in blocks:
-            discard(block)
-        self.ram_blocks -= len(blocks)
-        self.counters.ram_evictions += len(blocks)
-        self._flip_ram(blocks)
-        # Only now that the generations have moved may the slots be reused.
-        self.arena.unbind_all(map(self.catalog.pages.__getitem__, blocks))
+    def record_fetch(self, run: Sequence[int], origin: Tier) -> None:
+        for listener in self.fetch_listeners:
+            listener(run, origin)
 
-    def remove_from_ram(self, block: int, now: float) -> None:
-        self.ram_victims.discard(block, now)
-        self.saved_in_ram.discard(block)
-        self.ram_blocks -= 1
-        slot = self.catalog.pages[block]
-        self._remove(block, IN_RAM)
-        # Only now that the generation has moved may the slot be reused.
-        self.arena.unbind_all((slot,))
+    def begin_save(self, run: Sequence[int]) -> None:
+        """A write ends with `end_write`, or when its block is removed."""
+        self._ram.move(RamMove.BEGIN_SAVE, run)
 
-    def evict_from_ram(self, block: int, now: float) -> None:
-        self.counters.ram_evictions += 1
-        self.counters.dropped += not self.catalog.tiers[block] & IN_SSD
-        self.remove_from_ram(block, now)
+    def begin_spill(self, run: Sequence[int], now: float) -> None:
+        """`begin_save` for victims that are to leave RAM once they are written."""
+        self._ram.move(RamMove.BEGIN_SPILL, run)
+        self.ram_victims.discard(run, now)
 
-    def evict_tail(self, tail: Sequence[int], now: float) -> None:
-        """`evict_from_ram` for all that `ram_victims.tail` returned."""
-        catalog = self.catalog
-        self.ram_victims.discard_all(tail, now)
-        if len(tail) == 1 or not catalog.is_bare_tail(tail):
-            for block in tail:
-                self.evict_from_ram(block, now)
-            return
-        self.counters.ram_evictions += len(tail)
-        self.counters.dropped += len(tail)
-        self.ram_blocks -= len(tail)
-        generations, tiers = catalog.generations, catalog.tiers
-        for block in tail:
-            generations[block] = odd = generations[block] + 1
-            tiers[block] = 0
-            generations[block] = odd + 1
-        for listener in self.listeners:
-            for block in tail:
-                listener(block, IN_RAM, 0)
-        forget = self.policy.forget
-        for block in tail:
-            forget(block)
-        for scope, blocks in Counter(map(catalog.scope_numbers.__getitem__, tail)).items():
-            catalog.scopes.release(scope, blocks)
-        catalog.discard_tail(tail)
-        self.arena.unbind_all(map(catalog.pages.__getitem__, tail))
+    def end_write(self, staying: Sequence[int], leaving: Sequence[int], now: float) -> None:
+        """End writes, whether or not they reached the SSD, and evict the blocks that leave."""
+        spared = [block for block in staying if self.ram_states[block] == RamState.SPILLING]
+        self._ram.move(RamMove.END_WRITE, [*staying, *leaving])
+        self.ram_victims.add(spared, now)
+        self.evict(leaving, now)
 
-    def add_to_ssd(self, block: int, location: int, now: float) -> None:
-        catalog = self.catalog
-        before = catalog.tiers[block]
-        catalog.locations[block], catalog.tiers[block] = location, before | IN_SSD
-        self.ssd_blocks += 1
-        self.ssd_bytes += self.footprint(catalog.sizes[block])
-        self.ssd_victims.add(block, now)
-        self.recency.watch(block)
-        if before & IN_RAM:
-            self.saved_in_ram.append(block)
-        self._announce(block, before)
+    def evict(self, run: Sequence[int], now: float) -> None:
+        """Take blocks out of RAM for their room. Those that the SSD lacks count as dropped."""
+        self._ram.move(RamMove.EVICT, run)
+        self.counters.ram_evictions += len(run)
+        self.counters.dropped += self._leave_ram(run, now)
 
-    def remove_from_ssd(self, block: int, now: float) -> None:
-        catalog = self.catalog
-        self.discard_copy(catalog.address(block), catalog.locations[block], catalog.sizes[block])
-        self.overlook_ssd_copy(block, now)
+    def remove_from_ram(self, run: Sequence[int], now: float) -> None:
+        """Take blocks out of RAM, even if they are pinned or being written."""
+        self._ram.move(RamMove.REMOVE, run)
+        self._leave_ram(run, now)
 
-    def overlook_ssd_copy(self, block: int, now: float) -> None:
-        """`remove_from_ssd`, but the copy stays on the disk, and the caller answers for it."""
-        self.ssd_victims.discard(block, now)
-        self.saved_in_ram.discard(block)
-        self.recency.unwatch(block)
-        self.ssd_blocks -= 1
-        self.ssd_bytes -= self.footprint(self.catalog.sizes[block])
-        self._remove(block, IN_SSD)
+    def add_found(self, run: Sequence[int], locations: Sequence[int]) -> None:
+        """List copies that start-up found on the SSD. `settle_found` must follow."""
+        self._disk.move(DiskMove.FIND, run)
+        self._enter_ssd(run, locations)
+
+    def settle_found(self, run: Sequence[int], now: float) -> None:
+        """Files come in any order, and only now is it known which blocks are leaves."""
+        self._disk.move(DiskMove.SETTLE, run)
+        self._settle_on_ssd(run, now)
+
+    def add_to_ssd(self, run: Sequence[int], locations: Sequence[int], now: float) -> None:
+        """List copies that were written, or whose disk is back in service."""
+        self._disk.move(DiskMove.ADD, run)
+        self._enter_ssd(run, locations)
+        self._settle_on_ssd(run, now)
+
+    def retain(self, run: Sequence[int], now: float) -> None:
+        """Exempt copies on the SSD from eviction and from its time to live."""
+        self._disk.move(DiskMove.RETAIN, run)
+        self.ssd_victims.discard(run, now)
+        for block in run:
+            self.recency.unwatch(block)
+
+    def end_retention(self, run: Sequence[int], now: float) -> None:
+        self._disk.move(DiskMove.RELEASE, run)
+        self.ssd_victims.add(run, now)
+        for block in run:
+            self.recency.watch(block)
+
+    def remove_from_ssd(
+        self, run: Sequence[int], now: float, cause: DiskMove = DiskMove.REMOVE
+    ) -> None:
+        """Forget copies and have them deleted, unless they are only taken offline."""
+        self._disk.move(cause, run)
+        self.ssd_victims.discard(run, now)
+        if cause is DiskMove.EVICT:
+            self.counters.ssd_evictions += len(run)
+        elif cause is DiskMove.EXPIRE:
+            self.counters.expired += len(run)
+        catalog, deletes, loading = (
+            self.catalog,
+            cause is not DiskMove.TAKE_OFFLINE,
+            RamState.LOADING,
+        )
+        for block in run:
+            size = catalog.sizes[block]
+            if deletes:
+                self.discard_copy(catalog.address(block), catalog.locations[block], size)
+            if self.ram_states[block] == loading:
+                self._ram.move(RamMove.CANCEL_LOAD, (block,))
+            self.saved_in_ram.discard(block)
+            self.recency.unwatch(block)
+            self.ssd_blocks -= 1
+            self.ssd_bytes -= self.footprint(size)
+            self._remove(block, IN_SSD)
 
     def discard_copy(self, address: Address, location: int, size: int) -> None:
+        """Have a copy deleted that the store does not list."""
         self.garbage.add(address, location, self.footprint(size))
 
-    def remove(self, block: int, now: float) -> None:
-        """Take a block out of RAM and SSD."""
-        tiers = self.catalog.tiers[block]
-        if tiers & IN_RAM:
-            self.remove_from_ram(block, now)
-        if tiers & IN_SSD:
-            self.remove_from_ssd(block, now)
+    def remove(self, run: Sequence[int], now: float) -> None:
+        """Take blocks out of RAM and SSD, whatever they are doing."""
+        tiers = self.catalog.tiers
+        self.remove_from_ram([block for block in run if tiers[block] & IN_RAM], now)
+        self.remove_from_ssd([block for block in run if tiers[block] & IN_SSD], now)
 
     def add_to_gpu(self, entry: int, size: int, now: float) -> None:
         """One more engine holds this address."""
@@ -370,15 +362,60 @@ class Store:
                 self.ssd_victims.note_orphan(child)
             catalog.discard_if_unused(entry)
 
-    def _flip_ram(self, blocks: Sequence[int]) -> None:
-        generations, tiers, listeners = self.catalog.generations, self.catalog.tiers, self.listeners
-        for block in blocks:
-            before = tiers[block]
-            generations[block] = odd = generations[block] + 1
-            tiers[block] = after = before ^ IN_RAM
-            generations[block] = odd + 1
-            for listener in listeners:
-                listener(block, before, after)
+    def _enter_ram(self, run: Sequence[int], slots: Sequence[int]) -> None:
+        self.arena.bind(slots, run)
+        scatter(self.catalog.pages, run, slots)  # Clients do not use them until the tiers say so.
+        self.ram_blocks += len(run)
+        self._toggle_ram(run)
+
+    def _leave_ram(self, run: Sequence[int], now: float) -> int:
+        """Returns how many of them had no other copy."""
+        catalog = self.catalog
+        self.ram_victims.discard(run, now)
+        self.ram_blocks -= len(run)
+        if len(run) > 1 and catalog.is_bare_tail(run):
+            lost, forget = len(run), self.policy.forget
+            self._toggle_ram(run)
+            for block in run:
+                forget(block)
+            for scope, blocks in Counter(map(catalog.scope_numbers.__getitem__, run)).items():
+                catalog.scopes.release(scope, blocks)
+            catalog.discard_tail(run)
+        else:
+            discard = self.saved_in_ram.discard
+            for block in run:
+                discard(block)
+            if lost := self._disk.count(DiskState.ABSENT, run):
+                for block in run:
+                    self._remove(block, IN_RAM)
+            else:
+                self._toggle_ram(run)
+        # Only now that the generations have moved may the slots be reused.
+        self.arena.unbind(list(map(catalog.pages.__getitem__, run)))
+        return lost
+
+    def _toggle_ram(self, run: Sequence[int]) -> None:
+        tiers = self.catalog.tiers
+        self.catalog.toggle(run, IN_RAM)
+        for listener in self.listeners:
+            for block in run:
+                listener(block, (after := tiers[block]) ^ IN_RAM, after)
+
+    def _enter_ssd(self, run: Sequence[int], locations: Sequence[int]) -> None:
+        catalog = self.catalog
+        for block, location in zip(run, locations, strict=True):
+            catalog.locations[block] = location
+            catalog.tiers[block] |= IN_SSD
+            self.ssd_bytes += self.footprint(catalog.sizes[block])
+        self.ssd_blocks += len(run)
+
+    def _settle_on_ssd(self, run: Sequence[int], now: float) -> None:
+        self.ssd_victims.add(run, now)
+        for block in run:
+            self.recency.watch(block)
+            if (tiers := self.catalog.tiers[block]) & IN_RAM:
+                self.saved_in_ram.append(block)
+            self._announce(block, tiers ^ IN_SSD)
 
     def _announce(self, entry: int, before: int) -> None:
         after = self.catalog.tiers[entry]

@@ -38,18 +38,8 @@ class Victims:
     def __contains__(self, block: int) -> bool:
         return self._states[block] != _ABSENT
 
-    def add(self, block: int, now: float) -> None:
-        """Adding a chain from its tail spares the policy an offer for every block."""
-        self._states[block] = _INNER
-        if parent := self._catalog.parents[block]:
-            self._children[parent] += 1
-            self._withdraw(parent)
-            if not self._catalog.tiers[parent]:
-                self._orphans.append(block)
-        self._offer_if_leaf(block, now)
-
-    def add_all(self, blocks: Sequence[int], now: float) -> None:
-        """`add` for each, in any order, with an offer only for those that end up as leaves."""
+    def add(self, blocks: Sequence[int], now: float) -> None:
+        """They may come in any order. The policy is offered only those that end up as leaves."""
         states, children = self._states, self._children
         parents, tiers = self._catalog.parents, self._catalog.tiers
         for block in blocks:
@@ -63,7 +53,7 @@ class Victims:
         for block in filterfalse(children.__getitem__, blocks):
             self._offer_if_leaf(block, now)
 
-    def discard_all(self, blocks: Sequence[int], now: float) -> None:
+    def discard(self, blocks: Sequence[int], now: float) -> None:
         states, children, parents = self._states, self._children, self._catalog.parents
         has_orphans, bereft = self._orphans.first, []
         for block in filter(states.__getitem__, blocks):
@@ -76,16 +66,6 @@ class Victims:
                 children[parent] -= 1
                 bereft.append(parent)
         for parent in filter(states.__getitem__, bereft):
-            self._offer_if_leaf(parent, now)
-
-    def discard(self, block: int, now: float) -> None:
-        if self._states[block] == _ABSENT:
-            return
-        self._withdraw(block)
-        self._states[block] = _ABSENT
-        self._orphans.discard(block)
-        if parent := self._catalog.parents[block]:
-            self._children[parent] -= 1
             if parent != self._due_next:
                 self._offer_if_leaf(parent, now)
 

@@ -28,6 +28,8 @@ _SCOPES_PER_STEP = 1024
 
 @attrs.frozen
 class Clearer:
+    """Saves clear marks, and removes the blocks that they cover."""
+
     _store: Store
     _marks_file: MarksFile
     _indexer: Indexer
@@ -48,14 +50,14 @@ class Clearer:
         failure = await self._save_marks()
         cleared = 0
 
-        def remove_if_refused(block: int) -> None:
+        def remove_refused(run: list[int]) -> None:
             nonlocal cleared
-            if store.marks.refuses(catalog.scope(block), catalog.first_puts[block]):
-                store.remove(block, trio.current_time())
-                store.counters.cleared += 1
-                cleared += 1
+            run = [b for b in run if store.marks.refuses(catalog.scope(b), catalog.first_puts[b])]
+            store.remove(run, trio.current_time())
+            store.counters.cleared += len(run)
+            cleared += len(run)
 
-        await sweep(catalog, STORED, remove_if_refused)
+        await sweep(catalog, STORED, remove_refused)
         self._after_removal()
         if self._saver:
             await self._saver.await_deletions(stall_seconds)

@@ -7,9 +7,10 @@ from itertools import groupby
 import trio
 
 from kvcached.block import padded
+from kvcached.core.states import DiskMove
 from kvcached.core.store import Store
 from kvcached.services.runtime.pulse import Pulse
-from kvcached.services.tiers.disk.saver import BATCH_BLOCKS, Saver
+from kvcached.services.tiers.lower import BATCH_BLOCKS, TierWriter
 from kvcached.wire.table import IN_SSD
 
 # Going a little past the watermark keeps every next put from waking the evictor again.
@@ -22,14 +23,18 @@ _SPILL_EFFORT = _EFFORT_PER_STEP // BATCH_BLOCKS
 _STALL_SECONDS = 5.0
 # Steady puts keep a round going, so it pauses for the next one, but gets at least this long.
 _MIN_SHED_SECONDS = 0.1
+# How long a read waits for a spill before it drops blocks to make its room.
+_ROOM_SECONDS = 0.5
 
 
 class Evictor:
+    """Spills victims from RAM through `writer`, or drops them if there is none."""
+
     def __init__(
-        self, store: Store, saver: Saver | None, watermark: float, interval_seconds: float
+        self, store: Store, writer: TierWriter | None, watermark: float, interval_seconds: float
     ) -> None:
         self._store = store
-        self._saver = saver
+        self._writer = writer
         self._crossed = Pulse()
         self.configure(watermark, interval_seconds)
 
@@ -62,19 +67,18 @@ class Evictor:
         await self._hold_watermark(until=math.inf)
 
     async def make_room(self, size: int) -> None:
-        """Spill until `size` bytes are free. For reads, which may wait where a put may not."""
-        await self._shed(self._store.arena.capacity_bytes - size, math.inf)
+        """Spill until `size` bytes are free, for a short while. Reads may wait; puts may not."""
+        with trio.move_on_after(_ROOM_SECONDS):
+            await self._shed(self._store.arena.capacity_bytes - size, math.inf)
 
     async def _tend(self) -> None:
         store = self._store
         store.policy.tick(trio.current_time())
         while (due := store.recency.take_expired(trio.current_time(), _EXPIRY_BATCH)) is not None:
-            for block in due:
-                store.counters.expired += 1
-                store.remove_from_ssd(block, trio.current_time())
+            store.remove_from_ssd(due, trio.current_time(), DiskMove.EXPIRE)
             await trio.lowlevel.checkpoint()
-        if self._saver:
-            await self._saver.trim()
+        if self._writer:
+            await self._writer.trim()
 
     async def _hold_watermark(self, until: float) -> None:
         if self._store.arena.used_bytes > self._high_bytes:
@@ -84,15 +88,17 @@ class Evictor:
         arena = self._store.arena
         while arena.used_bytes > target_bytes and trio.current_time() < until:
             # With the disk out of service, victims are dropped as if there were none.
-            saver = self._saver if self._saver and self._saver.is_usable else None
-            excess = arena.used_bytes - target_bytes - (saver.leaving_bytes if saver else 0)
-            is_busy = saver is not None and not saver.has_capacity
-            if excess > 0 and not is_busy and self._shed_batch(excess, saver):
+            writer = self._writer if self._writer and self._writer.is_usable else None
+            excess = arena.used_bytes - target_bytes - (writer.leaving_bytes if writer else 0)
+            is_busy = writer is not None and not writer.has_capacity
+            if excess > 0 and not is_busy and self._shed_batch(excess, writer):
                 await trio.lowlevel.checkpoint()
-            elif not (saver and saver.is_writing and await saver.progress.within(_STALL_SECONDS)):
+            elif not (
+                writer and writer.is_writing and await writer.progress.within(_STALL_SECONDS)
+            ):
                 return
 
-    def _shed_batch(self, excess: float, saver: Saver | None) -> bool:
+    def _shed_batch(self, excess: float, writer: TierWriter | None) -> bool:
         """Free or start to spill the next few victims. False if there is none."""
         store, now = self._store, trio.current_time()
         victims, sizes, tiers = store.ram_victims, store.catalog.sizes, store.catalog.tiers
@@ -102,25 +108,23 @@ class Evictor:
         with closing(victims.choices(now, store.is_pinned)) as choices:
             for choice in choices:
                 size, is_saved = padded(sizes[choice]), tiers[choice] & IN_SSD
-                is_spilled = saver is not None and not is_saved
+                is_spilled = writer is not None and not is_saved
                 cost = _SPILL_EFFORT if is_spilled else 1
                 wanted = min(excess, size * math.ceil(effort / cost))
-                if saver and is_spilled:
-                    wanted = min(wanted, saver.batch_bytes - spill_bytes + 1)
+                if writer and is_spilled:
+                    wanted = min(wanted, writer.batch_bytes - spill_bytes + 1)
                 tail = victims.tail(choice, wanted, store.is_pinned)
                 tail = list(next(groupby(tail, lambda block: tiers[block] & IN_SSD))[1])
                 if is_spilled:
-                    victims.discard_all(tail, now)
+                    store.begin_spill(tail, now)
                     spilling += tail
                     spill_bytes += size * len(tail)
-                elif is_saved:
-                    store.evict_saved(tail, now)
                 else:
-                    store.evict_tail(tail, now)
+                    store.evict(tail, now)
                 excess -= size * len(tail)
                 effort -= max(cost * len(tail), _SPILL_EFFORT)
-                if excess <= 0 or effort <= 0 or (saver and spill_bytes > saver.batch_bytes):
+                if excess <= 0 or effort <= 0 or (writer and spill_bytes > writer.batch_bytes):
                     break
-        if saver and spilling:
-            saver.start(spilling, then_evict=True)
+        if writer and spilling:
+            writer.spill(spilling)
         return effort < _EFFORT_PER_STEP

@@ -26,14 +26,21 @@ _UNKNOWN, _NONE = np.iinfo(np.int64).min, np.iinfo(np.int64).max
 
 
 class Expiry:
-    def __init__(self, store: Store, wall_ns: Callable[[], int]) -> None:
+    """The task that enforces the age limit."""
+
+    def __init__(
+        self,
+        store: Store,
+        wall_ns: Callable[[], int],
+        on_expiring: Callable[[list[int]], None] = lambda run: None,
+    ) -> None:
+        """`on_expiring` hears of blocks just before they are removed."""
         self._store = store
         self._wall_ns = wall_ns
         self.max_age_seconds = 0.0
         self.safe_until = math.inf
         """On the event loop's clock."""
-        self.on_expiring: Callable[[int], None] = lambda block: None
-        """Hears of each block just before it is removed."""
+        self._on_expiring = on_expiring
         self.after_round: list[Callable[[], None]] = []
         self._clock_offset_ns = self._configurations = 0
         # For each group of catalog entries, a time that none of its first puts is before.
@@ -125,9 +132,9 @@ class Expiry:
         first_puts = np.asarray(store.catalog.first_puts)[first : first + _GROUP_ENTRIES]
         is_stored = np.asarray(store.catalog.tiers)[first : first + _GROUP_ENTRIES] & STORED != 0
         due = np.flatnonzero(is_stored & (first_puts <= cutoff_ns))[:_REMOVALS_PER_STEP]
-        for block in (first + due).tolist():
-            self.on_expiring(block)
-            store.remove(block, now)
+        if run := (first + due).tolist():
+            self._on_expiring(run)
+            store.remove(run, now)
         store.counters.expired += len(due)
         is_stored[due] = False
         self._oldest[group] = first_puts.min(where=is_stored, initial=_NONE)

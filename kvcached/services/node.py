@@ -8,20 +8,26 @@ from typing import Any, NamedTuple
 from kvcached import plugins
 from kvcached.abc import Index, IndexSettings, RamStorage, SsdStorage, StorageSettings
 from kvcached.block import padded
-from kvcached.config.schema import KvConfig
+from kvcached.cluster.gate import AddressGate
+from kvcached.config import Config
 from kvcached.core.store import Limits, Store
 from kvcached.errors import ConfigError, StartupError
+from kvcached.services.cache import Cache
 from kvcached.services.runtime.locks import SessionLocks
 from kvcached.services.runtime.process import own_folders
 from kvcached.services.runtime.table import SharedTable
 from kvcached.services.tiers.disk.marks_file import MarksFile
 from kvcached.services.tiers.disk.retention_log import RetentionLog
 from kvcached.services.tiers.manager import TierManager
+from kvcached.services.tiers.peers.service import PeerService, open_transport
 from kvcached.services.warm.cells import CellFile
 from kvcached.services.warm.ledger import Ledger
 
 
 class Node(NamedTuple):
+    """What the daemon starts. Front ends are given only `cache`."""
+
+    cache: Cache
     ram: RamStorage
     table: SharedTable
     tiers: TierManager
@@ -30,8 +36,9 @@ class Node(NamedTuple):
     """Only a warm arena has one."""
 
 
-def open_node(kv: KvConfig, stack: ExitStack) -> Node:
+def open_node(config: Config, gate: AddressGate, stack: ExitStack) -> Node:
     """Whatever this opens is closed with `stack`. Raises `StartupError`."""
+    kv = config.kv
 
     def options(name: str) -> Mapping[str, object]:
         return kv.plugins.get(name, {})
@@ -82,6 +89,7 @@ def open_node(kv: KvConfig, stack: ExitStack) -> Node:
         ram=ram.buffer,
         table=table.memory,
         footprint=ssd.footprint if ssd else padded,
+        peer_holds=lambda address: cluster.reads.holds(address),
     )
     tiers = TierManager(
         store,
@@ -92,6 +100,10 @@ def open_node(kv: KvConfig, stack: ExitStack) -> Node:
         evict_interval_seconds=kv.evict_interval_ms / 1000,
         retention_log=RetentionLog(kv.ssd_dir),
         retain_bytes=kv.retain_bytes,
+        transport=open_transport(config, ram.buffer, gate),
+        peer_stall_seconds=kv.peer_timeout_ms / 1000,
     )
+    cluster: PeerService = PeerService(config, tiers, gate)
+    ledger = Ledger(store, cells) if cells else None
     locks = SessionLocks(cells.fd if cells else table.fd)
-    return Node(ram, table, tiers, locks, Ledger(store, cells) if cells else None)
+    return Node(Cache(config, tiers, cluster, ledger), ram, table, tiers, locks, ledger)

@@ -1,46 +1,20 @@
 """Serving reads: RAM, then the SSD, then peers, and only then a miss."""
 
-import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import trio
 
 from kvcached.address import Address
-from kvcached.block import padded
 from kvcached.core.delivery import Source
 from kvcached.core.store import Store
-from kvcached.services.evictor import Evictor
 from kvcached.services.expiry import Expiry
-from kvcached.services.tiers.disk import read_ahead
-from kvcached.services.tiers.disk.loader import Loader
-from kvcached.services.tiers.disk.read_ahead import ReadAhead
+from kvcached.services.tiers.lower import LowerTier
 from kvcached.wire.table import IN_RAM
 
 _PIN_BYTES = 64 << 20
 # With this much pinned the caller gets it at once, and copies it while the rest is read.
 _PIECE_BYTES = 8 << 20
-# How long a read waits for a spill before it drops a block to make its room.
-_ROOM_SECONDS = 0.5
-# And how long in all, if pins leave it no room.
-_PINNED_SECONDS = 3.0
-_RETRY_SECONDS = 0.002
-
-
-class Peers(Protocol):
-    """The rest of the cluster, as far as reads need it."""
-
-    def holds(self, address: Address) -> bool:
-        """Whether a peer is known to hold it. It must be quick."""
-
-    def source(self, address: Address) -> Source | None:
-        """The peer that a read would ask, if one holds it. It must be quick."""
-
-    async def fetch(self, addresses: Sequence[Address]) -> int:
-        """Try to bring a leading part of `addresses` into RAM; return its length, at least 1.
-
-        It raises nothing, and may be cancelled.
-        """
 
 
 class Pin(NamedTuple):
@@ -51,25 +25,24 @@ class Pin(NamedTuple):
     layer: int
     layers: int
     size: int
+    token: int
 
 
 class Reader:
-    def __init__(
-        self, store: Store, loader: Loader | None, evictor: Evictor, expiry: Expiry
-    ) -> None:
-        self._expiry = expiry
+    """Pins blocks for reads, fetching from the first of `lower_tiers` that has each."""
+
+    def __init__(self, store: Store, lower_tiers: Sequence[LowerTier], expiry: Expiry) -> None:
         self._store = store
-        self._loader = loader
-        self._evictor = evictor
-        self._ahead_bytes = min(read_ahead.MAX_BYTES, store.arena.capacity_bytes // 4)
-        self.peers: Peers | None = None
+        self._tiers = lower_tiers
+        self._local_tiers = [tier for tier in lower_tiers if not tier.is_remote]
+        self._expiry = expiry
 
     def match(self, addresses: Sequence[Address]) -> list[int]:
         """The leading blocks that could be read, with 0 for one that only a peer holds."""
         run = []
         for address in addresses:
             block = self._store.catalog.find(*address)
-            if not block and not (self.peers and self.peers.holds(address)):
+            if not block and not any(tier.holds(address, 0) for tier in self._tiers):
                 break
             run.append(block)
         return run
@@ -78,14 +51,12 @@ class Reader:
         """Where each of the leading blocks that could be read would come from."""
         catalog = self._store.catalog
         for address in addresses:
-            if block := catalog.find(*address):
-                meter = (
-                    self._loader.meter
-                    if self._loader and not catalog.tiers[block] & IN_RAM
-                    else None
-                )
-                yield Source(meter, catalog.sizes[block], catalog.scope(block).block_size)
-            elif self.peers and (source := self.peers.source(address)):
+            block = catalog.find(*address)
+            if catalog.tiers[block] & IN_RAM:
+                yield Source(None, catalog.sizes[block], catalog.scope(block).block_size)
+            elif source := next(
+                filter(None, (t.source(address, block) for t in self._tiers)), None
+            ):
                 yield source
             else:
                 return
@@ -109,45 +80,36 @@ class Reader:
                 await self._expiry.caught_up()
             if waiting.cancelled_caught:
                 return [None] * min(1, len(addresses))
-        catalog = self._store.catalog
+        catalog, arena = self._store.catalog, self._store.arena
         pins: list[Pin | None] = []
-        pinned_bytes = asked = 0
-        ahead = self._loader and ReadAhead(catalog, self._loader, addresses, self._ahead_bytes)
+        pinned_bytes = 0
+        reads = [t.open_read(addresses) for t in (self._tiers if ask_peers else self._local_tiers)]
         try:
-            if ahead and self._store.ssd_blocks:
-                ahead.slide_to(0)
+            for read in reads:
+                read.read_ahead(0)
             while (position := len(pins)) < len(addresses):
-                address = addresses[position]
-                block = catalog.find(*address)
-                if not block and ask_peers and self.peers and position >= asked:
+                block = catalog.find(*addresses[position])
+                size = catalog.sizes[block]
+                if block and pinned_bytes and pinned_bytes + size > max_bytes:
+                    break
+                if catalog.tiers[block] & IN_RAM:
+                    arena.pin(slot := catalog.pages[block])
+                    layer, layers = catalog.first_layers[block], catalog.layer_counts[block]
+                    pins.append(Pin(block, slot, layer, layers, size, catalog.tokens[block]))
+                    pinned_bytes += size
+                elif holder := next((r for r in reads if r.may_have(position, block)), None):
                     if pinned_bytes >= _PIECE_BYTES:
                         break
+                    if pinned_bytes and not holder.has_room(position, block):
+                        break
                     with trio.move_on_at(deadline):
-                        asked = position + await self.peers.fetch(addresses[position:])
-                    block = catalog.find(*address)
-                pin = None
-                if block:
-                    if pinned_bytes and pinned_bytes + catalog.sizes[block] > max_bytes:
-                        break
-                    if catalog.tiers[block] & IN_RAM:
-                        pin = self._pin(block)
-                    elif pinned_bytes >= _PIECE_BYTES:
-                        break
-                    else:
-                        assert ahead, "a block that is not in RAM is on the SSD"
-                        if pinned_bytes and not self._is_on_its_way(block, ahead, position):
-                            break  # The caller's own pins may be what fills RAM.
-                        with trio.move_on_at(deadline):
-                            pin = await self._promote(address, ahead, position)
-                        if not (pin or catalog.find(*address)):
-                            continue  # The SSD failed it, so it is the peers' turn.
-                pins.append(pin)
-                if pin:
-                    pinned_bytes += pin.size
-                elif not past_misses:
-                    return pins
-            if ahead and self._store.ssd_blocks:
-                ahead.slide_to(len(pins))  # The disk works on while the caller copies.
+                        await holder.fetch(position)
+                else:
+                    pins.append(None)
+                    if not past_misses:
+                        return pins
+            for read in reads:
+                read.read_ahead(len(pins))  # The tier works on while the caller copies.
         except BaseException:
             self.unpin(pins)
             raise
@@ -168,48 +130,3 @@ class Reader:
                 break
             await trio.lowlevel.checkpoint()
         return done
-
-    def _pin(self, block: int) -> Pin:
-        catalog = self._store.catalog
-        slot = catalog.pages[block]
-        self._store.arena.pin(slot)
-        layer, layers = catalog.first_layers[block], catalog.layer_counts[block]
-        return Pin(block, slot, layer, layers, catalog.sizes[block])
-
-    def _is_on_its_way(self, block: int, ahead: ReadAhead, position: int) -> bool:
-        assert self._loader
-        ahead.slide_to(position)
-        if block not in self._loader.loads:
-            ahead.start_over(position)
-        return block in self._loader.loads
-
-    async def _promote(self, address: Address, ahead: ReadAhead, position: int) -> Pin | None:
-        """Pin a block that is on the SSD, once it has been read."""
-        assert self._loader
-        loader, catalog, arena = self._loader, self._store.catalog, self._store.arena
-        has_waited, give_up_at = False, math.inf
-        while block := catalog.find(*address):
-            if catalog.tiers[block] & IN_RAM:
-                return self._pin(block)
-            if has_waited:
-                loader.start([block], keep=(), may_drop=True)
-            if self._is_on_its_way(block, ahead, position):
-                slot, done = loader.loads[block]
-                # Pinned before it lands, so that nobody can evict it before this task runs again.
-                arena.pin(slot)
-                try:
-                    await done.wait()
-                finally:
-                    arena.unpin(slot)
-            elif not catalog.find(*address):
-                break  # It has just been set aside.
-            elif catalog.sizes[block] > arena.capacity_bytes or trio.current_time() > give_up_at:
-                return None
-            elif has_waited or not loader.has_capacity:
-                # Other reads fill RAM for the moment.
-                await trio.sleep(_RETRY_SECONDS)
-            else:
-                has_waited, give_up_at = True, trio.current_time() + _PINNED_SECONDS
-                with trio.move_on_after(_ROOM_SECONDS):
-                    await self._evictor.make_room(padded(catalog.sizes[block]))
-        return None

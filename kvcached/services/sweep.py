@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import trio
 
 from kvcached.core.catalog import Catalog
@@ -10,16 +11,14 @@ _ENTRIES_PER_STEP = 4096
 
 
 async def sweep(
-    catalog: Catalog, tiers: int, visit: Callable[[int], object], visits_per_step: int = 64
+    catalog: Catalog, tiers: int, visit: Callable[[list[int]], object], blocks_per_step: int = 64
 ) -> None:
-    """Visit each block that one of `tiers` holds when its turn comes."""
-    held, start = catalog.tiers, 1
+    """Visit, a run at a time, the blocks that one of `tiers` holds when their turn comes."""
+    held, start = np.asarray(catalog.tiers), 1
     while start < catalog.end:
-        left = visits_per_step
-        for block in range(start, min(start + _ENTRIES_PER_STEP, catalog.end)):
-            if held[block] & tiers:
-                visit(block)
-                if not (left := left - 1):
-                    break
-        start = block + 1
+        end = min(start + _ENTRIES_PER_STEP, catalog.end)
+        run = (start + np.flatnonzero(held[start:end] & tiers)[:blocks_per_step]).tolist()
+        start = run[-1] + 1 if len(run) == blocks_per_step else end
+        if run:
+            visit(run)
         await trio.lowlevel.checkpoint()

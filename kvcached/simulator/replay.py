@@ -12,6 +12,7 @@ import attrs
 from kvcached.abc import Policy, PolicySettings, Use
 from kvcached.address import DIGEST_BYTES, Address, Scope
 from kvcached.block import PAGE_BYTES, padded
+from kvcached.core.states import DiskMove
 from kvcached.core.store import Limits, Store
 from kvcached.simulator.trace import Request, Trace
 from kvcached.wire.table import IN_RAM, IN_SSD, STORED
@@ -103,10 +104,9 @@ class _Node:
         promoted = [block for block in run if not tiers[block] & IN_RAM]
         self.ram_hits += len(run) - len(promoted)
         self.ssd_hits += len(promoted)
-        for block in reversed(promoted):
-            self._add_to_ram(block)
-            store.ram_victims.add(block, now)
         if promoted:
+            self._add_to_ram(promoted := list(dict.fromkeys(reversed(promoted))))
+            store.settle_in_ram(promoted, now)
             # The daemon makes room while it reads, before it hears that the read has ended.
             self._evict(now)
             run = self._leading_run(request)
@@ -129,12 +129,11 @@ class _Node:
                 address = Address(number.to_bytes(DIGEST_BYTES, "little"))
                 block = store.describe(address, 1, size, 0, parent, scope, 0, now)
                 self._entries[number], self._numbers[block] = block, number
-                self._add_to_ram(block)
                 new.append(block)
             run.append(parent := block)
+        self._add_to_ram(new)
         store.record_use(Use.PUT, run, 0, now)
-        for block in reversed(new):
-            store.ram_victims.add(block, now)
+        store.settle_in_ram(new[::-1], now)
 
     def _scope(self, request: Request) -> Scope:
         tokens = request.block_tokens or self._usual_tokens
@@ -142,12 +141,13 @@ class _Node:
             self._scopes[tokens] = Scope(model="trace", dtype="", block_size=tokens)
         return self._scopes[tokens]
 
-    def _add_to_ram(self, block: int) -> None:
-        slot = self._store.arena.allocate(PAGE_BYTES)
-        assert slot is not None, "the arena has a page for every block of the trace"
-        self._store.add_to_ram(block, slot)
-        self._store.arena.unpin(slot)
-        self._ram_bytes += padded(self._store.catalog.sizes[block])
+    def _add_to_ram(self, run: list[int]) -> None:
+        store = self._store
+        slots = store.arena.allocate(PAGE_BYTES, len(run))
+        assert len(slots) == len(run), "the arena has a page for every block of the trace"
+        store.add_to_ram(run, slots)
+        store.arena.unpin_all(slots)
+        self._ram_bytes += sum(padded(store.catalog.sizes[block]) for block in run)
 
     def _evict(self, now: float) -> None:
         self._shed_ram(now)
@@ -161,14 +161,14 @@ class _Node:
                 block = next(victims)
                 self._ram_bytes -= padded(catalog.sizes[block])
                 if self._cache.ssd_bytes and not catalog.tiers[block] & IN_SSD:
-                    store.add_to_ssd(block, 0, now)
-                store.evict_from_ram(block, now)
+                    store.add_to_ssd([block], [0], now)
+                store.evict([block], now)
 
     def _trim_ssd(self, now: float) -> None:
         store = self._store
         with closing(store.ssd_victims.in_order(now, lambda block: False)) as victims:
             while store.ssd_bytes > self._cache.ssd_bytes:
-                store.remove_from_ssd(next(victims), now)
+                store.remove_from_ssd([next(victims)], now, DiskMove.EVICT)
         store.garbage.take(len(store.garbage))
 
     def _notice_change(self, block: int, before: int, after: int) -> None:

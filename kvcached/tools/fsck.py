@@ -16,7 +16,7 @@ from kvcached.backends.rocksdb_index import RocksIndex, read_offline
 from kvcached.backends.ssd.folder import Folder, fsync
 from kvcached.config import KvConfig
 from kvcached.errors import FormatError, InvalidRequest, KvcachedError, NewerFormat
-from kvcached.services.api.commands import clearing
+from kvcached.services import cluster_clear
 from kvcached.services.runtime.private import private_umask
 from kvcached.services.tiers.disk import marks_file, retention_log
 from kvcached.services.tiers.disk.small_files import read_file, replace_durably
@@ -111,7 +111,7 @@ class _Checker:
     def check(self, progress: Callable[[str, float], None]) -> None:
         progress("reading the index", 0)
         self._check_marks(marks_file.FILE_NAME)
-        self._check_marks(clearing.FILE_NAME)
+        self._check_marks(cluster_clear.FILE_NAME)
         self._check_retention()
         self._read_index()
         unlisted: list[StoredBlock] = []

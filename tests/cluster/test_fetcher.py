@@ -5,13 +5,12 @@ import trio
 from kvcached.address import Address, Scope
 from kvcached.block import PAGE_BYTES, Tier
 from kvcached.cluster.directory import Directory
-from kvcached.cluster.peers import Contact, Peer, Peers
+from kvcached.cluster.peers import Contact, Peer
 from kvcached.cluster.publisher import Publisher
 from kvcached.core.store import Limits, Store
 from kvcached.endpoint import Endpoint
 from kvcached.policies.lru import LruPolicy
-from kvcached.services.tiers.peers.fetcher import Fetcher
-from kvcached.services.tiers.peers.read_through import ReadThrough
+from kvcached.services.tiers.peers.tier import PeerTier
 from kvcached.wire.directory import Cursor, Kind, Poll
 
 ADDRESS = Address(bytes(32))
@@ -28,17 +27,15 @@ def holder(port, tier):
 
 async def test_a_read_that_gives_up_blames_the_peer_that_it_waited_for(nursery, autojump_clock):
     forgetful, crawling = holder(1, Tier.RAM), holder(2, Tier.SSD)
-    peers = Peers(lambda model, first_put_ns: False, lambda is_any: None)
-    for peer in (forgetful, crawling):
-        peers.add(peer)
 
     async def fetch(endpoint, addresses, sink):
         await trio.sleep(0 if endpoint == forgetful.endpoint else 100)
 
     store = Store(Limits(1024 * PAGE_BYTES, gpu_blocks=1), LruPolicy)
-    tiers, transport = SimpleNamespace(store=store, evictor=None), SimpleNamespace(fetch=fetch)
-    fetcher = Fetcher(tiers, None, transport, peers, stall_seconds=1)
-    await nursery.start(fetcher.run)
+    tier = PeerTier(store, None, None, SimpleNamespace(fetch=fetch), stall_seconds=1)
+    for peer in (forgetful, crawling):
+        tier.peers.add(peer)
+    await nursery.start(tier.fetcher.run)
     with trio.move_on_after(2):
-        await ReadThrough(store, fetcher, peers, stall_seconds=1).fetch([ADDRESS])
-    assert peers.usable(trio.current_time()) == [forgetful]
+        await tier.fetch([ADDRESS])
+    assert tier.peers.usable(trio.current_time()) == [forgetful]

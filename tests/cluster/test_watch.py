@@ -1,6 +1,7 @@
 """A watcher's view, with the store changing under its snapshots."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import trio
@@ -24,6 +25,9 @@ async def test_a_slow_watcher_is_told_to_resync_and_ends_up_exact(
     rng = random.Random(seed)
     store = Store(Limits(ram_bytes=50 * 4096, gpu_blocks=1), LruPolicy)
     admission = Admission(store)
+    cache = SimpleNamespace(
+        catalog=store.catalog, subscribe=store.listeners.append, unsubscribe=store.listeners.remove
+    )
     view, flags = set(), []
 
     async def send(message):
@@ -36,7 +40,7 @@ async def test_a_slow_watcher_is_told_to_resync_and_ends_up_exact(
         await trio.sleep(1)
 
     async with trio.open_nursery() as nursery:
-        nursery.start_soon(watch.Watchers(store, "a").watch, WatchRequest(), None, send)
+        nursery.start_soon(watch.Watchers(cache, "a").watch, WatchRequest(), None, send)
         for _ in range(100):
             for _ in range(rng.choice([1, 2, 3, 4, 5, 60])):
                 put = Put(SCOPE, [bytes([rng.randrange(100)]) * 32], [4096], 1)

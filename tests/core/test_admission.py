@@ -75,7 +75,7 @@ def test_using_a_block_warms_its_ancestors():
     node.put("b1")
     node.use("a2")
     node.store.recency.settle()
-    node.store.remove(node.block("a2"), node.now)
+    node.store.remove([node.block("a2")], node.now)
     node.put("c1 c2")
     assert node.held() == "a1 c1 c2"
 
@@ -123,7 +123,7 @@ def test_room_comes_first_from_blocks_that_the_ssd_has():
     node = Node(2, ssd_bytes=1 << 20)
     node.put("cold")
     node.put("saved")
-    node.store.add_to_ssd(node.block("saved"), 0, node.now)
+    node.store.add_to_ssd([node.block("saved")], [0], node.now)
     node.put("new")
     assert node.block("cold")
     assert node.store.counters.dropped == 0
@@ -152,7 +152,7 @@ def test_a_cycle_does_no_harm():
     node.put("a b", parent="c")
     node.put("c", parent="b")
     node.use("b")
-    node.store.remove(node.block("a"), node.now)
+    node.store.remove([node.block("a")], node.now)
     assert node.put("self", parent="self") == 1
     assert node.put("x y z") == 3
     assert len(node.store.catalog) == 3
@@ -223,7 +223,7 @@ def test_ancestors_are_warmed_in_bounded_steps_and_none_expires_meanwhile():
     node = Node(6000, ssd_bytes=6000 * PAGE_BYTES, ssd_ttl_seconds=10)
     node.put(" ".join(map(str, range(6000))))
     recency, first = node.store.recency, node.block("0")
-    node.store.add_to_ssd(first, 0, node.now)
+    node.store.add_to_ssd([first], [0], node.now)
     node.now += 100
     node.use("5999")
     assert recency.take_expired(node.now, 10) == []

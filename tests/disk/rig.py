@@ -72,7 +72,7 @@ class Rig:
         addresses = self.put(model, count)
         await self.tiers.flush(5)
         for block in reversed(self.tiers.reader.match(addresses)):
-            self.store.evict_from_ram(block, trio.current_time())
+            self.store.evict([block], trio.current_time())
         return addresses
 
     def match(self, addresses):

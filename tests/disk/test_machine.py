@@ -161,7 +161,7 @@ async def claim_anything(saver, size, blocks):
     [
         (Store, "is_pinned", lambda *_: False, "pinned, but"),
         (Store, "release", lambda *_: None, "a pin leaked"),
-        (Store, "evict_from_ram", Store.remove_from_ram, "were dropped, but"),
+        (Store, "evict", Store.remove_from_ram, "were dropped, but"),
         (Reclaimer, "take_from_victims", lambda *_, **__: None, "could take room"),
         (Evictor, "_hold_watermark", do_nothing, "above the watermark"),
         (Saver, "_claim", claim_anything, "over its cap"),

@@ -164,7 +164,7 @@ async def test_flush_does_not_wait_long_for_a_stalled_sync(
     await trio.sleep(1)
     for block in range(1, rig.store.catalog.end):
         if rig.store.catalog.tiers[block] and block in rig.store.ram_victims:
-            rig.store.evict_from_ram(block, 0)
+            rig.store.evict([block], 0)
     spills, resumed = rig.stats().spills, trio.Event()
 
     async def sync():

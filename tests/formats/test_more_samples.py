@@ -6,7 +6,7 @@ import shutil
 from kvcached.cluster import membership
 from kvcached.core.marks import ClearMarks
 from kvcached.endpoint import Endpoint
-from kvcached.services.api.commands import clearing
+from kvcached.services import cluster_clear
 from kvcached.services.runtime.locks import SessionLocks
 from kvcached.services.tiers.disk.marks_file import MarksFile
 from kvcached.simulator.trace import read_trace
@@ -44,7 +44,7 @@ def test_an_arena_with_a_lease_and_a_block_in_the_middle_of_a_slide(make_daemon)
 
 def test_marks_of_a_cluster():
     marks = ClearMarks()
-    MarksFile([MORE], clearing.FILE_NAME).load_into(marks)
+    MarksFile([MORE], cluster_clear.FILE_NAME).load_into(marks)
     assert marks.marks == {Selector("cleared"): 1798190987096353274}
 
 

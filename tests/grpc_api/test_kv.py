@@ -4,11 +4,9 @@ import time
 
 import grpc
 import pytest
-from trio.to_thread import run_sync
 
 from kvcached import Address, Scope
 from kvcached.proto import kv_pb2 as pb
-from kvcached.services.api.grpc.kv import kv_methods
 from kvcached.transports.pki import init_pki
 from tests.support import wait_until
 from tests.support.grpc_client import channel, stub
@@ -117,12 +115,3 @@ def test_with_mtls_no_method_answers_without_a_certificate(make_daemon, tmp_path
     with channel(daemon.listen, ca=ca, cert=cert, key=key) as opened:
         assert stub(opened).Stats(pb.StatsRequest()).ram_cap_bytes == 64 << 20
     assert "Traceback" not in daemon.log
-
-
-async def test_push_and_pull_need_a_peer_service(hosted):
-    async with hosted(kv_methods(tiers=None)) as server:
-        with channel(server.unix) as opened:
-            kv = stub(opened)
-            pushed = await run_sync(kv.Push, pb.PushSpec(prefix_hash=ABSENT))
-            pulled = await run_sync(kv.Pull, pb.PullSpec(prefix_hash=ABSENT))
-    assert pushed.code == pulled.code == Status.FAILED_PRECONDITION

@@ -80,7 +80,7 @@ async def compact_until_killed(path, fuse, steps):
             store.arena.view(slots[0])[: len(block)] = block
             admission.commit(put, slots, [checksum(block)], 0)
         for digest in list(BLOCKS)[::3]:
-            store.remove(store.catalog.find(digest, 0), 0)
+            store.remove([store.catalog.find(digest, 0)], 0)
         fuse.steps_left = steps
         with suppress(Killed):
             return store.arena.compact(5 * PAGE_BYTES)

@@ -209,7 +209,7 @@ def test_matched_blocks_go_last_until_they_are_read():
     node.store.record_use(Use.GET, node.held("matched"), 0, 4)
     node.put("newest", 1000)
     for block in reversed(node.held("newer")):
-        node.store.remove(block, 1000)
+        node.store.remove([block], 1000)
     assert node.store.policy.choose(Tier.RAM, 1000) in node.held("matched")
 
 
@@ -218,6 +218,6 @@ def test_a_put_goes_on_with_a_request_whose_first_piece_was_evicted():
     node.store.record_use(Use.MATCH, [], 8, 1)
     node.put("long", 1)
     for block in reversed(node.held("long")):
-        node.store.remove(block, 2)
+        node.store.remove([block], 2)
     node.put("long", 3, start=4)
     assert node.store.policy._clock.requests == 1

@@ -197,7 +197,7 @@ class Client:
     async def transfer(self, block, other, is_push):
         """gRPC's `Push` or `Pull`, by a caller that may give up."""
         process, address = self._session.process, Address(block.digest).pack()
-        transfers, done = Transfers(process.node.tiers, process.cluster), trio.Event()
+        transfers, done = Transfers(process.node.cache), trio.Event()
         caller, endpoint = Caller(True, False), str(other.config.kv.quic_listen)
         seconds = self._world.pick(0.002, 0.1, 10)
 

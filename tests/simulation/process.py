@@ -47,7 +47,7 @@ class Process:
 
     def __init__(self, machine):
         self.machine = machine
-        self.node = self.cluster = None
+        self.node = None
         self.is_ready = self.is_stopping = self.is_dead = self.lacked_ledger = False
         self.fuse = math.inf
         """It is killed after this many more task steps and system calls."""

@@ -51,7 +51,7 @@ def _read_with_no_deadline(real, self, addresses, *, deadline, **options):
 
 
 async def _wait_for_room(real, self, session, request):
-    await self._tiers.evictor.make_room(request.sizes[0])
+    await self._cache._tiers.evictor.make_room(request.sizes[0])
     return await real(self, session, request)
 
 

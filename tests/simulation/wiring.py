@@ -16,7 +16,7 @@ from kvcached.services.api import callers, status
 from kvcached.services.runtime import table
 from kvcached.services.tiers import manager
 from kvcached.services.tiers.disk import flush, loader, saver
-from kvcached.services.tiers.peers import read_through, service
+from kvcached.services.tiers.peers import service, tier
 from kvcached.transports import own_keys
 from kvcached.transports.peer import PeerTransport
 from kvcached.wire import directory, frame
@@ -41,7 +41,7 @@ _KNOBS = [
     (saver, "_DELETE_BATCH", 2),
     (loader, "_GROUP_BLOCKS", 2),
     (reader, "_PIECE_BYTES", 8192),
-    (read_through, "_PIECE_BYTES", 8192),
+    (tier, "_PIECE_BYTES", 8192),
     (frame, "MAX_FRAME_BLOCKS", 2),
     (publisher, "_CHANGES_PER_UPDATE", 3),
     (service, "Publisher", partial(publisher.Publisher, log_changes=4)),
@@ -58,10 +58,6 @@ def _outward_parts():
         PROCESS.get().adopt(opened)
         return opened
 
-    def kv_methods(tiers, cluster):
-        PROCESS.get().cluster = cluster
-        return []
-
     async def serve_grpc(*args, task_status):
         await PROCESS.get().take_calls(task_status=task_status)
 
@@ -70,7 +66,7 @@ def _outward_parts():
 
     return [
         (daemon, "open_node", open_node),
-        (daemon, "kv_methods", kv_methods),
+        (daemon, "kv_methods", lambda cache: []),
         (daemon.grpc, "serve", serve_grpc),
         (daemon, "reload_on_signal", do_nothing),
         (daemon, "feed_watchdog", do_nothing),

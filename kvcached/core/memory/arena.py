@@ -5,14 +5,15 @@ block can be cleared under a reader, and a reservation is just a pinned slot wit
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 
 from kvcached.block import PAGE_BYTES
 from kvcached.core.catalog import Catalog
-from kvcached.core.flat import integers
+from kvcached.core.flat import integers, scatter
 from kvcached.core.memory.extents import FreeExtents
 from kvcached.core.memory.residue import Residue
+from kvcached.core.states import SLOT_MOVES, SlotMove, SlotState, StateColumn
 
 # Bounds on one compaction, which runs inside a put. Past them the put evicts more instead.
 _COMPACTION_STARTS = 16
@@ -21,6 +22,8 @@ _COMPACTION_PAGES = (64 << 20) // PAGE_BYTES
 
 
 class Arena:
+    """The allocator of the RAM tier. It knows blocks only as the owners of slots."""
+
     def __init__(self, memory: memoryview, catalog: Catalog) -> None:
         self.memory = memory
         self._catalog = catalog
@@ -28,6 +31,7 @@ class Arena:
         self._extents = FreeExtents(self._pages)
         self._lengths = integers("I", self._pages)
         self._owners = integers("I", self._pages)
+        self._states = StateColumn(SlotState, SLOT_MOVES, self._pages)
         self._pins: dict[int, int] = {}
         self._residue: Residue | None = None
         self.capacity_bytes = self._pages * PAGE_BYTES
@@ -63,12 +67,7 @@ class Arena:
             self._residue.add(start, self._extents.length_at(start))
         return self._residue
 
-    def allocate(self, size: int) -> int | None:
-        """A new slot, pinned once, if a gap is large enough."""
-        slots = self.allocate_many(size, 1)
-        return slots[0] if slots else None
-
-    def allocate_many(self, size: int, count: int) -> list[int]:
+    def allocate(self, size: int, count: int) -> list[int]:
         """Up to `count` new slots, each pinned once."""
         length = -(-size // PAGE_BYTES)
         slots: list[int] = []
@@ -125,15 +124,12 @@ class Arena:
         if unowned:
             self._free(unowned)
 
-    def bind(self, slot: int, block: int) -> None:
-        self._owners[slot] = block
+    def bind(self, slots: Sequence[int], blocks: Sequence[int]) -> None:
+        self._states.move(SlotMove.BIND, slots)
+        scatter(self._owners, slots, blocks)
 
-    def bind_all(self, slots: Iterable[int], blocks: Iterable[int]) -> None:
-        owners = self._owners
-        for slot, block in zip(slots, blocks, strict=True):
-            owners[slot] = block
-
-    def unbind_all(self, slots: Iterable[int]) -> None:
+    def unbind(self, slots: Sequence[int]) -> None:
+        self._states.move(SlotMove.UNBIND, slots)
         owners, pins, unpinned = self._owners, self._pins, []
         for slot in slots:
             owners[slot] = 0
@@ -162,14 +158,15 @@ class Arena:
         self.memory[target * PAGE_BYTES : (target + length) * PAGE_BYTES] = moving
 
     def _open(self, slots: list[int], length: int) -> None:
-        lengths, pins = self._lengths, self._pins
-        for slot in slots:
-            lengths[slot], pins[slot] = length, 1
+        self._states.move(SlotMove.RESERVE, slots)
+        scatter(self._lengths, slots, [length] * len(slots))
+        self._pins.update(dict.fromkeys(slots, 1))
         self.slots += len(slots)
         self.pinned_bytes += len(slots) * length * PAGE_BYTES
 
     def _free(self, slots: list[int]) -> None:
-        """A chain's slots mostly lie side by side, and then go back as one hole."""
+        """A chain's slots mostly lie side by side, and then go back as one extent."""
+        self._states.move(SlotMove.FREE, slots)
         lengths = self._lengths
         start = end = 0
         for slot in sorted(slots):
@@ -191,8 +188,8 @@ class Arena:
         """Where the stretch from `start` with `wanted` free pages ends, and the pages to move."""
         page, free, moved = start, 0, 0
         for _ in range(_COMPACTION_SLOTS):
-            hole = self._extents.length_at(page)
-            page, free = page + hole, free + hole
+            gap = self._extents.length_at(page)
+            page, free = page + gap, free + gap
             if free >= wanted:
                 return page, moved
             if page == self._pages or page in self._pins:
@@ -211,6 +208,8 @@ class Arena:
                 source += self._extents.take_whole(source)
                 continue
             block, length = self._owners[source], self._lengths[source]
+            self._states.move(SlotMove.SLIDE_OUT, (source,))
+            self._states.move(SlotMove.SLIDE_IN, (target,))
             self._owners[source] = 0
             self._owners[target], self._lengths[target] = block, length
             catalog.generations[block] += 1

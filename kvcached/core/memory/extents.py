@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 
 class FreeExtents:
+    """Runs of free pages, indexed by their start, their end and their length."""
+
     def __init__(self, pages: int) -> None:
         self.free_pages = 0
         self._pages = pages
@@ -16,7 +18,7 @@ class FreeExtents:
             self._add(0, pages)
 
     def length_at(self, page: int) -> int:
-        """The length of the hole that starts at `page`, or 0."""
+        """The length of the extent that starts at `page`, or 0."""
         return self._length_from.get(page, 0)
 
     def largest_first(self) -> Iterator[int]:
@@ -24,7 +26,7 @@ class FreeExtents:
             yield from self._starts_of[length]
 
     def take(self, length: int, count: int) -> range:
-        """The first pages of up to `count` runs of `length`, all out of the hole that fits best."""
+        """The first pages of up to `count` runs of `length`, all from the extent that fits best."""
         position = bisect_left(self._lengths, length)
         if position == len(self._lengths):
             return range(0)
@@ -36,7 +38,7 @@ class FreeExtents:
         return range(start, start + taken, length)
 
     def take_whole(self, start: int) -> int:
-        """Take the hole at `start` and return its length."""
+        """Take the extent at `start` and return its length."""
         length = self._length_from.pop(start)
         del self._start_before[start + length]
         starts = self._starts_of[length]

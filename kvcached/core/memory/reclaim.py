@@ -8,7 +8,7 @@ from kvcached.core.store import Store
 
 
 class Reclaimer:
-    """Gathers `count` pinned slots of one size."""
+    """Gathers `count` pinned slots of one size, from free room and by evicting blocks."""
 
     def __init__(self, store: Store, size: int, count: int) -> None:
         self.slots: list[int] = []
@@ -28,13 +28,13 @@ class Reclaimer:
                 spare.append(block)
                 short_bytes -= padded(sizes[block])
                 if short_bytes <= 0:
-                    store.evict_saved(spare, now)
+                    store.evict(spare, now)
                     self._take_free()
                     if self._is_over:
                         return
                     spare, short_bytes = [], self._short_bytes
         if spare:
-            store.evict_saved(spare, now)
+            store.evict(spare, now)
         self._take_free()
 
     def take_from_victims(
@@ -51,7 +51,7 @@ class Reclaimer:
         store.recency.settle()
         with closing(victims.choices(now, spared, broken_only=broken_only)) as choices:
             for choice in choices:
-                store.evict_tail(victims.tail(choice, self._short_bytes, spared), now)
+                store.evict(victims.tail(choice, self._short_bytes, spared), now)
                 self._take_free()
                 if self._is_over:
                     return
@@ -71,7 +71,7 @@ class Reclaimer:
     def _take_free(self) -> None:
         store, arena = self._store, self._store.arena
         while (wanted := min(self.missing, store.limits.ram_blocks - arena.slots)) > 0:
-            slots = arena.allocate_many(self._size, wanted)
+            slots = arena.allocate(self._size, wanted)
             self.slots += slots
             self.missing -= len(slots)
             if len(slots) == wanted or arena.free_bytes < self._compact_at:

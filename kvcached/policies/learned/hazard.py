@@ -42,14 +42,10 @@ _COMMON_SHAPES = np.vstack(
 )
 _OWN_SHAPES = np.vstack([_LEVEL, _waves(8, 4, 0.35)])
 # Two curves end to end, and a last cell that is always 0.
-_GAP_SHAPES = np.pad(
-    np.kron(np.eye(2, dtype=np.float32), _waves(18, 1.5, 0.8)), ((0, 0), (0, 1))
-)
+_GAP_SHAPES = np.pad(np.kron(np.eye(2, dtype=np.float32), _waves(18, 1.5, 0.8)), ((0, 0), (0, 1)))
 # For each curve and gap, the cell in which each age lies.
 _GAP_CELLS = np.full((2, BINS + 1, BINS), 2 * BINS)
-_GAP_CELLS[0, :BINS] = np.clip(
-    np.arange(BINS) - np.arange(BINS)[:, None] + BINS // 2, 4, BINS - 4
-)
+_GAP_CELLS[0, :BINS] = np.clip(np.arange(BINS) - np.arange(BINS)[:, None] + BINS // 2, 4, BINS - 4)
 _GAP_CELLS[1, :BINS] = _GAP_CELLS[0, :BINS] + BINS
 _CURVES = np.array([[0], [1]])
 # Until it has learned better, the model expects reuse to fade with age, which ranks as LRU does.

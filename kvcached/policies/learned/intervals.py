@@ -59,7 +59,7 @@ class Intervals:
         self._facts[slot], self._weights[slot] = (born, born, np.inf, 0), weight
 
     def resume(self, ended: int) -> int:
-        """Trade an interval that has ended for one like it that waits from now on, at the same age."""
+        """Trade an ended interval for one like it that waits from now on, at the same age."""
         slot = self.take()
         self.release(ended)
         self.traits[slot], self._weights[slot] = self.traits[ended], self._weights[ended]

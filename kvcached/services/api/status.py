@@ -10,8 +10,7 @@ from typing import Any
 import attrs
 import trio
 
-from kvcached.core.accounting import BOUNDS_SECONDS, ModelUsage
-from kvcached.services.tiers.manager import TierManager
+from kvcached.services.cache import BOUNDS_SECONDS, Cache, ModelUsage
 
 MAX_ROWS = 100
 
@@ -19,8 +18,8 @@ Row = dict[str, Any]
 
 
 class Status:
-    def __init__(self, tiers: TierManager) -> None:
-        self._tiers = tiers
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
         self._version = version("cgn-kvcached")
         self._started = trio.current_time()
         self._run = secrets.token_hex(8)
@@ -29,13 +28,13 @@ class Status:
         """Services add theirs. Text in a row may have come from a client or a peer."""
 
     def snapshot(self) -> Row:
-        usage = self._tiers.usage
+        usage = self._cache.usage
         return {
             "version": self._version,
             "run": self._run,
             "ready": self.is_ready,
             "uptime_seconds": trio.current_time() - self._started,
-            "stats": attrs.asdict(self._tiers.stats()),
+            "stats": attrs.asdict(self._cache.stats()),
             "latency": {
                 "bounds_seconds": BOUNDS_SECONDS,
                 "counts": {
@@ -46,8 +45,8 @@ class Status:
         }
 
     def _models(self) -> list[Row]:
-        read = self._tiers.usage.models
-        held = dict.fromkeys(read, 0) | self._tiers.store.catalog.scopes.blocks_by_model
+        read = self._cache.usage.models
+        held = dict.fromkeys(read, 0) | self._cache.catalog.scopes.blocks_by_model
         return [
             {"model": model, "blocks": held[model], **attrs.asdict(read.get(model, ModelUsage()))}
             for model in heapq.nlargest(MAX_ROWS, held, key=held.__getitem__)

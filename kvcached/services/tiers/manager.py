@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, nullcontext, suppress
 import attrs
 import trio
 
-from kvcached.abc import Index, SsdStorage
+from kvcached.abc import Index, SsdStorage, Transport
 from kvcached.core.accounting import Usage
 from kvcached.core.admission import Admission
 from kvcached.core.store import Store
@@ -31,6 +31,9 @@ from kvcached.services.tiers.disk.restore import restore
 from kvcached.services.tiers.disk.retention import Retention
 from kvcached.services.tiers.disk.retention_log import RetentionLog
 from kvcached.services.tiers.disk.saver import Saver
+from kvcached.services.tiers.disk.tier import DiskTier
+from kvcached.services.tiers.lower import LowerTier
+from kvcached.services.tiers.peers.tier import PeerTier
 from kvcached.stats import Stats
 from kvcached.wire.selector import Selector
 
@@ -41,6 +44,8 @@ _DRAIN_SECONDS = 3.0
 
 
 class TierManager:
+    """Assembles the tiers around a store, and starts and stops their tasks."""
+
     def __init__(
         self,
         store: Store,
@@ -53,52 +58,55 @@ class TierManager:
         wall_ns: Callable[[], int] = time.time_ns,
         retention_log: RetentionLog | None = None,
         retain_bytes: int = 0,
+        transport: Transport | None = None,
+        peer_stall_seconds: float = 1.0,
     ) -> None:
         self.store = store
         self._ssd = ssd
         self._index = index
         self.marks_file = marks_file
         self._wall_ns = wall_ns
-        self.admission = Admission(store)
-        self.indexer = Indexer(store, index, wall_ns)
+        rewriting = self._rewriting = SharedCall(lambda: self._clearer.rewrite_files())
+        self.indexer = Indexer(store, index, wall_ns, rewriting.request)
         self.usage = Usage(store)
-        self.latest_on_peers_ns: Callable[[], int] = lambda: 0
-        """The latest first put that any peer has listed."""
         self.reporters: list[Callable[[Stats], None]] = [self.usage.report, self.indexer.report]
         """Other services add what they know to the stats here."""
         self.after_clear: list[Callable[[], None]] = [self.indexer.request_purge]
         """Each is to erase, in the background, the traces of blocks that a clear removed."""
-        rewriting = self._rewriting = SharedCall(lambda: self._clearer.rewrite_files())
-        self.indexer.on_rebuilt = rewriting.request
         self._services: list[Service] = [self.indexer.run, rewriting.run]
-        self.health: SsdHealth | None = None
-        self.saver: Saver | None = None
-        self.loader: Loader | None = None
-        self.flusher: Flusher | None = None
+        health = self.health = SsdHealth(ssd) if ssd else None
+        saver = self.saver = Saver(store, health) if health else None
+        self.evictor = Evictor(store, saver, watermark, evict_interval_seconds)
+        self.admission = Admission(store, self.evictor.notice_growth)
+        self._flusher: Flusher | None = None
         self.retention: Retention | None = None
-        if ssd:
-            health = self.health = SsdHealth(ssd)
-            offline = OfflineBlocks(store, self.admission, self.indexer)
-            self.saver = Saver(store, health)
-            self.loader = Loader(store, self.admission, health, offline)
-            self.flusher = Flusher(store, health, self.saver, self.indexer)
-            outages = Outages(store, health, offline, self.saver, rewriting.request)
-            self._services += [ssd.run, health.run, self.saver.run, self.loader.run, outages.run]
-            self.reporters += [health.report, outages.report]
+        lower: list[LowerTier] = []
+        if ssd and health and saver:
+            self._flusher = Flusher(store, health, saver, self.indexer)
             if retention_log:
-                self.retention = offline.keeper = Retention(
-                    store, health, self.flusher, retention_log, retain_bytes, wall_ns
+                self.retention = Retention(
+                    store, health, self._flusher, retention_log, retain_bytes, wall_ns
                 )
-                self._services.append(self.retention.run)
-                self.reporters.append(self.retention.report)
+            offline = OfflineBlocks(store, self.admission, self.indexer, self.retention)
+            loader = Loader(store, self.admission, health, offline)
+            outages = Outages(store, health, offline, saver, rewriting.request)
+            lower.append(disk := DiskTier(store, loader, self.evictor))
+            self._services += [ssd.run, health.run, saver.run, loader.run, outages.run]
+            self.reporters += [health.report, outages.report, disk.report]
+        if self.retention:
+            self._services.append(self.retention.run)
+            self.reporters.append(self.retention.report)
+        self.remote: PeerTier | None = None
+        if transport:
+            self.remote = PeerTier(
+                store, self.admission, self.evictor, transport, peer_stall_seconds
+            )
+            lower.append(self.remote)
         self._clearer: Clearer = Clearer(
             store, marks_file, self.indexer, self.health, self.saver, self.retention, self._erase
         )
-        self.expiry = Expiry(store, wall_ns)
-        self.expiry.on_expiring = self._notice_expiry
-        self.evictor = Evictor(store, self.saver, watermark, evict_interval_seconds)
-        self.reader = Reader(store, self.loader, self.evictor, self.expiry)
-        self.admission.on_growth = self.evictor.notice_growth
+        self.expiry = Expiry(store, wall_ns, self._notice_expiry)
+        self.reader = Reader(store, lower, self.expiry)
 
     async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Reconcile the index, the files and the limits, then move blocks until cancelled.
@@ -132,13 +140,14 @@ class TierManager:
         """The mark for a clear that starts now. It covers what peers with fast clocks listed."""
         marks = self.store.marks
         limit_ns = marks.plausible_ns or self._wall_ns() + _MAX_SKEW_NS
-        marks.observe(min(self.latest_on_peers_ns(), limit_ns))
+        peers = self.remote.peers if self.remote else ()
+        marks.observe(min(max((peer.listing.latest_ns for peer in peers), default=0), limit_ns))
         return self.stamp()
 
     async def flush(self, stall_seconds: float, model: str | None = None) -> int:
         """Save and sync the blocks that RAM holds now, and count them; or raise `FlushError`."""
-        if self.flusher:
-            return await self.flusher.flush(stall_seconds, model)
+        if self._flusher:
+            return await self._flusher.flush(stall_seconds, model)
         held = self.store.catalog.scopes.blocks_by_model
         if blocks := self.store.ram_blocks if model is None else held.get(model, 0):
             raise FlushError(f"{blocks} blocks were not saved: kv.ssd_gib is 0", blocks)
@@ -176,8 +185,6 @@ class TierManager:
             evictions=counters.ram_evictions + counters.ssd_evictions + counters.expired,
             fallbacks=list(self._ssd.fallbacks) if self._ssd else [],
         )
-        if self.loader:
-            stats.ssd_read_bytes_per_sec = self.loader.meter.bytes_per_second(trio.current_time())
         for report in self.reporters:
             report(stats)
         return stats
@@ -186,9 +193,9 @@ class TierManager:
         for erase in self.after_clear:
             erase()
 
-    def _notice_expiry(self, block: int) -> None:
+    def _notice_expiry(self, run: list[int]) -> None:
         self.indexer.request_purge(soon=False)
-        if self.retention and block in self.retention:
+        if self.retention and any(block in self.retention for block in run):
             self._rewriting.request()
 
     async def _drain(self) -> None:

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import trio
 
 from kvcached.address import Scope
-from kvcached.block import PAGE_BYTES, checksum, padded
+from kvcached.block import PAGE_BYTES, BlockMeta, checksum, padded
 from kvcached.core.admission import Admission
 from kvcached.core.store import Store
-from kvcached.errors import FormatError, InvalidRequest
+from kvcached.errors import FormatError
 from kvcached.services.runtime.locks import SessionLocks
 from kvcached.services.runtime.process import collector_paused
 from kvcached.services.warm.cells import Found
@@ -122,34 +122,18 @@ class Recovery:
             if (found := scopes.get(cell.scope_key)) and not store.arena.owner(cell.slot):
                 # Uses are not recorded. So all count as used just now, the later put the later.
                 age = max(0, wall_ns - cell.first_put_ns) / 1e9
-                if block := self._entry_for(cell, found.scope, now - age / (1 + age)):
-                    store.add_to_ram(block, cell.slot)
+                shape = cell.address, cell.layers, cell.size, cell.checksum
+                meta = BlockMeta(*shape, cell.parent, found.scope, cell.first_put_ns)
+                if block := self._admission.admit_copy(meta, IN_RAM, now - age / (1 + age), now):
+                    store.add_to_ram([block], [cell.slot])
                     self._ledger.adopt(block, number, cell.scope_key, found.cells)
                     kept_cells.update(found.cells)
                     kept_cells.add(number)
                     restored.append(block)
             if count % _GROUP_BLOCKS == 0:
                 await trio.lowlevel.checkpoint()
-        for block in reversed(restored):
-            store.ram_victims.add(block, now)
+        store.settle_in_ram(restored[::-1], now)
         return kept_cells, len(restored)
-
-    def _entry_for(self, cell: BlockCell, scope: Scope, last_used: float) -> int:
-        """The block that these bytes belong to, or 0 if they are no longer wanted."""
-        store, catalog = self._store, self._store.catalog
-        _, _, address, layers, size, check, first_put_ns, parent_digest = cell
-        if store.marks.refuses(scope, first_put_ns):
-            return 0
-        try:
-            block = self._admission.find_same(*address, layers, size)
-        except InvalidRequest:
-            return 0
-        if block:
-            # The SSD's copy may be from an earlier put, if its deletion was still to come.
-            is_same = (catalog.checksums[block], catalog.scope(block)) == (check, scope)
-            return block if is_same and not catalog.tiers[block] & IN_RAM else 0
-        parent = store.parent_entry(parent_digest, address.layer)
-        return store.describe(address, layers, size, check, parent, scope, first_put_ns, last_used)
 
     async def _hold(self, session: int, leases: list[_HeldLease]) -> None:
         await self._locks.wait_released(session)

@@ -13,8 +13,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from kvcached.block import Tier
-from kvcached.core.accounting import BOUNDS_SECONDS, Usage
-from kvcached.services.tiers.manager import TierManager
+from kvcached.services.cache import BOUNDS_SECONDS, Cache, Usage
 from kvcached.stats import SsdState, Stats
 
 _PREFIX = "cgn_kvcached_"
@@ -82,19 +81,19 @@ _COUNTERS: list[tuple[str, str, _Source]] = [
 ]
 
 
-def registry_for(tiers: TierManager) -> CollectorRegistry:
+def registry_for(cache: Cache) -> CollectorRegistry:
     registry = CollectorRegistry()
-    registry.register(_Collector(tiers))
+    registry.register(_Collector(cache))
     ProcessCollector(registry=registry)
     return registry
 
 
 class _Collector(Collector):
-    def __init__(self, tiers: TierManager) -> None:
-        self._tiers = tiers
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._tiers.stats()
+        stats = self._cache.stats()
         for row in _GAUGES:
             yield _family(GaugeMetricFamily, stats, *row)
         for row in _COUNTERS:
@@ -117,7 +116,7 @@ class _Collector(Collector):
         )
         engine.add_metric([stats.transport], 1)
         yield engine
-        yield _lookup_times(self._tiers.usage)
+        yield _lookup_times(self._cache.usage)
 
 
 def _family(

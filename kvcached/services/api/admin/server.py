@@ -22,9 +22,8 @@ from kvcached.errors import StartupError, Unavailable
 from kvcached.services.api.admin.metrics import registry_for
 from kvcached.services.api.callers import Account, Callers
 from kvcached.services.api.status import Status
+from kvcached.services.cache import Cache
 from kvcached.services.runtime.listeners import Refusals, accept, listen_tcp
-from kvcached.services.tiers.manager import TierManager
-from kvcached.stats import SsdState
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +51,7 @@ _HEADERS = [
 
 async def serve(
     listen: Endpoint,
-    tiers: TierManager,
+    cache: Cache,
     status: Status,
     gate: Gate,
     *,
@@ -66,7 +65,7 @@ async def serve(
             raise
         logger.warning("no metrics and no status page: %s", error)
         return task_status.started(None)
-    app = _App(_routes(tiers, status), gate)
+    app = _App(_routes(cache, status), gate)
     callers = Callers("the admin port", MAX_CONNECTIONS, Account)
     config = Config()
     config.errorlog = logging.getLogger("hypercorn.error")
@@ -115,17 +114,16 @@ async def _converse(accepted: socket.socket, account: Account, app: "_App", conf
         patience.cancel()
 
 
-def _routes(tiers: TierManager, status: Status) -> dict[str, Callable[[], Answer]]:
-    registry = registry_for(tiers)
+def _routes(cache: Cache, status: Status) -> dict[str, Callable[[], Answer]]:
+    registry = registry_for(cache)
 
     def asset(name: str, media_type: str) -> Callable[[], Answer]:
         content = (files(__package__) / "page" / name).read_bytes()
         return lambda: (200, media_type, content)
 
     def ssd_health() -> Answer:
-        if tiers.health and not tiers.health.is_readable:
-            return 503, _TEXT, f"{tiers.health.complaint}\n".encode(errors="replace")
-        return 200, _TEXT, f"{tiers.health.state if tiers.health else SsdState.OFF}\n".encode()
+        is_well, text = cache.ssd_health()
+        return 200 if is_well else 503, _TEXT, f"{text}\n".encode(errors="replace")
 
     return {
         "/metrics": lambda: (200, f"{_TEXT}; version=0.0.4", generate_latest(registry)),

@@ -10,10 +10,9 @@ import trio
 from kvcached.address import Address, Scope
 from kvcached.block import Tier
 from kvcached.cluster.prefixes import PrefixSearch
-from kvcached.core.store import Store
 from kvcached.services.api.local.session import Session
 from kvcached.services.api.status import MAX_ROWS, Row
-from kvcached.services.tiers.peers.service import PeerService
+from kvcached.services.cache import Cache
 from kvcached.wire import local
 from kvcached.wire.directory import fingerprint, unpack_record
 from kvcached.wire.table import IN_GPU, STORED, nearest_tier
@@ -24,8 +23,7 @@ _STEP = 64
 
 @attrs.frozen
 class Lookup:
-    store: Store
-    cluster: PeerService
+    cache: Cache
 
     async def describe(self, session: Session, request: local.Describe) -> local.StatsReply:
         places = [*islice(self._local_places(request.digest), MAX_ROWS)]
@@ -39,14 +37,14 @@ class Lookup:
             sources.append(tier and tier.name.lower())
             if not count % _STEP:
                 await trio.lowlevel.checkpoint()
-        peers = self.cluster.peers.answering()
-        search = PrefixSearch(self.cluster.node_id, self.store.catalog, peers, request.layer)
+        peers = self.cache.cluster.peers.answering()
+        search = PrefixSearch(self.cache.cluster.node_id, self.cache.catalog, peers, request.layer)
         nodes = {each.node_id: each.blocks for each in await search.of_digests(request.digests)}
         return local.StatsReply({"sources": sources, "nodes": nodes})
 
     async def find_scopes(self, session: Session, request: local.FindScopes) -> local.StatsReply:
-        packed = {scope.pack() for scope, _ in self.store.catalog.scopes}
-        for peer in self.cluster.peers.answering():
+        packed = {scope.pack() for scope, _ in self.cache.catalog.scopes}
+        for peer in self.cache.cluster.peers.answering():
             packed.update(kind.packed_scope for kind in peer.listing.kinds.values())
             await trio.lowlevel.checkpoint()
         ranked = []
@@ -62,18 +60,18 @@ class Lookup:
 
     def _source(self, address: Address) -> Tier | None:
         """Where a read would take it from, or else the GPU if that is the only place."""
-        tiers = self.store.catalog.tiers_at(*address)
-        if not tiers & STORED and self.cluster.reads.holds(address):
+        tiers = self.cache.catalog.tiers_at(*address)
+        if not tiers & STORED and self.cache.cluster.reads.holds(address):
             return Tier.REMOTE
         return nearest_tier(tiers & STORED or tiers & IN_GPU)
 
     def _local_places(self, digest: bytes) -> Iterator[Row]:
-        catalog = self.store.catalog
+        catalog = self.cache.catalog
         for entry in catalog.entries_of(digest):
             if not (tiers := catalog.tiers[entry]):
                 continue
             yield {
-                "node_id": self.cluster.node_id,
+                "node_id": self.cache.cluster.node_id,
                 "is_local": True,
                 "tiers": [tier.name.lower() for tier in Tier if tiers & 1 << tier],
                 "layer": catalog.first_layers[entry],
@@ -84,7 +82,7 @@ class Lookup:
             }
 
     def _remote_places(self, digest: bytes) -> Iterator[Row]:
-        for peer in self.cluster.peers.answering():
+        for peer in self.cache.cluster.peers.answering():
             for record in peer.listing.records.find(fingerprint(digest)):
                 number, tier, _ = unpack_record(record)
                 if not ((kind := peer.listing.kinds.get(number)) and 0 < tier < Tier.REMOTE):

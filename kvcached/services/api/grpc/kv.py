@@ -11,16 +11,14 @@ from kvcached.block import Tier
 from kvcached.proto import kv_pb2 as pb
 from kvcached.services.api.grpc.rpc import Caller, Method, bind
 from kvcached.services.api.grpc.transfers import Transfers
-from kvcached.services.tiers.manager import TierManager
-from kvcached.services.tiers.peers.service import PeerService
+from kvcached.services.cache import Cache
 
 PROMOTE_SECONDS = 10.0
 _LOOKUPS_PER_STEP = 128
-_NO_PEERS = "this node has no peer service"
 
 
-def kv_methods(tiers: TierManager, cluster: PeerService | None = None) -> list[Method]:
-    kv = _Kv(tiers, cluster)
+def kv_methods(cache: Cache) -> list[Method]:
+    kv = _Kv(cache)
     return bind(
         "cognitora.v1.Kv",
         Lookup=kv.lookup,
@@ -34,8 +32,7 @@ def kv_methods(tiers: TierManager, cluster: PeerService | None = None) -> list[M
 
 @attrs.frozen
 class _Kv:
-    tiers: TierManager
-    cluster: PeerService | None
+    cache: Cache
 
     async def lookup(self, request: pb.Hash, caller: Caller) -> pb.BlockInfo:
         return self._look_up(request.value)
@@ -50,13 +47,13 @@ class _Kv:
         return reply
 
     async def promote(self, request: pb.Hash, caller: Caller) -> pb.Status:
-        address, reader = Address.unpack(request.value), self.tiers.reader
+        address, cache = Address.unpack(request.value), self.cache
         deadline = trio.current_time() + PROMOTE_SECONDS
-        pins = await reader.pin([address], deadline=deadline, ask_peers=False)
-        reader.unpin(pins)
+        pins = await cache.pin([address], deadline=deadline, ask_peers=False)
+        cache.unpin(pins)
         if pins[0]:
             return pb.Status(code=pb.Status.OK)
-        if not self.tiers.store.catalog.find(*address):
+        if not self.cache.catalog.find(*address):
             return pb.Status(code=pb.Status.NOT_FOUND, message="the block is not in RAM or on SSD")
         if trio.current_time() >= deadline:
             problem = f"the SSD did not deliver the block within {PROMOTE_SECONDS:g} s"
@@ -64,38 +61,32 @@ class _Kv:
         return pb.Status(code=pb.Status.RESOURCE_EXHAUSTED, message="RAM has no room for the block")
 
     async def push(self, request: pb.PushSpec, caller: Caller) -> pb.Status:
-        Address.unpack(request.prefix_hash)
-        if self.cluster is None:
-            return pb.Status(code=pb.Status.FAILED_PRECONDITION, message=_NO_PEERS)
-        return await Transfers(self.tiers, self.cluster).push(request, caller)
+        return await Transfers(self.cache).push(request, caller)
 
     async def pull(self, request: pb.PullSpec, caller: Caller) -> pb.Status:
-        Address.unpack(request.prefix_hash)
-        if self.cluster is None:
-            return pb.Status(code=pb.Status.FAILED_PRECONDITION, message=_NO_PEERS)
-        return await Transfers(self.tiers, self.cluster).pull(request, caller)
+        return await Transfers(self.cache).pull(request, caller)
 
     async def stats(self, request: pb.StatsRequest, caller: Caller) -> pb.StatsResponse:
-        stats, fields = self.tiers.stats(), pb.StatsResponse.DESCRIPTOR.fields
+        stats, fields = self.cache.stats(), pb.StatsResponse.DESCRIPTOR.fields
         return pb.StatsResponse(**{field.name: getattr(stats, field.name) for field in fields})
 
     def _look_up(self, value: bytes) -> pb.BlockInfo:
         """Counts a hit or a miss, but no use: a router asks about far more than engines read."""
-        address, store = Address.unpack(value), self.tiers.store
+        address, cache = Address.unpack(value), self.cache
         info, started = pb.BlockInfo(prefix_hash=value), trio.current_time()
-        if place := store.locate(address):
+        if place := cache.locate(address):
             tier, entry = place
-            idle_seconds = max(0.0, trio.current_time() - store.catalog.last_used(entry))
+            idle_seconds = max(0.0, trio.current_time() - cache.catalog.last_used(entry))
             info.tier = cast("pb.BlockInfo.Tier.ValueType", tier)
-            info.size_bytes = store.catalog.size(entry)
+            info.size_bytes = cache.catalog.size(entry)
             info.last_access_unix_ms = int(max(0.0, time.time() - idle_seconds) * 1000)
-        elif self.cluster and (holder := self.cluster.reads.locate(address)):
+        elif holder := cache.cluster.reads.locate(address):
             info.tier = pb.BlockInfo.TIER_REMOTE
             info.owner_node, info.size_bytes = holder.peer.node_id, holder.entry.kind.size
         if info.tier:
-            store.counters.hits += 1
+            cache.counters.hits += 1
         else:
-            store.counters.misses += 1
+            cache.counters.misses += 1
         seconds = trio.current_time() - started
-        self.tiers.usage.record_time(Tier(info.tier) if info.tier else None, seconds)
+        self.cache.usage.record_time(Tier(info.tier) if info.tier else None, seconds)
         return info

@@ -7,32 +7,30 @@ import trio
 
 from kvcached.address import DIGEST_BYTES, Scope
 from kvcached.cluster.prefixes import PrefixSearch
-from kvcached.core.store import Store
 from kvcached.errors import InvalidRequest
 from kvcached.proto import router_pb2 as pb
 from kvcached.services.api.grpc.rpc import Caller, GRPCError, Method, Status, bind
 from kvcached.services.api.grpc.watch import Watchers
-from kvcached.services.tiers.peers.service import PeerService
+from kvcached.services.cache import Cache
 
 MAX_SCOPES = 1024
 """That one request may select."""
 _SCOPES_PER_STEP = 64
 
 
-def router_methods(store: Store, cluster: PeerService) -> list[Method]:
-    router = _Router(store, cluster)
+def router_methods(cache: Cache) -> list[Method]:
+    router = _Router(cache)
     return bind(
         "kvcached.v1.Router",
         ListScopes=router.list_scopes,
         MatchPrefix=router.match_prefix,
-        Watch=Watchers(store, cluster.node_id).watch,
+        Watch=Watchers(cache, cache.cluster.node_id).watch,
     )
 
 
 @attrs.frozen
 class _Router:
-    store: Store
-    cluster: PeerService
+    cache: Cache
 
     async def list_scopes(
         self, request: pb.ListScopesRequest, caller: Caller
@@ -50,8 +48,8 @@ class _Router:
             raise InvalidRequest("give either digests, or a model with token_ids")
         for length in set(map(len, request.digests)) - {DIGEST_BYTES}:
             raise InvalidRequest(f"a digest has {DIGEST_BYTES} bytes, not {length}")
-        peers = self.cluster.peers.answering()
-        search = PrefixSearch(self.cluster.node_id, self.store.catalog, peers, request.layer)
+        peers = self.cache.cluster.peers.answering()
+        search = PrefixSearch(self.cache.cluster.node_id, self.cache.catalog, peers, request.layer)
         matches = [
             pb.PrefixMatch(**attrs.asdict(prefix))
             for prefix in await search.of_digests(request.digests)
@@ -69,9 +67,9 @@ class _Router:
         return pb.MatchPrefixResponse(matches=matches)
 
     async def _scopes(self, model: str, fields: Mapping[str, str]) -> list[Scope]:
-        local = [scope for scope, _ in self.store.catalog.scopes if scope.model == model]
+        local = [scope for scope, _ in self.cache.catalog.scopes if scope.model == model]
         wanted, selected = dict(fields).items(), set()
-        for scopes in (local, self.cluster.directory.scopes(model)):
+        for scopes in (local, self.cache.cluster.directory.scopes(model)):
             for count, scope in enumerate(scopes, 1):
                 if wanted <= scope.fields.items():
                     selected.add(scope)

@@ -12,9 +12,7 @@ from kvcached.endpoint import Endpoint
 from kvcached.errors import PeerError
 from kvcached.proto.kv_pb2 import PullSpec, PushSpec, Status
 from kvcached.services.api.grpc.rpc import Caller
-from kvcached.services.tiers.manager import TierManager
-from kvcached.services.tiers.peers.receiver import Outcome
-from kvcached.services.tiers.peers.service import PeerService
+from kvcached.services.cache import Cache, Outcome
 
 _PROMOTE_SECONDS = 5.0
 _CODES = {
@@ -29,8 +27,7 @@ _CODES = {
 
 @attrs.frozen
 class Transfers:
-    tiers: TierManager
-    cluster: PeerService
+    cache: Cache
 
     async def push(self, request: PushSpec, caller: Caller) -> Status:
         address = Address.unpack(request.prefix_hash)
@@ -49,10 +46,12 @@ class Transfers:
     async def _push(self, address: Address, peer: Peer, rdma: bool) -> Status:
         if refusal := await self._unless_ours(peer):
             return refusal
-        async with self.cluster.host.lend([address]) as (lease,):
+        async with self.cache.cluster.host.lend([address]) as (lease,):
             if lease is None:
                 return Status(code=Status.NOT_FOUND, message="not in this node's RAM or SSD")
-            (taken,) = await self.cluster.transport.route(rdma=rdma).push(peer.endpoint, [lease])
+            (taken,) = await self.cache.cluster.transport.route(rdma=rdma).push(
+                peer.endpoint, [lease]
+            )
         if not taken:
             reasons = (
                 "it has no room, has cleared it, holds it with another shape, or runs release "
@@ -60,19 +59,19 @@ class Transfers:
             )
             message = f"{peer.node_id} did not take the block: {reasons}"
             return Status(code=Status.FAILED_PRECONDITION, message=message)
-        self.tiers.store.counters.bytes_pushed += lease.meta.size
+        self.cache.counters.bytes_pushed += lease.meta.size
         return Status(code=Status.OK)
 
     async def _pull(self, address: Address, peer: Peer, rdma: bool) -> Status:
-        reader, deadline = self.tiers.reader, trio.current_time() + _PROMOTE_SECONDS
-        pins = await reader.pin([address], deadline=deadline, ask_peers=False)
-        reader.unpin(pins)
+        cache, deadline = self.cache, trio.current_time() + _PROMOTE_SECONDS
+        pins = await cache.pin([address], deadline=deadline, ask_peers=False)
+        cache.unpin(pins)
         if any(pins):
             return Status(code=Status.OK, message="this node already had the block")
         if refusal := await self._unless_ours(peer):
             return refusal
-        transport = self.cluster.transport.route(rdma=rdma)
-        for outcome in await self.cluster.fetcher.pull(transport, peer.endpoint, [address]):
+        transport = self.cache.cluster.transport.route(rdma=rdma)
+        for outcome in await self.cache.cluster.fetcher.pull(transport, peer.endpoint, [address]):
             return Status(code=_CODES[outcome], message=f"the block {outcome.value}")
         return Status(code=Status.NOT_FOUND, message=f"{peer.node_id} does not hold the block")
 
@@ -80,7 +79,7 @@ class Transfers:
         """A peer that is being followed has named its cluster already."""
         if peer.contact is Contact.FOLLOWED:
             return None
-        if (name := await self.cluster.other_cluster(peer.endpoint)) is None:
+        if (name := await self.cache.cluster.other_cluster(peer.endpoint)) is None:
             return None
         message = (
             f"{peer.endpoint} is in another cluster, {name[:128]!r}: blocks move only between "
@@ -89,7 +88,7 @@ class Transfers:
         return Status(code=Status.PERMISSION_DENIED, message=message)
 
     def _peer(self, role: str, node_id: str, endpoint: str, caller: Caller) -> Peer | Status:
-        peers = self.cluster.peers
+        peers = self.cache.cluster.peers
         if node_id and (peer := peers.named(node_id)):
             return peer
         if node_id and not endpoint:

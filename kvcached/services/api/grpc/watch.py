@@ -5,9 +5,9 @@ from collections import deque
 import trio
 
 from kvcached.block import Tier
-from kvcached.core.store import Store
 from kvcached.proto.router_pb2 import BlockEvent, WatchRequest, WatchResponse
 from kvcached.services.api.grpc.rpc import Caller, GRPCError, Send, Status
+from kvcached.services.cache import Cache
 from kvcached.wire.table import STORED
 
 MAX_WATCHERS = 32
@@ -43,8 +43,8 @@ class _Watcher:
 
 
 class Watchers:
-    def __init__(self, store: Store, node_id: str) -> None:
-        self._store = store
+    def __init__(self, cache: Cache, node_id: str) -> None:
+        self._cache = cache
         self._node_id = node_id
         self._watchers: list[_Watcher] = []
 
@@ -52,7 +52,7 @@ class Watchers:
         if len(self._watchers) == MAX_WATCHERS:
             raise GRPCError(Status.RESOURCE_EXHAUSTED, f"{MAX_WATCHERS} watches are open already")
         if not self._watchers:
-            self._store.listeners.append(self._hear)
+            self._cache.subscribe(self._hear)
         self._watchers.append(watcher := _Watcher())
         try:
             while True:
@@ -64,7 +64,7 @@ class Watchers:
         finally:
             self._watchers.remove(watcher)
             if not self._watchers:
-                self._store.listeners.remove(self._hear)
+                self._cache.unsubscribe(self._hear)
 
     def _hear(self, entry: int, before: int, after: int) -> None:
         change = self._describe(entry, before, after)
@@ -74,7 +74,7 @@ class Watchers:
     def _next_message(self, watcher: _Watcher) -> WatchResponse:
         message = WatchResponse(node_id=self._node_id, resync=watcher.resync)
         watcher.resync = False
-        backlog, catalog = watcher.backlog, self._store.catalog
+        backlog, catalog = watcher.backlog, self._cache.catalog
         if watcher.in_snapshot and len(backlog) < _EVENTS_PER_MESSAGE:
             end = min(watcher.next_entry + _EVENTS_PER_MESSAGE, catalog.end)
             for entry in range(watcher.next_entry, end):
@@ -91,7 +91,7 @@ class Watchers:
         return message
 
     def _describe(self, entry: int, before: int, after: int) -> _Change:
-        catalog, block = self._store.catalog, None
+        catalog, block = self._cache.catalog, None
         if after & STORED:
             scope, parent = catalog.scope(entry), catalog.parents[entry]
             shape = catalog.layer_counts[entry], catalog.sizes[entry]

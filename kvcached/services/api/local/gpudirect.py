@@ -14,12 +14,11 @@ from typing import Protocol, runtime_checkable
 
 import trio
 
-from kvcached.abc import Address, BlockMeta, Endpoint, Transport
+from kvcached.abc import Address, BlockMeta, Endpoint
 from kvcached.cluster.peers import Peer
-from kvcached.core.store import Store
 from kvcached.errors import InvalidRequest, PeerError
 from kvcached.libc import own_process_fd
-from kvcached.services.tiers.peers.read_through import ReadThrough
+from kvcached.services.cache import Cache
 from kvcached.wire import local
 
 log = logging.getLogger(__name__)
@@ -41,9 +40,11 @@ class _FillsDmaBufs(Protocol):
 
 
 class GpuDirect:
-    def __init__(self, store: Store, reads: ReadThrough, transport: Transport) -> None:
-        self._store = store
-        self._reads = reads
+    """Serves `Land` calls."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        transport = cache.cluster.transport
         self._transport = transport if isinstance(transport, _FillsDmaBufs) else None
         self._calls = 0
 
@@ -67,8 +68,8 @@ class GpuDirect:
             self._calls -= 1
             # A clear may have come while they were on their way.
             good = {meta.address.digest for meta in landed if self._admits(meta)}
-            self._store.counters.hits += len(good)
-            self._store.counters.bytes_pulled += len(good) * request.size
+            self._cache.counters.hits += len(good)
+            self._cache.counters.bytes_pulled += len(good) * request.size
             flags = []
             for digest in request.digests:
                 flags.append(int(digest in good))
@@ -82,10 +83,10 @@ class GpuDirect:
         seen = set()
         for digest, offset in zip(request.digests, request.offsets, strict=True):
             address = Address(digest, request.layer)
-            if address in seen or self._store.catalog.find(*address):
+            if address in seen or self._cache.catalog.find(*address):
                 continue
             seen.add(address)
-            if (holder := self._reads.locate(address)) is None:
+            if (holder := self._cache.cluster.reads.locate(address)) is None:
                 break
             plan.setdefault(holder.peer, {})[address] = offset
         return plan
@@ -108,7 +109,7 @@ class GpuDirect:
                 log.warning("backing off from peer %s: %s", peer.node_id, error)
 
     def _admits(self, meta: BlockMeta) -> bool:
-        return not self._store.marks.refuses(meta.scope, meta.first_put_ns)
+        return not self._cache.refuses(meta.scope, meta.first_put_ns)
 
 
 async def _receive_buffer(client: socket.socket) -> int:

@@ -10,19 +10,14 @@ import trio
 from kvcached.abc import Use
 from kvcached.address import Address, Scope
 from kvcached.block import PAGE_BYTES, padded
-from kvcached.core.admission import Put
-from kvcached.core.delivery import savings
-from kvcached.core.series import PutSeries
-from kvcached.errors import InvalidRequest, RetentionFull
+from kvcached.errors import InvalidRequest
 from kvcached.services.api.local.session import Purpose, Session, Ticket
 from kvcached.services.api.local.share import MAX_PREFETCHES, Share
 from kvcached.services.api.local.window import Window
 from kvcached.services.api.status import Status
-from kvcached.services.reader import Pin
-from kvcached.services.tiers.manager import TierManager
+from kvcached.services.cache import Cache, Pin, Put
 from kvcached.wire import local
 from kvcached.wire.local import HELD
-from kvcached.wire.table import STORED
 
 Handler = Callable[[Session, Any], Awaitable[local.Message | None]]
 
@@ -36,10 +31,11 @@ _PREFETCH_SECONDS = 10.0
 
 
 class Ingest:
-    def __init__(self, tiers: TierManager, window: Window, status: Status) -> None:
+    """A handler for each kind of request, which translates it for the cache."""
+
+    def __init__(self, cache: Cache, window: Window, status: Status) -> None:
         self._status = status
-        self._tiers = tiers
-        self._store = tiers.store
+        self._cache = cache
         self._window = window
         self._to_prefetch, self._prefetches = trio.open_memory_channel[tuple[Share, list[Address]]](
             _PREFETCH_QUEUE
@@ -70,7 +66,7 @@ class Ingest:
             async for share, addresses in self._prefetches:
                 share.prefetches -= 1
                 deadline = trio.current_time() + _PREFETCH_SECONDS
-                await self._tiers.reader.prefetch(addresses, deadline)
+                await self._cache.prefetch(addresses, deadline)
 
         async with trio.open_nursery() as nursery:
             for _ in range(_PREFETCH_TASKS):
@@ -82,21 +78,9 @@ class Ingest:
     async def _reserve(self, session: Session, request: local.Reserve) -> local.Reserved:
         session.share.check_tickets()
         earlier = session.open_put(request.follows) if request.follows else None
-        scope, stamp = Scope.unpack(request.scope), self._tiers.stamp()
-        if earlier and self._store.marks.refuses(scope, earlier.first_put_ns):
-            stamp = earlier.first_put_ns  # A clear between two pieces covers the rest of the put.
-        put = Put(
-            scope,
-            request.digests,
-            request.sizes,
-            stamp,
-            request.layer,
-            request.layers,
-            request.parent,
-            earlier.series if earlier else PutSeries(),
-        )
-        now, room = trio.current_time(), session.share.ram_room
-        slots = self._tiers.admission.reserve(put, now, earlier=earlier, max_bytes=room)
+        shape = request.layer, request.layers, request.parent
+        put = Put(Scope.unpack(request.scope), request.digests, request.sizes, 0, *shape)
+        slots = self._cache.reserve(put, earlier, session.share.ram_room)
         size = _footprint(
             [size for size, slot in zip(put.sizes, slots, strict=False) if slot != HELD]
         )
@@ -114,7 +98,7 @@ class Ingest:
                     if slot != HELD:
                         await self._window.collect(slot)
             now = trio.current_time()
-            held = self._tiers.admission.publish(ticket.put, ticket.slots, request.checksums, now)
+            held = self._cache.publish(ticket.put, ticket.slots, request.checksums, now)
             return local.Done(held)
         finally:
             session.end(ticket)
@@ -125,13 +109,12 @@ class Ingest:
     async def _pin(self, session: Session, request: local.Pin) -> local.Pinned:
         share = session.share
         share.check_tickets()
-        reader = self._tiers.reader
-        max_bytes = min(_MAX_PIN_BYTES, self._store.arena.capacity_bytes // 4)
+        max_bytes = min(_MAX_PIN_BYTES, self._cache.ram_bytes // 4)
         max_bytes = min(max_bytes, session.view_room if request.lasting else share.ram_room)
         if not request.lasting:
             share.check_reads()
         deadline = trio.current_time() + min(request.seconds, _MAX_READ_SECONDS)
-        pins = await reader.pin(
+        pins = await self._cache.pin(
             _addresses(request.digests, request.layer),
             deadline=deadline,
             max_bytes=max_bytes,
@@ -139,7 +122,7 @@ class Ingest:
         )
         size = _footprint([pin.size for pin in pins if pin])
         if request.lasting and not session.may_view(size):
-            reader.unpin(pins)
+            self._cache.unpin(pins)
             return local.Pinned(0, [], is_late=False)
         slots = [pin.slot for pin in pins if pin]
         purpose = Purpose.VIEW if request.lasting else Purpose.COPY
@@ -151,10 +134,10 @@ class Ingest:
         return local.Pinned(ticket, places, is_late=trio.current_time() >= deadline)
 
     async def _match(self, session: Session, request: local.Match) -> local.Numbers:
-        return local.Numbers(self._tiers.reader.match(_addresses(request.digests, request.layer)))
+        return local.Numbers(self._cache.match(_addresses(request.digests, request.layer)))
 
     async def _locate(self, session: Session, request: local.Locate) -> local.Numbers:
-        places = map(self._store.locate, _addresses(request.digests, request.layer))
+        places = map(self._cache.locate, _addresses(request.digests, request.layer))
         return local.Numbers([place[0] if place else 0 for place in places])
 
     async def _prefetch(self, session: Session, request: local.Prefetch) -> None:
@@ -164,24 +147,11 @@ class Ingest:
             self._to_prefetch.send_nowait((share, _addresses(request.digests, request.layer)))
 
     async def _uses(self, session: Session, request: local.Uses) -> None:
-        store, now = self._store, trio.current_time()
-        tiers, touches, end = store.catalog.tiers, store.catalog.touches, store.catalog.end
         for use, blocks, missing, layer, seconds in request.runs:
-            # The report is late, so some of its blocks may be gone. 0 stands for a peer's.
-            run = [block for block in blocks if block < end and tiers[block] & STORED]
-            if run and store.catalog.scope(run[0]).model == local.BENCH_MODEL:
-                continue
-            when = now
-            if run:
-                # The client wrote the exact time. One that lies cannot set it in the future.
-                when = touches[run[-1]] = min(now, touches[run[-1]])
-            store.record_use(Use(use), run, missing + blocks.count(0), now, when)
-            if use == local.GET:
+            is_counted = self._cache.record_use(Use(use), blocks, missing, layer, seconds)
+            if is_counted and use == local.GET:
                 session.hits += len(blocks)
                 session.misses += missing
-                self._tiers.usage.record_read(run, len(blocks), missing, layer, seconds)
-            else:
-                self._tiers.usage.record_match(len(blocks), missing)
 
     async def _gpu_report(self, session: Session, request: local.GpuReport) -> local.Done:
         if not request.held:
@@ -191,7 +161,7 @@ class Ingest:
         return local.Done(session.add_to_gpu(request.digests, request.layer, request.size, now))
 
     async def _flush(self, session: Session, request: local.Flush) -> local.Done:
-        await self._tiers.flush(max(request.seconds, _MIN_STALL_SECONDS))
+        await self._cache.flush(max(request.seconds, _MIN_STALL_SECONDS))
         return local.Done()
 
     async def _clear(
@@ -199,25 +169,24 @@ class Ingest:
     ) -> local.Done:
         stall_seconds = max(request.seconds, _MIN_STALL_SECONDS)
         selector = local.selector_of(request)
-        return local.Done(await self._tiers.clear(selector, stall_seconds, session.who))
+        return local.Done(await self._cache.clear(selector, stall_seconds, session.who))
 
     async def _retain(self, session: Session, request: local.Retain) -> local.Done:
-        if not (retention := self._tiers.retention):
-            raise RetentionFull("retained blocks are kept on the SSD, and kv.ssd_gib is 0")
         addresses = _addresses(request.digests, request.layer)
         stall_seconds = max(request.seconds, _MIN_STALL_SECONDS)
-        return local.Done(await retention.retain(addresses, request.keep_seconds, stall_seconds))
+        return local.Done(await self._cache.retain(addresses, request.keep_seconds, stall_seconds))
 
     async def _end_retention(self, session: Session, request: local.EndRetention) -> local.Done:
-        retention, addresses = self._tiers.retention, _addresses(request.digests, request.layer)
-        return local.Done(await retention.release(addresses) if retention else 0)
+        return local.Done(
+            await self._cache.end_retention(_addresses(request.digests, request.layer))
+        )
 
     async def _weigh(self, session: Session, request: local.Weigh) -> local.Savings:
-        sources = self._tiers.reader.sources(_addresses(request.digests, request.layer))
-        return local.Savings(list(savings(sources, request.tokens_a_second, trio.current_time())))
+        addresses = _addresses(request.digests, request.layer)
+        return local.Savings(self._cache.weigh(addresses, request.tokens_a_second))
 
     async def _stats(self, session: Session, request: local.GetStats) -> local.StatsReply:
-        return local.StatsReply(attrs.asdict(self._tiers.stats()))
+        return local.StatsReply(attrs.asdict(self._cache.stats()))
 
     async def _snapshot(self, session: Session, request: local.GetStatus) -> local.StatsReply:
         return local.StatsReply(self._status.snapshot())

@@ -27,8 +27,9 @@ from kvcached.services.api.local.session import Purpose, Session
 from kvcached.services.api.local.share import Share
 from kvcached.services.api.local.window import CopyingWindow, Window
 from kvcached.services.api.status import Status
-from kvcached.services.node import Node
+from kvcached.services.cache import Cache
 from kvcached.services.runtime.listeners import Refusals, accept, listen_unix
+from kvcached.services.runtime.locks import SessionLocks
 from kvcached.stats import Stats
 from kvcached.wire import local
 
@@ -42,20 +43,29 @@ _LOOKUPS = (local.Ping, local.Match, local.Locate, local.Weigh, local.Describe, 
 
 
 class LocalServer:
-    def __init__(self, node: Node, status: Status, block_size_tokens: int) -> None:
-        tiers, arena_fd = node.tiers, node.ram.fd
-        self._node = node
-        self._store = tiers.store
-        self._expiry = tiers.expiry
+    """Accepts clients, gives them the shared memory, and hands their requests to `Ingest`."""
+
+    def __init__(
+        self,
+        cache: Cache,
+        status: Status,
+        locks: SessionLocks,
+        table_fd: int,
+        arena_fd: int | None,
+        block_size_tokens: int,
+    ) -> None:
+        self._cache = cache
+        self._locks = locks
+        self._table_fd = table_fd
         self._block_size_tokens = block_size_tokens
-        self._window = CopyingWindow(tiers.store.arena) if arena_fd is None else Window(arena_fd)
-        self.ingest = Ingest(tiers, self._window, status)
-        self.landing: GpuDirect | None = None
+        self._window = CopyingWindow(cache) if arena_fd is None else Window(arena_fd)
+        self.ingest = Ingest(cache, self._window, status)
+        self._gpu_direct = GpuDirect(cache)
         self._sessions: dict[int, Session] = {}
-        new_share = partial(Share, tiers.store.arena.capacity_bytes)
+        new_share = partial(Share, cache.ram_bytes)
         self._callers = Callers("the block socket", MAX_CONNECTIONS, new_share)
         self._busy = 0
-        tiers.reporters.append(self._report)
+        cache.add_reporter(self._report)
         status.tables["clients"] = lambda: map(Session.row, self._sessions.values())
 
     async def serve(
@@ -103,9 +113,9 @@ class LocalServer:
         session, share = None, channel.share
         try:
             first = await channel.receive()
-            await self._expiry.caught_up()
-            if isinstance(first, local.Land) and self.landing:
-                await self.landing.serve(channel.socket, first)
+            await self._cache.caught_up()
+            if isinstance(first, local.Land):
+                await self._gpu_direct.serve(channel.socket, first)
             else:
                 session = self._admit(first, channel)
                 await self._welcome(channel, session)
@@ -113,8 +123,8 @@ class LocalServer:
                 request = await channel.receive()
                 if share.connections > STEPS_PER_TURN:
                     await share.take_turn()
-                if self._expiry.max_age_seconds and isinstance(request, _LOOKUPS):
-                    await self._expiry.caught_up()
+                if self._cache.has_age_limit and isinstance(request, _LOOKUPS):
+                    await self._cache.caught_up()
                 await self._handle(channel, session, request)
         except KvcachedError as error:
             logger.warning("closing a client's connection: %s", error)
@@ -145,7 +155,7 @@ class LocalServer:
                 raise Unavailable("that session has ended")
         else:
             number = secrets.randbits(62) + 1
-            session = Session(number, self._store, self._window, self._node.ledger, channel.share)
+            session = Session(number, self._cache, self._window, channel.share)
             session.name, session.pid = hello.name, process_id(channel.socket)
             self._sessions[number] = session
         session.connections += 1
@@ -156,16 +166,16 @@ class LocalServer:
             session.number,
             trio.current_time(),
             self._block_size_tokens,
-            self._store.arena.capacity_bytes,
+            self._cache.ram_bytes,
             self._window.is_direct,
             local.REVISION,
         )
         if session.is_welcomed:
             return await channel.send(welcome)
         session.is_welcomed = True
-        lock = self._node.locks.take(session.number)
+        lock = self._locks.take(session.number)
         try:
-            channel.send_with(welcome, [self._node.table.fd, self._window.fd, lock])
+            channel.send_with(welcome, [self._table_fd, self._window.fd, lock])
         finally:
             os.close(lock)
 
@@ -194,7 +204,7 @@ class LocalServer:
             await trio.lowlevel.checkpoint()
         if session.has_tickets:
             # A thread of the client may still be copying, or a view still open.
-            await self._node.locks.wait_released(session.number)
+            await self._locks.wait_released(session.number)
         session.release_all()
         del self._sessions[session.number]
 

@@ -5,12 +5,10 @@ from collections.abc import Sequence
 from itertools import count
 from typing import NamedTuple
 
-from kvcached.core.admission import Put
-from kvcached.core.store import Store
 from kvcached.errors import InvalidRequest, Unavailable
 from kvcached.services.api.local.share import Share
 from kvcached.services.api.local.window import Window
-from kvcached.services.warm.ledger import Ledger
+from kvcached.services.cache import Cache, Put
 from kvcached.wire.local import HELD
 
 VIEW_FRACTION = 0.5
@@ -42,18 +40,17 @@ class Ticket(NamedTuple):
 
 
 class Session:
-    def __init__(
-        self, number: int, store: Store, window: Window, ledger: Ledger | None, share: Share
-    ) -> None:
+    """One client, over all its connections."""
+
+    def __init__(self, number: int, cache: Cache, window: Window, share: Share) -> None:
         self.number = number
         self.share = share
         self.connections = self.hits = self.misses = self.pid = 0
         self.name = ""
         self.is_welcomed = False
         self.held_bytes = dict.fromkeys(Purpose, 0)
-        self._store = store
+        self._cache = cache
         self._window = window
-        self._ledger = ledger
         self._tickets: dict[int, Ticket] = {}
         self._ticket_numbers = count(1)
         self._gpu_entries: set[int] = set()
@@ -69,7 +66,7 @@ class Session:
 
     @property
     def view_room(self) -> int:
-        allowed = int(self._store.arena.capacity_bytes * VIEW_FRACTION)
+        allowed = int(self._cache.ram_bytes * VIEW_FRACTION)
         return min(allowed - self.held_bytes[Purpose.VIEW], self.share.ram_room)
 
     def may_view(self, size: int) -> bool:
@@ -93,12 +90,12 @@ class Session:
         slots = [slot for slot in ticket.slots if slot != HELD]
         self._count(ticket, 1)
         self._window.enter(slots)
-        if self._ledger:
-            try:
-                ticket = ticket._replace(cells=self._ledger.add_lease(self.number, slots))
-            except Unavailable:
-                self.end(ticket)
-                raise
+        try:
+            if cells := self._cache.record_lease(self.number, slots):
+                ticket = ticket._replace(cells=cells)
+        except Unavailable:
+            self.end(ticket)
+            raise
         self._tickets[number] = ticket
         return number
 
@@ -116,11 +113,9 @@ class Session:
 
     def end(self, ticket: Ticket) -> None:
         self._count(ticket, -1)
-        if self._ledger:
-            self._ledger.cells.remove(ticket.cells)
         slots = [slot for slot in ticket.slots if slot != HELD]
         self._window.leave(slots)
-        self._store.arena.unpin_all(slots)
+        self._cache.end_lease(slots, ticket.cells)
 
     def release(self, number: int) -> None:
         if number in self._tickets:
@@ -132,32 +127,29 @@ class Session:
 
     def add_to_gpu(self, digests: list[bytes], layer: int, size: int, now: float) -> int:
         """Returns how many fit under the limits of the node and of one client."""
-        store, own, limit = self._store, self._gpu_entries, self._store.limits.gpu_blocks
+        cache, own, limit = self._cache, self._gpu_entries, self._cache.max_gpu_blocks
         for added, digest in enumerate(digests):
-            is_full = store.gpu_blocks >= limit or len(own) >= limit * GPU_FRACTION
+            is_full = cache.gpu_blocks >= limit or len(own) >= limit * GPU_FRACTION
             if is_full and not self._gpu_entry(digest, layer):
                 return added
-            entry = store.catalog.entry_at(digest, layer)
-            if entry not in own:
-                own.add(entry)
-                store.add_to_gpu(entry, size, now)
+            cache.add_to_gpu(digest, layer, size, own, now)
         return len(digests)
 
     def remove_from_gpu(self, digests: list[bytes], layer: int) -> None:
         for digest in digests:
             if entry := self._gpu_entry(digest, layer):
                 self._gpu_entries.remove(entry)
-                self._store.remove_from_gpu(entry)
+                self._cache.remove_from_gpu(entry)
 
     def shed_gpu_entries(self, limit: int) -> bool:
         """Remove up to `limit` of them, and say whether any are left."""
         for _ in range(min(limit, len(self._gpu_entries))):
-            self._store.remove_from_gpu(self._gpu_entries.pop())
+            self._cache.remove_from_gpu(self._gpu_entries.pop())
         return bool(self._gpu_entries)
 
     def _gpu_entry(self, digest: bytes, layer: int) -> int:
         """The entry that this client has reported, or 0."""
-        catalog = self._store.catalog
+        catalog = self._cache.catalog
         for entry in catalog.entries_of(digest):
             if catalog.first_layers[entry] == layer and entry in self._gpu_entries:
                 return entry

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import trio
 
 from kvcached.block import PAGE_BYTES
-from kvcached.core.memory.arena import Arena
 from kvcached.libc import memory_file
+from kvcached.services.cache import Cache
 
 # The event loop gets a turn after each step of a copy.
 _COPY_STEP = 4 << 20
@@ -44,20 +44,20 @@ class CopyingWindow(Window):
 
     is_direct = False
 
-    def __init__(self, arena: Arena) -> None:
-        super().__init__(memory_file("kvcached-window", arena.capacity_bytes))
-        self._arena = arena
-        self._map = mmap.mmap(self.fd, arena.capacity_bytes)
+    def __init__(self, cache: Cache) -> None:
+        super().__init__(memory_file("kvcached-window", cache.ram_bytes))
+        self._view = cache.view
+        self._map = mmap.mmap(self.fd, cache.ram_bytes)
         self._users: Counter[int] = Counter()
 
     def enter(self, slots: Sequence[int]) -> None:
         self._users.update(slots)
 
     async def show(self, slot: int) -> None:
-        await _copy(self._arena.view(slot), self._twin(slot))
+        await _copy(self._view(slot), self._twin(slot))
 
     async def collect(self, slot: int) -> None:
-        await _copy(self._twin(slot), self._arena.view(slot))
+        await _copy(self._twin(slot), self._view(slot))
 
     def leave(self, slots: Sequence[int]) -> None:
         for slot in slots:
@@ -65,7 +65,7 @@ class CopyingWindow(Window):
             if self._users[slot]:
                 continue
             del self._users[slot]
-            start, length = slot * PAGE_BYTES, len(self._arena.view(slot))
+            start, length = slot * PAGE_BYTES, len(self._view(slot))
             if start % mmap.PAGESIZE == 0 and length % mmap.PAGESIZE == 0:
                 self._map.madvise(mmap.MADV_REMOVE, start, length)
 
@@ -74,7 +74,7 @@ class CopyingWindow(Window):
 
     def _twin(self, slot: int) -> memoryview:
         start = slot * PAGE_BYTES
-        return memoryview(self._map)[start : start + len(self._arena.view(slot))]
+        return memoryview(self._map)[start : start + len(self._view(slot))]
 
 
 async def _copy(source: memoryview, target: memoryview) -> None:

@@ -11,7 +11,8 @@ from kvcached.errors import FlushError
 from kvcached.services.sweep import sweep
 from kvcached.services.tiers.disk.health import SsdHealth
 from kvcached.services.tiers.disk.indexer import Indexer
-from kvcached.services.tiers.disk.saver import BATCH_BLOCKS, Saver
+from kvcached.services.tiers.disk.saver import Saver
+from kvcached.services.tiers.lower import BATCH_BLOCKS
 from kvcached.stats import SsdState
 from kvcached.wire.table import IN_RAM, IN_SSD, STORED
 
@@ -25,36 +26,36 @@ class Snapshot:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._blocks = array("I")
+        self._tokens = array("Q")
         self._first_puts = array("q")
         # By number, because the collector would walk a list with an item for each block.
         self._scope_numbers = array("I")
         self._scopes: dict[Scope, int] = {}
 
     def __len__(self) -> int:
-        return len(self._blocks)
+        return len(self._tokens)
 
     def add(self, block: int) -> None:
         catalog, scopes = self._store.catalog, self._scopes
-        self._blocks.append(block)
+        self._tokens.append(catalog.tokens[block])
         self._first_puts.append(catalog.first_puts[block])
         self._scope_numbers.append(scopes.setdefault(catalog.scope(block), len(scopes)))
 
-    def __iter__(self) -> Iterator[tuple[int, int]]:
-        """Each block with the tiers that hold it now. A cleared or expired one is block 0."""
+    def __iter__(self) -> Iterator[tuple[int, int | None]]:
+        """Each block with the tiers that hold it now, or with None if it was cleared or expired."""
         catalog, marks = self._store.catalog, self._store.marks
         scopes = list(self._scopes)
-        for block, first_put, scope in zip(
-            self._blocks, self._first_puts, self._scope_numbers, strict=True
+        for token, first_put, scope in zip(
+            self._tokens, self._first_puts, self._scope_numbers, strict=True
         ):
-            if marks.refuses(scopes[scope], first_put):
-                yield 0, 0
-            else:
-                is_same = catalog.first_puts[block] == first_put
-                yield block, catalog.tiers[block] & STORED if is_same else 0
+            block = catalog.resolve(token)
+            is_cleared = marks.refuses(scopes[scope], first_put)
+            yield block, None if is_cleared else catalog.tiers[block] & STORED
 
 
 class Flusher:
+    """Writes a set of blocks, syncs the disk and the index, and counts what is not safe."""
+
     def __init__(self, store: Store, health: SsdHealth, saver: Saver, indexer: Indexer) -> None:
         self._store = store
         self._health = health
@@ -66,9 +67,10 @@ class Flusher:
             self.require_service(self._store.ram_blocks)
         catalog, snapshot = self._store.catalog, Snapshot(self._store)
 
-        def add_if_wanted(block: int) -> None:
-            if model is None or catalog.scope(block).model == model:
-                snapshot.add(block)
+        def add_if_wanted(run: list[int]) -> None:
+            for block in run:
+                if model is None or catalog.scope(block).model == model:
+                    snapshot.add(block)
 
         await sweep(catalog, IN_RAM, add_if_wanted, _SCAN_BATCH)
         await self.save(snapshot, stall_seconds)
@@ -135,16 +137,13 @@ class Flusher:
                     is_exhausted = False
                     break
             if batch:
-                saver.start(batch, then_evict=False)
+                saver.save(batch)
             await trio.lowlevel.checkpoint()
         for count, (block, tiers) in enumerate(snapshot, 1):
-            while tiers == IN_RAM and self._is_pending(block):
+            while tiers == IN_RAM and saver.is_saving(block):
                 await self._await_progress(stall_seconds)
             if count % _SCAN_BATCH == 0:
                 await trio.lowlevel.checkpoint()
-
-    def _is_pending(self, block: int) -> bool:
-        return self._store.catalog.tiers[block] & STORED == IN_RAM and self._saver.is_saving(block)
 
     async def _await_progress(self, stall_seconds: float) -> None:
         with trio.fail_after(stall_seconds):
@@ -167,10 +166,10 @@ class Flusher:
     async def _count_unsaved(self, snapshot: Snapshot) -> int:
         unsaved, recency = 0, self._store.recency
         for count, (block, tiers) in enumerate(snapshot, 1):
-            if tiers & IN_SSD:
+            if tiers and tiers & IN_SSD:
                 # Its first write failed, and the evictor's came after the sync.
                 unsaved += self._saver.is_unsynced(block)
-            elif block:
+            elif tiers is not None:
                 # A block past its time to live is not owed a place on the SSD.
                 unsaved += not (tiers and recency.is_expired(block, trio.current_time()))
             if count % _SCAN_BATCH == 0:

@@ -45,7 +45,9 @@ class _SyncRequest:
 class Indexer:
     """Only its own task calls the index, so that no caller is stuck if the index is."""
 
-    def __init__(self, store: Store, index: Index, wall_ns: Callable[[], int]) -> None:
+    def __init__(
+        self, store: Store, index: Index, wall_ns: Callable[[], int], on_rebuilt: Callable[[], None]
+    ) -> None:
         self._store = store
         self._index = index
         self._wall_ns = wall_ns
@@ -60,7 +62,7 @@ class Indexer:
         self._is_overlooking = False
         self._purge_at, self._next_purge_from = math.inf, -math.inf
         self.progress_at = -math.inf
-        self.on_rebuilt: Callable[[], None] = lambda: None
+        self._on_rebuilt = on_rebuilt
 
     async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         self._store.ssd_listeners.append(self._notice_change)
@@ -168,7 +170,7 @@ class Indexer:
             self._trouble = ""
             self._rebuilds += 1
         if is_afresh:
-            self.on_rebuilt()
+            self._on_rebuilt()
         return None
 
     async def _start_afresh(self) -> None:

@@ -13,12 +13,12 @@ from kvcached.abc import Lease
 from kvcached.block import PAGE_BYTES, padded
 from kvcached.core.admission import Admission
 from kvcached.core.delivery import Meter
-from kvcached.core.memory.reclaim import Reclaimer
+from kvcached.core.states import RamState
 from kvcached.core.store import Store
 from kvcached.services.checksums import verify
 from kvcached.services.tiers.disk.health import SsdHealth
 from kvcached.services.tiers.disk.offline import OfflineBlocks
-from kvcached.wire.table import IN_SSD, STORED
+from kvcached.wire.table import IN_SSD
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ _MAX_BLOCKS_IN_FLIGHT = 2048
 class _Group(NamedTuple):
     """Blocks of one size that are read together."""
 
-    blocks: list[int]
+    tokens: list[int]
     slots: list[int]
     reads: list[tuple[Lease, int]]
     size: int
@@ -39,6 +39,8 @@ class _Group(NamedTuple):
 
 
 class Loader:
+    """Reads and verifies blocks in groups, and puts them into RAM."""
+
     def __init__(
         self, store: Store, admission: Admission, health: SsdHealth, offline: OfflineBlocks
     ) -> None:
@@ -56,8 +58,7 @@ class Loader:
         self.meter = Meter()
         self._nursery: trio.Nursery
         self.loads: dict[int, tuple[int, trio.Event]] = {}
-        """Each read's slot and end. It succeeded if its block then owns that slot."""
-        store.ssd_listeners.append(self._cancel_if_gone)
+        """Each read's slot and end, by its block's token."""
         health.listeners.append(self._give_up_if_out)
 
     @property
@@ -75,12 +76,12 @@ class Loader:
 
     def start(self, blocks: Sequence[int], keep: Container[int], *, may_drop: bool = False) -> None:
         """Begin to read those of `blocks` that only the SSD has, as far as there is room."""
-        catalog, tiers, loads = self._store.catalog, self._store.catalog.tiers, self.loads
-        cold = [b for b in dict.fromkeys(blocks) if tiers[b] & STORED == IN_SSD and b not in loads]
+        catalog, states, absent = self._store.catalog, self._store.ram_states, RamState.ABSENT
+        tiers = catalog.tiers
+        cold = [b for b in dict.fromkeys(blocks) if states[b] == absent and tiers[b] & IN_SSD]
         if not self._health.is_readable:
             # Ahead of their turn, so that this very read can go on to the peers.
-            for block in cold:
-                self._offline.take(block)
+            self._offline.take(cold)
             return
         for size, alike in itertools.groupby(cold, catalog.sizes.__getitem__):
             waiting = list(alike)
@@ -98,24 +99,21 @@ class Loader:
     ) -> bool:
         """False if some found no room."""
         store, catalog, now = self._store, self._store.catalog, trio.current_time()
-        room = Reclaimer(store, size, len(blocks))
-        room.take_spare(now, keep)
-        if may_drop:
-            room.take_from_victims(now, keep)
-        if slots := room.slots:
-            self._admission.on_growth()
-            group = _Group(blocks[: len(slots)], slots, [], size * len(slots), trio.Event())
+        if slots := self._admission.take_room(size, len(blocks), now, keep, may_drop=may_drop):
+            store.begin_load(run := blocks[: len(slots)])
+            tokens = list(map(catalog.tokens.__getitem__, run))
+            group = _Group(tokens, slots, [], size * len(slots), trio.Event())
             memory, length = store.arena.memory, padded(size)
-            for block, slot in zip(group.blocks, slots, strict=True):
+            for block, token, slot in zip(run, tokens, slots, strict=True):
                 at = slot * PAGE_BYTES
                 lease = Lease(catalog.meta(block), memory[at : at + length], at)
                 group.reads.append((lease, catalog.locations[block]))
-                self.loads[block] = slot, group.done
+                self.loads[token] = slot, group.done
             self._blocks_in_flight += len(slots)
             self._bytes_in_flight += group.size
             self._unread.append((next(self._numbers), group))
             self._nursery.start_soon(self._load_next)
-        return not room.missing
+        return len(slots) == len(blocks)
 
     async def _load_next(self) -> None:
         """trio runs tasks in any order, so each takes whichever group is first at each stage."""
@@ -149,10 +147,10 @@ class Loader:
     def _finish(self, group: _Group, found: list[bool], intact: list[bool]) -> None:
         store, loads, now = self._store, self.loads, trio.current_time()
         blocks, slots = [], []
-        for block, slot, is_found, is_intact in zip(*group[:2], found, intact, strict=True):
-            if loads.get(block) != (slot, group.done):
-                continue
-            del loads[block]
+        for token, slot, is_found, is_intact in zip(*group[:2], found, intact, strict=True):
+            del loads[token]
+            if not (block := store.catalog.resolve(token)):
+                continue  # It was cleared, evicted or taken offline, and must not come back.
             if is_found and is_intact:
                 blocks.append(block)
                 slots.append(slot)
@@ -161,9 +159,9 @@ class Loader:
                 logger.warning("block %s is %s on the SSD", store.catalog.address(block), problem)
                 store.counters.read_failures += 1
                 store.counters.checksum_failures += is_found
-                store.remove_from_ssd(block, now)
+                store.remove_from_ssd([block], now)
         if blocks:
-            store.promote(blocks, slots, now)
+            store.end_load(blocks, slots, now)
         self._blocks_in_flight -= len(group.slots)
         self._bytes_in_flight -= group.size
         self._admission.abort(group.slots)
@@ -171,11 +169,6 @@ class Loader:
 
     def _give_up_if_out(self) -> None:
         if not self._health.is_readable:
+            self._offline.take(list(filter(None, map(self._store.catalog.resolve, self.loads))))
             for _, done in self.loads.values():
                 done.set()
-            self.loads.clear()
-
-    def _cancel_if_gone(self, block: int, before: int, after: int) -> None:
-        # The read goes on, but its result is ignored: a cleared block must not come back.
-        if before & ~after & IN_SSD:
-            self.loads.pop(block, None)

@@ -2,16 +2,17 @@
 
 import struct
 from collections import deque
-from typing import Protocol
+from collections.abc import Sequence
 
 import trio
 
 from kvcached.address import Address, Scope
 from kvcached.block import BlockMeta
 from kvcached.core.admission import Admission
+from kvcached.core.states import DiskMove
 from kvcached.core.store import Store
-from kvcached.errors import InvalidRequest
 from kvcached.services.tiers.disk.indexer import Indexer
+from kvcached.services.tiers.disk.retention import Retention
 from kvcached.wire.table import IN_SSD
 
 # digest, layer, layers, size, checksum, has a parent, parent, scope, first put, location, last use
@@ -19,19 +20,14 @@ _RECORD = struct.Struct("=32sIIIQ?32sIqqd")
 _BATCH_BYTES = 64 * _RECORD.size
 
 
-class Keeper(Protocol):
-    """One who has promised blocks a place on the SSD, and must do so again when they return."""
-
-    def set_aside(self, block: int) -> None: ...
-
-    def put_back(self, address: Address, block: int) -> None:
-        """`block` is 0 for one that is gone for good."""
-
-
 class OfflineBlocks:
-    """A block here is unknown to the store, so nothing promises it. Its file stays as it is."""
+    """The copies on a failed disk. They are out of the store, so that `match` does not promise
+    them, but their files and index records stay.
+    """
 
-    def __init__(self, store: Store, admission: Admission, indexer: Indexer) -> None:
+    def __init__(
+        self, store: Store, admission: Admission, indexer: Indexer, retention: Retention | None
+    ) -> None:
         self._store = store
         self._admission = admission
         self._indexer = indexer
@@ -39,10 +35,17 @@ class OfflineBlocks:
         self._scope_numbers: dict[Scope, int] = {}
         self._scopes: list[Scope] = []
         self.blocks = 0
-        self.keeper: Keeper | None = None
+        self._retention = retention
 
-    def take(self, block: int) -> None:
-        store, catalog = self._store, self._store.catalog
+    def take(self, run: Sequence[int]) -> None:
+        """Take blocks offline. Reads of them that are in flight then count for nothing."""
+        for block in run:
+            self._remember(block)
+        with self._indexer.overlooking():
+            self._store.remove_from_ssd(run, trio.current_time(), DiskMove.TAKE_OFFLINE)
+
+    def _remember(self, block: int) -> None:
+        catalog = self._store.catalog
         meta = catalog.meta(block)
         scope = self._scope_numbers.setdefault(meta.scope, len(self._scopes))
         if scope == len(self._scopes):
@@ -62,10 +65,8 @@ class OfflineBlocks:
             catalog.touches[block],
         )
         self.blocks += 1
-        if self.keeper:
-            self.keeper.set_aside(block)
-        with self._indexer.overlooking():
-            store.overlook_ssd_copy(block, trio.current_time())
+        if self._retention:
+            self._retention.set_aside(block)
 
     async def empty(self, *, discard: bool) -> None:
         """Give the blocks back to the store, or have their copies deleted."""
@@ -84,29 +85,11 @@ class OfflineBlocks:
             meta = BlockMeta(
                 address, layers, size, checksum, lineage, self._scopes[scope], first_put_ns
             )
-            if block := 0 if discard else self._entry_for(meta, last_used):
-                store.add_to_ssd(block, location, now)
+            if block := 0 if discard else self._admission.admit_copy(meta, IN_SSD, last_used, now):
+                store.add_to_ssd([block], [location], now)
             else:
                 store.discard_copy(address, location, size)
                 self._indexer.remove(address.pack())
             self.blocks -= 1
-            if self.keeper:
-                self.keeper.put_back(address, block)
-
-    def _entry_for(self, meta: BlockMeta, last_used: float) -> int:
-        """0 if the block was cleared meanwhile, or its address now holds another shape."""
-        store, catalog = self._store, self._store.catalog
-        if store.marks.refuses(meta.scope, meta.first_put_ns):
-            return 0
-        try:
-            block = self._admission.find_same(*meta.address, meta.layers, meta.size)
-        except InvalidRequest:
-            return 0
-        if block:
-            if catalog.tiers[block] & IN_SSD:
-                return 0
-            if (catalog.checksums[block], catalog.scope(block)) == (meta.checksum, meta.scope):
-                return block
-            # Other bytes were put meanwhile. The first stay: a flush may have promised them.
-            store.remove(block, trio.current_time())
-        return store.describe_found(meta, last_used)
+            if self._retention:
+                self._retention.put_back(address, block)

@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 
 class Outages:
+    """The task that takes a failed disk's blocks offline, and brings them back."""
+
     def __init__(
         self,
         store: Store,
@@ -53,12 +55,11 @@ class Outages:
     def report(self, stats: Stats) -> None:
         stats.ssd_blocks_set_aside = self._offline.blocks
 
-    def _set_aside(self, block: int) -> None:
+    def _set_aside(self, run: list[int]) -> None:
         # What a failed sync was to cover may be lost whatever later ones say, so write it again.
-        if self._store.catalog.tiers[block] & IN_RAM and self._saver.is_doubtful(block):
-            self._store.remove_from_ssd(block, trio.current_time())
-        else:
-            self._offline.take(block)
+        tiers = self._store.catalog.tiers
+        self._forget([b for b in run if tiers[b] & IN_RAM and self._saver.is_doubtful(b)])
+        self._offline.take([block for block in run if tiers[block] & IN_SSD])
 
     async def _take_back(self) -> None:
         store, health, saver = self._store, self._health, self._saver
@@ -75,5 +76,5 @@ class Outages:
             health.resume()
             self._on_return()
 
-    def _forget(self, block: int) -> None:
-        self._store.remove_from_ssd(block, trio.current_time())
+    def _forget(self, run: list[int]) -> None:
+        self._store.remove_from_ssd(run, trio.current_time())

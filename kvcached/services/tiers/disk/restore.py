@@ -8,11 +8,12 @@ from itertools import islice
 
 import trio
 
-from kvcached.abc import BlockMeta, Index, SsdStorage, StoredBlock
+from kvcached.abc import Index, SsdStorage, StoredBlock
 from kvcached.address import ADDRESS_BYTES
 from kvcached.core.admission import Admission
+from kvcached.core.states import DiskMove
 from kvcached.core.store import Store
-from kvcached.errors import FormatError, InvalidRequest, NewerFormat, StartupError
+from kvcached.errors import FormatError, NewerFormat, StartupError
 from kvcached.services.tiers.disk.indexer import Indexer, is_on_ssd
 from kvcached.wire.record import unpack_record
 from kvcached.wire.table import IN_SSD
@@ -80,10 +81,12 @@ async def restore(
     while batch := list(islice(copies, _BATCH)):
         for found in batch:
             meta, age = found.meta, max(0, wall_ns - found.last_used_ns) / 1e9
-            if not _is_wanted(store, admission, meta):
+            fits = store.footprint(meta.size) <= store.limits.ssd_bytes
+            if not (fits and (block := admission.admit_copy(meta, IN_SSD, now - age, now))):
                 store.discard_copy(meta.address, found.location, meta.size)
                 continue
-            unsettled.append(block := store.add_found(meta, found.location, now - age))
+            store.add_found((block,), (found.location,))
+            unsettled.append(block)
             if not records.confirm(found):
                 indexer.rewrite(block)
             if store.ssd_blocks > max_blocks or len(unsettled) == _MAX_UNSETTLED:
@@ -99,22 +102,10 @@ async def restore(
             indexer.remove(key)
 
 
-def _is_wanted(store: Store, admission: Admission, meta: BlockMeta) -> bool:
-    try:
-        return not (
-            store.marks.refuses(meta.scope, meta.first_put_ns)
-            or admission.find_same(*meta.address, meta.layers, meta.size)
-            or store.footprint(meta.size) > store.limits.ssd_bytes
-        )
-    except InvalidRequest:
-        return False
-
-
 def _evict_one(store: Store, now: float) -> bytes:
     with closing(store.ssd_victims.in_order(now, lambda block: False)) as victims:
         key = store.catalog.address(block := next(victims)).pack()
-        store.counters.ssd_evictions += 1
-        store.remove_from_ssd(block, now)
+        store.remove_from_ssd([block], now, DiskMove.EVICT)
     return key
 
 

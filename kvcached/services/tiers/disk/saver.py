@@ -7,15 +7,13 @@ from typing import NamedTuple
 import trio
 
 from kvcached.abc import Lease
-from kvcached.block import PAGE_BYTES
 from kvcached.core.flat import integers
+from kvcached.core.states import DiskMove, RamState
 from kvcached.core.store import Store
 from kvcached.services.runtime.pulse import Pulse
 from kvcached.services.tiers.disk.health import SsdHealth
 from kvcached.wire.table import IN_SSD
 
-BATCH_BLOCKS = 32
-"""Under a millisecond of the event loop, which a put that arrives meanwhile waits for."""
 _MAX_BLOCKS_IN_FLIGHT = 128
 _MAX_BYTES_IN_FLIGHT = 64 << 20
 _DELETE_BATCH = 64
@@ -25,22 +23,25 @@ _TRIM_SLACK = 0.01
 
 
 class _Save(NamedTuple):
-    block: int
+    """One write in flight."""
+
+    token: int
     lease: Lease
     last_used: float
+    is_spill: bool
 
 
 class Saver:
+    """The SSD's `TierWriter`."""
+
     def __init__(self, store: Store, health: SsdHealth) -> None:
         self._store = store
         self._health = health
         self._first_syncs = integers("I", store.catalog.capacity)
         """For each block that this daemon wrote, the number of the first sync to cover it."""
         self._written_by_sync: dict[int, int] = {}
-        self._slots: set[int] = set()
-        self._leaving: set[int] = set()
         self._claimed_bytes = self._claimed_blocks = self._deleting_bytes = 0
-        self._bytes_in_flight = self._deleted_bytes = 0
+        self._blocks_in_flight = self._bytes_in_flight = self._deleted_bytes = 0
         self._claiming = trio.StrictFIFOLock()
         self._garbage_arrived = Pulse()
         self._nursery: trio.Nursery
@@ -51,9 +52,7 @@ class Saver:
         )
         self.batch_bytes = self._max_bytes // 8
         self.leaving_bytes = 0
-        """RAM that will be free once the spills in flight have ended."""
         self.progress = Pulse()
-        """Fires whenever a write or a deletion ends, or the disk's state changes."""
         health.listeners += [self.progress.fire, self._garbage_arrived.fire]
 
     @property
@@ -68,16 +67,17 @@ class Saver:
 
     @property
     def has_capacity(self) -> bool:
-        return not self._slots or (
-            len(self._slots) < _MAX_BLOCKS_IN_FLIGHT and self._bytes_in_flight < self._max_bytes
+        return not self._blocks_in_flight or (
+            self._blocks_in_flight < _MAX_BLOCKS_IN_FLIGHT
+            and self._bytes_in_flight < self._max_bytes
         )
 
     @property
     def is_writing(self) -> bool:
-        return bool(self._slots)
+        return self._blocks_in_flight > 0
 
     def is_saving(self, block: int) -> bool:
-        return self._store.catalog.pages[block] in self._slots
+        return self._store.ram_states[block] in (RamState.SAVING, RamState.SPILLING)
 
     def is_unsynced(self, block: int) -> bool:
         return self._first_syncs[block] > self._health.syncs_passed
@@ -94,24 +94,29 @@ class Saver:
                     await self._garbage_arrived.wait()
                 await self._delete_some()
 
-    def start(self, blocks: Sequence[int], *, then_evict: bool) -> None:
-        """Begin to save RAM blocks that are neither on the SSD nor on their way there.
+    def save(self, run: Sequence[int]) -> None:
+        """Begin to write RAM blocks that are neither on the SSD nor on their way there."""
+        run = list(dict.fromkeys(run))  # A client may have named a block twice.
+        self._store.begin_save(run)
+        self._start(run, is_spill=False)
 
-        With `then_evict` the caller has taken them out of `ram_victims`. They stay readable, and
-        leave RAM once written unless they were used meanwhile.
-        """
-        store, touches = self._store, self._store.catalog.touches
-        # A client may have named a block twice.
-        batch = [_Save(b, store.lease(b), touches[b]) for b in dict.fromkeys(blocks)]
-        for save in batch:
-            slot, size = save.lease.offset // PAGE_BYTES, len(save.lease.pages)
+    def spill(self, run: Sequence[int]) -> None:
+        self._start(run, is_spill=True)
+
+    def _start(self, run: Sequence[int], *, is_spill: bool) -> None:
+        store, tokens, touches = (
+            self._store,
+            self._store.catalog.tokens,
+            self._store.catalog.touches,
+        )
+        batch = [_Save(tokens[b], store.lease(b), touches[b], is_spill) for b in run]
+        for _, lease, _, _ in batch:
+            size = len(lease.pages)
             # The file takes whole pages, and their end may hold a part of some earlier block.
-            save.lease.pages[save.lease.meta.size :] = bytes(size - save.lease.meta.size)
-            self._slots.add(slot)
+            lease.pages[lease.meta.size :] = bytes(size - lease.meta.size)
             self._bytes_in_flight += size
-            if then_evict:
-                self._leaving.add(slot)
-                self.leaving_bytes += size
+            self.leaving_bytes += size * is_spill
+        self._blocks_in_flight += len(batch)
         self._nursery.start_soon(self._save, batch)
 
     async def trim(self, extra_bytes: int = 0, extra_blocks: int = 0) -> None:
@@ -132,8 +137,7 @@ class Saver:
                 for _ in range(_TRIM_BATCH):
                     if not is_over(_TRIM_SLACK) or (block := next(victims, None)) is None:
                         return
-                    store.counters.ssd_evictions += 1
-                    store.remove_from_ssd(block, now)
+                    store.remove_from_ssd((block,), now, DiskMove.EVICT)
             await trio.lowlevel.checkpoint()
 
     async def await_deletions(self, stall_seconds: float) -> None:
@@ -158,10 +162,7 @@ class Saver:
             locations = {save.lease.offset: at for save, at in zip(fitting, written, strict=True)}
             self._claimed_bytes -= claim
             self._claimed_blocks -= len(fitting)
-        now = trio.current_time()
-        store.recency.settle()
-        leaving = [s.block for s in batch if self._finish(s, locations.get(s.lease.offset), now)]
-        store.evict_saved(leaving, now)
+        self._finish(batch, locations)
         self.progress.fire()
 
     async def _claim(self, size: int, blocks: int) -> bool:
@@ -181,34 +182,39 @@ class Saver:
                     return False
                 await self.progress.wait()
 
-    def _finish(self, save: _Save, location: int | None, now: float) -> bool:
-        """Whether the block is saved, and is now to leave RAM."""
-        store, (block, lease, last_used) = self._store, save
-        slot, size = lease.offset // PAGE_BYTES, len(lease.pages)
-        is_wanted = store.arena.owner(slot) == block  # `clear` takes the slot from its owner.
-        is_leaving = slot in self._leaving
-        self._slots.remove(slot)
-        self._leaving.discard(slot)
-        self._bytes_in_flight -= size
-        self.leaving_bytes -= size if is_leaving else 0
-        store.release(lease)
-        is_kept = self._health.is_readable  # If not, the other blocks have been set aside.
-        store.counters.write_failures += location is None or not is_kept
-        if location is not None and is_wanted and is_kept:
-            store.counters.spills += 1
-            self._note_written(block)
-            store.add_to_ssd(block, location, now)
-        elif location is not None:
-            store.discard_copy(lease.meta.address, location, lease.meta.size)
-            self._garbage_arrived.fire()
-        if is_wanted and is_leaving:
-            if store.is_pinned(block) or store.catalog.touches[block] != last_used:
-                store.ram_victims.add(block, now)
-            elif store.catalog.tiers[block] & IN_SSD:
-                return True
+    def _finish(self, batch: list[_Save], locations: dict[int, int | None]) -> None:
+        """List what was written. A spilled block stays in RAM if it was used meanwhile."""
+        store, catalog, now = self._store, self._store.catalog, trio.current_time()
+        store.recency.settle()
+        is_kept = self._health.is_readable  # If not, the other blocks are offline.
+        written: dict[int, int] = {}
+        current = []
+        for save in batch:
+            lease, block = save.lease, catalog.resolve(save.token)
+            location = locations.get(lease.offset)
+            self._bytes_in_flight -= len(lease.pages)
+            self.leaving_bytes -= len(lease.pages) * save.is_spill
+            store.release(lease)
+            store.counters.write_failures += location is None or not is_kept
+            if block:
+                current.append((block, save))
+            if location is None:
+                continue
+            if block and is_kept and not catalog.tiers[block] & IN_SSD:
+                self._note_written(block)
+                written[block] = location
             else:
-                store.evict_from_ram(block, now)
-        return False
+                store.discard_copy(lease.meta.address, location, lease.meta.size)
+                self._garbage_arrived.fire()
+        self._blocks_in_flight -= len(batch)
+        store.counters.spills += len(written)
+        store.add_to_ssd(list(written), list(written.values()), now)
+        staying: list[int] = []
+        leaving: list[int] = []
+        for block, save in current:
+            is_idle = not store.is_pinned(block) and catalog.touches[block] == save.last_used
+            (leaving if save.is_spill and is_idle else staying).append(block)
+        store.end_write(staying, leaving, now)
 
     def _note_written(self, block: int) -> None:
         sync = self._first_syncs[block] = self._health.syncs_begun + 1

@@ -11,9 +11,10 @@ from kvcached.abc import Transport
 from kvcached.address import Address
 from kvcached.block import BlockMeta, padded
 from kvcached.cluster.peers import Holder, Peer, Peers
+from kvcached.core.store import Store
 from kvcached.endpoint import Endpoint
 from kvcached.errors import PeerError
-from kvcached.services.tiers.manager import TierManager
+from kvcached.services.evictor import Evictor
 from kvcached.services.tiers.peers.receiver import Outcome, Receiver, Sink
 
 log = logging.getLogger(__name__)
@@ -21,8 +22,6 @@ log = logging.getLogger(__name__)
 _MAX_BLOCKS_IN_FLIGHT = 1 << 16
 _MAX_HOLDERS_TRIED = 4
 _SLOWEST_BYTES_PER_SECOND = 256 << 10
-# How long a fetch waits for a spill before it drops blocks to make its room.
-_ROOM_SECONDS = 0.5
 
 
 @attrs.define(eq=False)
@@ -41,7 +40,8 @@ class Fetcher:
 
     def __init__(
         self,
-        tiers: TierManager,
+        store: Store,
+        evictor: Evictor,
         receiver: Receiver,
         transport: Transport,
         peers: Peers,
@@ -50,8 +50,8 @@ class Fetcher:
         self.flights: dict[Address, Flight] = {}
         self.outcomes: Counter[str] = Counter()
         """Blocks asked of a peer, by "hit", "miss" and "error"."""
-        self._store = tiers.store
-        self._evictor = tiers.evictor
+        self._store = store
+        self._evictor = evictor
         self._receiver = receiver
         self._transport = transport
         self._peers = peers
@@ -149,8 +149,7 @@ class Fetcher:
         arena = self._store.arena
         size += sum(peer.meter.queued_bytes for peer in self._peers)
         if self._store.limits.ssd_bytes and size > arena.free_bytes:
-            with trio.move_on_after(_ROOM_SECONDS):
-                await self._evictor.make_room(min(size, arena.capacity_bytes // 2))
+            await self._evictor.make_room(min(size, arena.capacity_bytes // 2))
 
     async def _ask_each(
         self, batches: dict[Peer, dict[Address, int]], keep: Container[bytes]

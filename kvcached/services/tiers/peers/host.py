@@ -12,12 +12,13 @@ from kvcached.core.store import Store
 from kvcached.services.reader import Pin, Reader
 from kvcached.services.runtime.pulse import Pulse
 from kvcached.services.tiers.peers.receiver import Receiver, Sink
-from kvcached.wire.table import IN_RAM
 
 _PART_BYTES = 16 << 20
 
 
 class Host(Sink):
+    """Lends blocks to peers, and takes those that they push."""
+
     def __init__(
         self,
         store: Store,
@@ -65,12 +66,8 @@ class Host(Sink):
 
     def _leases(self, pins: Sequence[Pin | None]) -> list[Lease | None]:
         store, catalog = self._store, self._store.catalog
-
-        def is_current(pin: Pin) -> bool:
-            # A clear may have taken it while a later block was being read from the SSD.
-            return bool(catalog.tiers[pin.block] & IN_RAM) and catalog.pages[pin.block] == pin.slot
-
-        current = [pin if pin and is_current(pin) else None for pin in pins]
+        # A clear may have taken one while a later block was being read from the SSD.
+        current = [pin if pin and catalog.resolve(pin.token) else None for pin in pins]
         store.recency.touch([pin.block for pin in current if pin], trio.current_time())
         return [
             Lease(catalog.meta(pin.block), store.arena.view(pin.slot), pin.slot * PAGE_BYTES)

@@ -8,7 +8,7 @@ import trio
 
 from kvcached.abc import Lease
 from kvcached.block import PAGE_BYTES, BlockMeta
-from kvcached.core.admission import Admission, Put
+from kvcached.core.admission import Admission, Put, Run
 from kvcached.core.catalog import Catalog
 from kvcached.core.store import Store
 from kvcached.errors import InvalidRequest
@@ -28,6 +28,8 @@ class Outcome(enum.Enum):
 
 
 class Receiver:
+    """Reserves room for blocks that peers send, and verifies and commits them."""
+
     def __init__(self, store: Store, admission: Admission) -> None:
         self._store = store
         self._admission = admission
@@ -40,23 +42,20 @@ class Receiver:
             return Outcome.DAMAGED
         if meta.first_put_ns > (store.marks.plausible_ns or _LATEST_FIRST_PUT_NS):
             return Outcome.EARLY
-        if store.marks.refuses(meta.scope, meta.first_put_ns):
-            return Outcome.CLEARED
         try:
-            is_held = admission.make_way(Put.of(meta), 0, now)
+            held = admission.admit(Run.of(meta), now)
         except InvalidRequest:
             return Outcome.CONFLICT
+        if held is None:
+            return Outcome.CLEARED
         # Stalled senders keep their room for a while, and must leave some for local puts.
         if self._reserved_bytes > store.arena.capacity_bytes // 2:
             return Outcome.NO_ROOM
         kept = _WithDigestIn(store.catalog, keep)
-        slot = admission.take_spare_room(meta.size, now, kept)
-        if slot is None and not is_held:
-            slot = admission.take_room(meta.size, now, kept)
-        if slot is None:
+        if not (slots := admission.take_room(meta.size, 1, now, kept, may_drop=not held.get(0))):
             return Outcome.NO_ROOM
         self._reserved_bytes += meta.size
-        return Lease(meta, store.arena.view(slot), slot * PAGE_BYTES)
+        return Lease(meta, store.arena.view(slots[0]), slots[0] * PAGE_BYTES)
 
     async def commit(self, lease: Lease) -> Outcome:
         try:

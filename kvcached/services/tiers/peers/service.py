@@ -14,18 +14,15 @@ from kvcached.cluster.directory import Directory
 from kvcached.cluster.followers import Followers, poll_seconds
 from kvcached.cluster.gate import AddressGate
 from kvcached.cluster.member_addresses import MemberAddresses
-from kvcached.cluster.peers import Contact, Peers
+from kvcached.cluster.peers import Contact
 from kvcached.cluster.publisher import Publisher
 from kvcached.config import Config
 from kvcached.endpoint import Endpoint
 from kvcached.errors import FormatError, PeerError, StartupError
 from kvcached.services.runtime.layers import Service, running
 from kvcached.services.tiers.manager import TierManager
-from kvcached.services.tiers.peers.fetcher import Fetcher
 from kvcached.services.tiers.peers.guard import GuardedHost
 from kvcached.services.tiers.peers.host import Host
-from kvcached.services.tiers.peers.read_through import ReadThrough
-from kvcached.services.tiers.peers.receiver import Receiver
 from kvcached.stats import Stats
 from kvcached.wire import addresses
 from kvcached.wire.directory import Cursor, Poll, pack_poll, unpack_poll, unpack_update
@@ -52,21 +49,17 @@ def open_transport(
 
 
 class PeerService:
-    """Hooks itself into `tiers`: reads, eviction and the stats then know of the peers."""
+    """Joins the cluster, follows the peers' listings, and answers their calls."""
 
-    def __init__(
-        self,
-        config: Config,
-        tiers: TierManager,
-        transport: Transport,
-        gate: AddressGate | None = None,
-    ) -> None:
+    def __init__(self, config: Config, tiers: TierManager, gate: AddressGate | None = None) -> None:
+        assert tiers.remote, "the tier manager was given no transport"
         store, stall_seconds = tiers.store, config.kv.peer_timeout_ms / 1000
+        self.reads, transport = tiers.remote, tiers.remote.transport
         self._config = config
         self._publisher = Publisher(config.cluster.name, config.cluster.node_id)
         self._announcer = Announcer(store, self._publisher, poll_seconds(stall_seconds))
         self.transport = transport
-        self.peers = Peers(store.marks.refuses, store.catalog.announce_peers)
+        self.peers = self.reads.peers
         self.directory = Directory(config.cluster.directory_mib << 20)
         self._gate = gate or AddressGate(config.security.allow)
         self._addresses = MemberAddresses(self._gate, transport)
@@ -82,13 +75,8 @@ class PeerService:
             addresses.MAGIC: self._addresses.answer
         }
         """Other services answer the messages that start with their four bytes."""
-        receiver = Receiver(store, tiers.admission)
-        self.host = Host(store, tiers.reader, receiver, self._answer, stall_seconds)
-        self.fetcher = Fetcher(tiers, receiver, transport, self.peers, stall_seconds)
-        self.reads = ReadThrough(store, self.fetcher, self.peers, stall_seconds)
-        tiers.reader.peers = self.reads
-        store.peer_holds = self.reads.holds
-        tiers.latest_on_peers_ns = lambda: max((p.listing.latest_ns for p in self.peers), default=0)
+        self.host = Host(store, tiers.reader, self.reads.receiver, self._answer, stall_seconds)
+        self.fetcher = self.reads.fetcher
         tiers.reporters.append(self._report)
 
     @property

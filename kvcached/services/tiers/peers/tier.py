@@ -1,14 +1,19 @@
-"""The reader's way to the peers."""
+"""The other nodes as a `LowerTier`."""
 
 from collections.abc import Sequence
 
+import attrs
 import trio
 
+from kvcached.abc import Transport
 from kvcached.address import Address, Scope
 from kvcached.cluster.peers import Contact, Holder, Peers
+from kvcached.core.admission import Admission
 from kvcached.core.delivery import Source
 from kvcached.core.store import Store
+from kvcached.services.evictor import Evictor
 from kvcached.services.tiers.peers.fetcher import Fetcher, back_off
+from kvcached.services.tiers.peers.receiver import Receiver
 from kvcached.wire.table import IN_RAM
 
 # One batch asks for a window. The reader goes on once a piece of it is here, while the rest comes.
@@ -17,34 +22,49 @@ _WINDOW_BLOCKS = 1024
 _PIECE_BYTES = 8 << 20
 
 
-class ReadThrough:
-    def __init__(self, store: Store, fetcher: Fetcher, peers: Peers, stall_seconds: float) -> None:
+class PeerTier:
+    """Finds blocks in the peers' listings and fetches them. `PeerService` keeps `peers` current."""
+
+    is_remote = True
+
+    def __init__(
+        self,
+        store: Store,
+        admission: Admission,
+        evictor: Evictor,
+        transport: Transport,
+        stall_seconds: float,
+    ) -> None:
         self._store = store
-        self._fetcher = fetcher
-        self._peers = peers
+        self.transport = transport
+        self.peers = Peers(store.marks.refuses, store.catalog.announce_peers)
+        self.receiver = Receiver(store, admission)
+        self.fetcher = Fetcher(store, evictor, self.receiver, transport, self.peers, stall_seconds)
         self._stall_seconds = stall_seconds
         self._window_bytes = min(_WINDOW_BYTES, store.arena.capacity_bytes // 4)
 
     def locate(self, address: Address) -> Holder | None:
         """A peer from which a read could take the block now."""
-        if not self._peers.by_endpoint:
+        if not self.peers.by_endpoint:
             return None
         now = trio.current_time()
-        return self._peers.holder(address, self._peers.usable(now), now)
+        return self.peers.holder(address, self.peers.usable(now), now)
 
-    def holds(self, address: Address) -> bool:
+    def holds(self, address: Address, block: int = 0) -> bool:
         return self.locate(address) is not None
 
-    def source(self, address: Address) -> Source | None:
-        """What fetching the block would cost, and what it would save."""
+    def source(self, address: Address, block: int) -> Source | None:
         if holder := self.locate(address):
             kind = holder.entry.kind
             return Source(holder.peer.meter, kind.size, Scope.unpack(kind.packed_scope).block_size)
         return None
 
+    def open_read(self, addresses: Sequence[Address]) -> "_PeerRead":
+        return _PeerRead(self, addresses)
+
     async def fetch(self, addresses: Sequence[Address]) -> int:
         """Try to bring a leading part of `addresses` into RAM; return its length, at least 1."""
-        if not (self._peers.by_endpoint and self._fetcher.has_capacity):
+        if not (self.peers.by_endpoint and self.fetcher.has_capacity):
             return len(addresses)
         piece = self._start_window(addresses[:_WINDOW_BLOCKS]) or self._start_probe(addresses[0])
         await self._await_piece(piece)
@@ -53,14 +73,14 @@ class ReadThrough:
     def _start_window(self, addresses: Sequence[Address]) -> list[Address]:
         """Fetch up to a block that nobody holds. Returns the first piece, by first layers."""
         catalog, now = self._store.catalog, trio.current_time()
-        among = self._peers.usable(now)
-        self._peers.choose_afresh()
+        among = self.peers.usable(now)
+        self.peers.choose_afresh()
         wanted: dict[Address, Holder] = {}
         piece, digests, window_bytes = [], set(), 0
         for address in addresses:
             if block := catalog.find(*address):
                 start, size = address, catalog.sizes[block]
-            elif holder := self._peers.holder(address, among, now):
+            elif holder := self.peers.holder(address, among, now):
                 kind = holder.entry.kind
                 start, size = Address(address.digest, kind.layer), kind.size
                 wanted[start] = holder
@@ -71,15 +91,15 @@ class ReadThrough:
                 piece.append(start)
             if (window_bytes := window_bytes + size) >= self._window_bytes:
                 break
-        self._fetcher.start(wanted, keep=digests)
+        self.fetcher.start(wanted, keep=digests)
         return piece
 
     def _start_probe(self, address: Address) -> list[Address]:
         """Release 0.3.1 lists nothing, so its nodes are asked for each block in turn."""
-        legacy = self._peers.usable(trio.current_time(), Contact.LEGACY)
+        legacy = self.peers.usable(trio.current_time(), Contact.LEGACY)
         # Their blocks have no model and no age, so any of them might be cleared or expired.
         if legacy and self._store.marks.is_empty:
-            self._fetcher.start_probe(address, legacy)
+            self.fetcher.start_probe(address, legacy)
         return [address]
 
     async def _await_piece(self, piece: Sequence[Address]) -> None:
@@ -94,7 +114,7 @@ class ReadThrough:
 
         flights, began = [], trio.current_time()
         for address in piece:
-            if flight := self._fetcher.flights.get(address):
+            if flight := self.fetcher.flights.get(address):
                 flight.on_done.append(pin)
                 flights.append(flight)
             else:
@@ -113,3 +133,25 @@ class ReadThrough:
                     back_off(flight.peer, f"a read gave up on it after {waited:.1f} s")
             for slot in slots:
                 arena.unpin(slot)
+
+
+@attrs.define
+class _PeerRead:
+    """A `TierRead`. Peers are asked only on a miss, and then for a window of blocks at once."""
+
+    _tier: PeerTier
+    _addresses: Sequence[Address]
+    _asked: int = 0
+
+    def read_ahead(self, position: int) -> None:
+        pass
+
+    def may_have(self, position: int, block: int) -> bool:
+        return not block and position >= self._asked
+
+    def has_room(self, position: int, block: int) -> bool:
+        return True
+
+    async def fetch(self, position: int) -> None:
+        self._asked = position + 1  # In case it is cancelled.
+        self._asked = position + await self._tier.fetch(self._addresses[position:])

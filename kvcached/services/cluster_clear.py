@@ -11,13 +11,11 @@ from kvcached.cluster.peers import Contact, Peer
 from kvcached.config import Config
 from kvcached.core.marks import ClearMarks
 from kvcached.errors import FormatError, InvalidRequest, KvcachedError
-from kvcached.services.api.local.session import Session
-from kvcached.services.api.status import Row
 from kvcached.services.runtime.pulse import Pulse
 from kvcached.services.tiers.disk.marks_file import MarksFile
 from kvcached.services.tiers.manager import TierManager
 from kvcached.services.tiers.peers.service import PeerService
-from kvcached.wire import commands, local
+from kvcached.wire import commands
 from kvcached.wire.selector import EVERYTHING, Selector
 
 logger = logging.getLogger(__name__)
@@ -44,6 +42,8 @@ _UNREACHED = {
 
 
 class ClusterClear:
+    """Spreads the cluster's clear marks, and enforces those that it learns."""
+
     def __init__(self, config: Config, tiers: TierManager, cluster: PeerService) -> None:
         self._name = config.cluster.name
         self._is_allowed = config.security.require_mtls
@@ -69,18 +69,16 @@ class ClusterClear:
                 nursery.start_soon(self._enforce)
                 nursery.start_soon(self._keep_peers_current)
 
-    async def clear(
-        self, session: Session, request: local.ClearCluster | local.ClearClusterByField
-    ) -> local.StatsReply:
+    async def clear(self, selector: Selector, asker: str) -> list[dict[str, object]]:
+        """Clear on every node, and return a row for each."""
         if not self._is_allowed:
             raise InvalidRequest(f"nothing was cleared: {_NEEDS_MTLS}")
-        selector = local.selector_of(request)
         peers, missed = self._cluster.peers.answering(), self._out_of_reach()
         # One mark must cover the blocks of the node whose clock is furthest ahead.
         before = await self._ask(peers, self._share, missed)
         mark_ns = max([self._tiers.stamp_clear(), *(reply.now_ns for reply in before.values())])
         cleared_here = self._cleared
-        self._learn([(selector, mark_ns)], f"{session.who}, with the cluster")
+        self._learn([(selector, mark_ns)], f"{asker}, with the cluster")
         after = await self._ask(before, partial(self._share_until_settled, selector), missed)
         while self._settled_version != self._version:
             await self._changed.wait()
@@ -90,7 +88,7 @@ class ClusterClear:
             cleared = max(0, reply.cleared - before[peer].cleared)
             nodes.append(_row(peer.node_id, cleared, reply.failure))
         nodes += [_row(node_id, None, why) for node_id, why in missed]
-        return local.StatsReply({"nodes": nodes})
+        return nodes
 
     async def answer(self, request: commands.ShareMarks) -> commands.MarksTaken:
         if not self._is_allowed:
@@ -240,5 +238,5 @@ class ClusterClear:
         )
 
 
-def _row(node_id: str, cleared: int | None, problem: str) -> Row:
+def _row(node_id: str, cleared: int | None, problem: str) -> dict[str, object]:
     return {"node_id": node_id, "cleared": cleared, "problem": problem[:500] or None}

@@ -7,7 +7,6 @@ import trio
 
 from kvcached.cluster.peers import Peer
 from kvcached.errors import InvalidRequest, KvcachedError, PeerError
-from kvcached.services.api.local.session import Session
 from kvcached.services.tiers.manager import TierManager
 from kvcached.services.tiers.peers.service import PeerService
 from kvcached.wire import commands, local
@@ -18,11 +17,13 @@ _STALL_SECONDS = 30.0
 
 @attrs.frozen
 class BenchBlocks:
+    """Moves and drops blocks of the benchmark's model, and no others."""
+
     cluster_name: str
     tiers: TierManager
     cluster: PeerService
 
-    async def move(self, session: Session, request: local.MoveBenchBlocks) -> local.Done:
+    async def move(self, request: local.MoveBenchBlocks) -> None:
         if request.to == "ssd":
             await self._demote(request.digests)
         elif request.to == "peer":
@@ -35,12 +36,10 @@ class BenchBlocks:
             if request.peer is not None:
                 order = commands.pack(commands.DropBenchBlocks(self.cluster_name, request.digests))
                 await self.cluster.transport.exchange(self._peer(request.peer).endpoint, order)
-        return local.Done()
 
     def drop(self, digests: Sequence[bytes]) -> None:
         """Unlike `clear`, it leaves no mark, which would shut out the peers of release 0.3.1."""
-        for block in self._blocks(digests):
-            self.tiers.store.remove(block, trio.current_time())
+        self.tiers.store.remove(self._blocks(digests), trio.current_time())
 
     async def _demote(self, digests: Sequence[bytes]) -> None:
         store, saver, tiers = self.tiers.store, self.tiers.saver, self.tiers.store.catalog.tiers
@@ -48,15 +47,15 @@ class BenchBlocks:
             raise InvalidRequest("there is no SSD tier: kv.ssd_gib is 0")
         unsaved = [block for block in self._blocks(digests) if not tiers[block] & IN_SSD]
         if fresh := [block for block in unsaved if not saver.is_saving(block)]:
-            saver.start(fresh, then_evict=False)
-        while any(tiers[b] & IN_RAM and saver.is_saving(b) for b in self._blocks(digests)):
+            saver.save(fresh)
+        while any(saver.is_saving(b) for b in self._blocks(digests)):
             if not await saver.progress.within(_STALL_SECONDS):
                 raise KvcachedError(f"the SSD wrote nothing for {_STALL_SECONDS:g} s")
         for block in self._blocks(digests):
             if not tiers[block] & IN_SSD:
                 raise KvcachedError("the SSD did not take the blocks: see the daemon's log")
             if tiers[block] & IN_RAM:
-                store.remove_from_ram(block, trio.current_time())
+                store.remove_from_ram([block], trio.current_time())
 
     async def _push(self, digests: Sequence[bytes], peer: Peer) -> None:
         for digest in digests:
