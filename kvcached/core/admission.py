@@ -14,7 +14,7 @@ import attrs
 from kvcached.abc import Use
 from kvcached.address import Address, Scope
 from kvcached.block import PAGE_BYTES, BlockMeta, Tier, check_shape, padded
-from kvcached.core.catalog import MIN_BULK_BLOCKS, NewChain
+from kvcached.core.catalog import MIN_BULK_BLOCKS, NewChain, needs_ancestors
 from kvcached.core.memory.reclaim import Reclaimer
 from kvcached.core.series import PutSeries
 from kvcached.core.store import Store
@@ -320,5 +320,7 @@ class Admission:
             series.protected.update(
                 catalog.find(earlier.digests[at], earlier.layer) for at in known
             )
+        if not needs_ancestors(put.scope):
+            return series.protected, False
         parent = series.first_open_parent if earlier else put.parent
         return series.protected, series.extend(self._store, parent, (earlier or put).layer)

@@ -30,6 +30,11 @@ _LAYER_WORDS = slice(table.LAYER, None, _ENTRY_BYTES // 4)
 _ODD_FACTORS = np.array([xxh3_64_intdigest(bytes(n)) | 1 for n in range(4)], np.uint64).view("q")
 
 
+def needs_ancestors(scope: Scope) -> bool:
+    """False for a sliding window's blocks or recurrent states, which are of use on their own."""
+    return scope.fields.get("needs") != "none"
+
+
 class NewChain(NamedTuple):
     """Blocks in RAM, each the child of the one before, whose digests have no entry yet."""
 
@@ -72,6 +77,9 @@ class Catalog:
         self.scope_numbers = integers("I", capacity)
         self.scopes = ScopeTable()
         self.parents = integers("I", capacity)
+        """The block that each follows in its chain."""
+        self.needs = integers("I", capacity)
+        """Its parent if it is useless without it, or else 0: see `needs_ancestors`."""
         self._first_children = integers("I", capacity)
         self._next_siblings = integers("I", capacity)
         self._previous_siblings = integers("I", capacity)
@@ -201,6 +209,8 @@ class Catalog:
         if parent:
             self.adopt(parent, blocks[0])
         np.asarray(self.parents)[at[1:]] = at[:-1]
+        if needs_ancestors(chain.scope):
+            np.asarray(self.needs)[at[1:]] = at[:-1]
         np.asarray(self._first_children)[at[:-1]] = at[1:]
         return blocks
 
@@ -216,9 +226,14 @@ class Catalog:
 
     def discard_tail(self, tail: Sequence[int]) -> None:
         """For a tail that was bare, once no tier holds it."""
-        parents, first_children = self.parents, self._first_children
-        for block, above in pairwise(tail):
-            parents[block] = first_children[above] = 0
+        if len(tail) < MIN_VECTOR_ITEMS:
+            parents, needs, first_children = self.parents, self.needs, self._first_children
+            for block, above in pairwise(tail):
+                parents[block] = needs[block] = first_children[above] = 0
+        else:
+            at = np.fromiter(tail, np.intp, len(tail))
+            np.asarray(self.parents)[at[:-1]] = np.asarray(self.needs)[at[:-1]] = 0
+            np.asarray(self._first_children)[at[1:]] = 0
         self.disown(tail[-1])
         self._unlink(tail)
 
@@ -258,6 +273,7 @@ class Catalog:
             return
         sibling = self._first_children[parent]
         self.parents[child], self._first_children[parent] = parent, child
+        self.needs[child] = parent if needs_ancestors(self.scope(child)) else 0
         self._previous_siblings[child], self._next_siblings[child] = 0, sibling
         if sibling:
             self._previous_siblings[sibling] = child
@@ -273,7 +289,8 @@ class Catalog:
             self._first_children[parent] = after
         if after:
             self._previous_siblings[after] = before
-        self.parents[child] = self._previous_siblings[child] = self._next_siblings[child] = 0
+        self.parents[child] = self.needs[child] = 0
+        self._previous_siblings[child] = self._next_siblings[child] = 0
         self.discard_if_unused(parent)
 
     def children(self, entry: int) -> Iterator[int]:
@@ -287,6 +304,12 @@ class Catalog:
         while entry:
             yield entry
             entry = self.parents[entry]
+
+    def requirements(self, entry: int) -> Iterator[int]:
+        """`lineage`, as far as each block needs the next."""
+        while entry:
+            yield entry
+            entry = self.needs[entry]
 
     def digest(self, entry: int) -> bytes:
         start = entry * _ENTRY_BYTES + DIGEST_OFFSET

@@ -1,7 +1,7 @@
 """When each block was last used, and which SSD blocks have gone unused for too long.
 
-Using a block counts as using its ancestors. Walking them at every hit would cost a long chain its
-length each time, so the walks wait until someone needs the answer and are then shared.
+Using a block counts as using the ancestors that it needs. Walking them at every hit would cost a
+long chain its length each time, so the walks wait until someone asks and are then shared.
 """
 
 import math
@@ -21,6 +21,8 @@ _WHEN = itemgetter(1)
 
 
 class Recency:
+    """The times of last use, and the queue of the SSD's blocks by their time to live."""
+
     def __init__(self, catalog: Catalog, ttl_seconds: float) -> None:
         self._catalog = catalog
         self.set_ttl(ttl_seconds)
@@ -37,14 +39,14 @@ class Recency:
         self._record_lag = min(_MAX_RECORD_LAG_SECONDS, self._ttl_seconds / 20)
 
     def touch(self, run: Iterable[int], when: float) -> None:
-        touches, parents, tiers = self._catalog.touches, self._catalog.parents, self._catalog.tiers
+        touches, needs, tiers = self._catalog.touches, self._catalog.needs, self._catalog.tiers
         previous = 0
         for block in run:
             if not touches[block] > when:
                 touches[block] = when
             if tiers[block] & IN_SSD:
                 self._check_record(block, when)
-            parent = parents[block]
+            parent = needs[block]
             if parent and parent != previous:
                 self._walks[parent] = max(when, self._walks.get(parent, when))
             previous = block
@@ -53,7 +55,7 @@ class Recency:
 
     def settle(self, steps: int = _WALK_STEPS) -> bool:
         """Bring up to `steps` ancestors of used blocks up to date, and say if that was all."""
-        touches, parents, tiers = self._catalog.touches, self._catalog.parents, self._catalog.tiers
+        touches, needs, tiers = self._catalog.touches, self._catalog.needs, self._catalog.tiers
         while self._begun or self._walks:
             if not self._begun:
                 # The latest goes first, which spares the others whatever they share with it.
@@ -64,7 +66,7 @@ class Recency:
                 touches[block] = when
                 if tiers[block] & IN_SSD:
                     self._check_record(block, when)
-                block = parents[block]
+                block = needs[block]
             if steps < 0:
                 self._begun.append((block, when))
                 return False

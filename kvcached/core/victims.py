@@ -1,7 +1,8 @@
 """The order in which a tier gives blocks up.
 
-A block is useless without its ancestors. So blocks of broken chains go first, then leaves in the
-policy's order, and blocks with descendants only when every leaf must be spared.
+Most blocks are useless without their ancestors. So blocks of broken chains go first, then leaves in
+the policy's order, and blocks with descendants only when every leaf must be spared. Here a block's
+parent is only the one that it needs, so a block that needs none is a leaf wherever it lies.
 """
 
 import math
@@ -41,10 +42,10 @@ class Victims:
     def add(self, blocks: Sequence[int], now: float) -> None:
         """They may come in any order. The policy is offered only those that end up as leaves."""
         states, children = self._states, self._children
-        parents, tiers = self._catalog.parents, self._catalog.tiers
+        needs, tiers = self._catalog.needs, self._catalog.tiers
         for block in blocks:
             states[block] = _INNER
-            if parent := parents[block]:
+            if parent := needs[block]:
                 children[parent] += 1
                 if states[parent] == _OFFERED:
                     self._withdraw(parent)
@@ -54,7 +55,7 @@ class Victims:
             self._offer_if_leaf(block, now)
 
     def discard(self, blocks: Sequence[int], now: float) -> None:
-        states, children, parents = self._states, self._children, self._catalog.parents
+        states, children, needs = self._states, self._children, self._catalog.needs
         has_orphans, bereft = self._orphans.first, []
         for block in filter(states.__getitem__, blocks):
             if states[block] == _OFFERED:
@@ -62,7 +63,7 @@ class Victims:
             states[block] = _ABSENT
             if has_orphans:
                 self._orphans.discard(block)
-            if parent := parents[block]:
+            if parent := needs[block]:
                 children[parent] -= 1
                 bereft.append(parent)
         for parent in filter(states.__getitem__, bereft):
@@ -70,7 +71,7 @@ class Victims:
                 self._offer_if_leaf(parent, now)
 
     def note_orphan(self, block: int) -> None:
-        if block in self:
+        if block in self and self._catalog.needs[block]:
             self._orphans.append(block)
 
     def in_order(
@@ -83,7 +84,7 @@ class Victims:
                 for choice in choices:
                     *tail, last = self._tail(choice, limit, spared)
                     for block in tail:
-                        self._due_next = self._catalog.parents[block]
+                        self._due_next = self._catalog.needs[block]
                         yield block
                     self._due_next = 0
                     yield last
@@ -100,8 +101,8 @@ class Victims:
         return list(takewhile(lambda block: sizes[block] == size, tail))
 
     def _tail(self, choice: int, limit: int, spared: Callable[[int], bool]) -> list[int]:
-        states, children, parents = self._states, self._children, self._catalog.parents
-        tail, block = [choice], parents[choice]
+        states, children, needs = self._states, self._children, self._catalog.needs
+        tail, block = [choice], needs[choice]
         if limit > 1 and states[choice] == _OFFERED and states[block] and children[block] == 1:
             for _ in range(
                 self._policy.streak(self._tier, choice, min(limit, _MAX_TAIL_BLOCKS)) - 1
@@ -109,7 +110,7 @@ class Victims:
                 if not states[block] or children[block] != 1 or spared(block):
                     break
                 tail.append(block)
-                block = parents[block]
+                block = needs[block]
         return tail
 
     def choices(
@@ -143,7 +144,7 @@ class Victims:
 
     def _next_orphan(self) -> int:
         # The parent may have come since the block was queued, here or on a peer.
-        while (block := self._orphans.first) and not self._is_absent(self._catalog.parents[block]):
+        while (block := self._orphans.first) and not self._is_absent(self._catalog.needs[block]):
             self._orphans.discard(block)
         return block
 
@@ -156,7 +157,7 @@ class Victims:
     def _ancestors_coldest_first(self, leaves: list[int]) -> list[int]:
         found: dict[int, None] = {}
         for leaf in leaves:
-            above = self._catalog.lineage(self._catalog.parents[leaf])
+            above = self._catalog.requirements(self._catalog.needs[leaf])
             for block in takewhile(lambda block: block in self and block not in found, above):
                 found[block] = None
         return sorted(found, key=self._catalog.last_used)

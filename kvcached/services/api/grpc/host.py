@@ -130,7 +130,9 @@ class _Host:
                 except OSError:
                     accepted.close()
                     continue
-                is_admitted = functools.partial(gate.admits, host) if gate else lambda: True
+                is_admitted: Callable[[], bool] = (
+                    functools.partial(gate.admits, host) if gate else lambda: True
+                )
                 is_stranger = not is_admitted()
                 places = strangers if is_stranger else callers
                 try:
