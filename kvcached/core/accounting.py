@@ -21,6 +21,8 @@ MAX_MODELS = 256
 
 @attrs.define
 class Histogram:
+    """Durations, counted between `BOUNDS_SECONDS`."""
+
     counts: list[int] = attrs.field(factory=lambda: [0] * (len(BOUNDS_SECONDS) + 1))
     total_seconds: float = 0.0
 
@@ -31,6 +33,8 @@ class Histogram:
 
 @attrs.define
 class ModelUsage:
+    """What one model's reads achieved."""
+
     hits: int = 0
     tokens_saved: int = 0
 

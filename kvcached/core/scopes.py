@@ -6,6 +6,8 @@ from kvcached.address import Scope
 
 
 class ScopeTable:
+    """Numbers the scopes of stored blocks, and counts their blocks."""
+
     def __init__(self) -> None:
         self._numbers: dict[bytes, int] = {}
         self._scopes: dict[int, Scope] = {}

@@ -10,6 +10,8 @@ _MAX_CORRECTIONS = 256
 
 
 class LruPolicy(Policy):
+    """Keeps each tier's leaves in a heap by their last use."""
+
     def __init__(self, settings: PolicySettings) -> None:
         self._parent = settings.blocks.parent
         self._last_used = settings.blocks.last_used

@@ -14,6 +14,8 @@ _MAX_LOOKED_AT_PER_CHOICE = 512
 
 
 class SsdCandidates(Candidates):
+    """The SSD's leaves, with those that RAM also holds ranked apart."""
+
     def __init__(self, scores: Scores, rows: int, settings: PolicySettings) -> None:
         super().__init__(scores, rows)
         self._blocks = settings.blocks

@@ -18,6 +18,8 @@ Row = dict[str, Any]
 
 
 class Status:
+    """The stats, latencies and tables that operators see."""
+
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
         self._version = version("cgn-kvcached")

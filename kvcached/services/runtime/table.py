@@ -20,6 +20,8 @@ _PTHREAD_PROCESS_SHARED = _PTHREAD_MUTEX_ROBUST = 1
 
 
 class SharedTable:
+    """The memory file that holds the catalog, which clients map."""
+
     def __init__(self, layout: Layout) -> None:
         self.fd = memory_file("kvcached-table", layout.total_bytes)
         self.memory = memoryview(mmap.mmap(self.fd, layout.total_bytes))

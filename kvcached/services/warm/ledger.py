@@ -24,6 +24,8 @@ class _RecordedScope:
 
 
 class Ledger:
+    """Mirrors RAM's blocks and clients' leases in the file beside a warm arena."""
+
     def __init__(self, store: Store, cells: CellFile) -> None:
         self.cells = cells
         self._store = store

@@ -23,6 +23,8 @@ _STEP = 64
 
 @attrs.frozen
 class Lookup:
+    """The handlers behind `kvcached lookup`."""
+
     cache: Cache
 
     async def describe(self, session: Session, request: local.Describe) -> local.StatsReply:

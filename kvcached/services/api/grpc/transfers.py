@@ -27,6 +27,8 @@ _CODES = {
 
 @attrs.frozen
 class Transfers:
+    """Moves one block to or from a peer, at a caller's request."""
+
     cache: Cache
 
     async def push(self, request: PushSpec, caller: Caller) -> Status:

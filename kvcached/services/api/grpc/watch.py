@@ -43,6 +43,8 @@ class _Watcher:
 
 
 class Watchers:
+    """The open `Watch` streams. The store has a listener only while there is one."""
+
     def __init__(self, cache: Cache, node_id: str) -> None:
         self._cache = cache
         self._node_id = node_id

@@ -18,6 +18,8 @@ GPU_FRACTION = 0.5
 
 
 class Purpose(enum.Enum):
+    """Why a client has slots pinned."""
+
     PUT = enum.auto()
     COPY = enum.auto()
     VIEW = enum.auto()

@@ -14,6 +14,8 @@ MAX_UNFINISHED_BYTES = 64 << 20
 
 
 class Share(Account):
+    """One process's use of RAM, tickets and requests, and the checks of its limits."""
+
     def __init__(self, ram_bytes: int) -> None:
         super().__init__()
         self.ram_room = int(ram_bytes * RAM_FRACTION)

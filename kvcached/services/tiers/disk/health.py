@@ -42,6 +42,8 @@ class _Calls:
 
 
 class SsdHealth:
+    """Passes calls to the SSD plugin, and decides whether the disk is in service."""
+
     def __init__(self, ssd: SsdStorage) -> None:
         self._ssd = ssd
         self._calls = [_Calls(name) for name in ("read", "write", "deletion", "sync", "probe")]

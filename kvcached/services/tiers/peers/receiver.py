@@ -19,6 +19,8 @@ _LATEST_FIRST_PUT_NS = 1 << 62
 
 
 class Outcome(enum.Enum):
+    """What became of a block that a peer sent."""
+
     STORED = "is in RAM"
     DAMAGED = "did not match its checksum"
     CLEARED = "was cleared on this node, or is older than its kv.max_age_secs"
