@@ -147,6 +147,20 @@ def test_a_put_that_cannot_fit_beside_the_pins_drops_nothing():
     assert node.held() == "a1 a2"
 
 
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_put_that_cannot_fit_between_the_pins_evicts_nothing(is_saved):
+    node, names = Node(64, ssd_bytes=1 << 20), [f"s{number}" for number in range(64)]
+    for name in names:
+        node.put(name)
+    if is_saved:
+        node.store.add_to_ssd(list(map(node.block, names)), range(64), node.now)
+    for name in names[::8]:
+        node.store.lease(node.block(name))
+    assert node.put("big", pages=8) == 0
+    assert node.store.counters.ram_evictions == 0
+    assert node.put("fits", pages=7) == 1
+
+
 def test_a_cycle_does_no_harm():
     node = Node(3)
     node.put("a b", parent="c")

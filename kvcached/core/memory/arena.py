@@ -8,6 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 
+import numpy as np
+
 from kvcached.block import PAGE_BYTES
 from kvcached.core.catalog import Catalog
 from kvcached.core.flat import integers, scatter
@@ -55,6 +57,18 @@ class Arena:
 
     def is_pinned(self, slot: int) -> bool:
         return slot in self._pins
+
+    def could_fit(self, size: int, count: int) -> int:
+        """How many of `count` slots would fit between the pinned ones if all else were evicted."""
+        length, pins = -(-size // PAGE_BYTES), len(self._pins)
+        unpinned = self._pages - self.pinned_bytes // PAGE_BYTES
+        # Each stretch between two pins wastes less than one slot.
+        if unpinned - (pins + 1) * (length - 1) >= count * length:
+            return count
+        starts = np.sort(np.fromiter(self._pins, np.intp, pins))
+        ends = starts + np.asarray(self._lengths)[starts]
+        stretches = np.concatenate((starts, [self._pages])) - np.concatenate(([0], ends))
+        return min(count, int((stretches // length).sum()))
 
     def unowned_slots(self) -> set[int]:
         """Those of reservations, and of blocks that were removed under a reader."""

@@ -15,6 +15,8 @@ class Reclaimer:
         self.missing = count
         self._store = store
         self._size = self._compact_at = padded(size)
+        self._possible: int | None = None
+        """How many slots there can be in all, worked out before anything is evicted for them."""
 
     def take_spare(self, now: float, keep: Container[int] = ()) -> None:
         """Use free room, and that of blocks which the SSD also holds, except `keep`."""
@@ -58,15 +60,19 @@ class Reclaimer:
 
     @property
     def _is_over(self) -> bool:
-        arena = self._store.arena
-        return not self.missing or self._size > arena.capacity_bytes - arena.pinned_bytes
+        return not self.missing or self._attainable <= 0
+
+    @property
+    def _attainable(self) -> int:
+        """How many of the missing slots eviction could still make."""
+        if self._possible is None:
+            self._possible = len(self.slots) + self._store.arena.could_fit(self._size, self.missing)
+        return self._possible - len(self.slots)
 
     @property
     def _short_bytes(self) -> int:
-        """What must still be freed, for the slots that could fit beside the pinned ones."""
-        arena = self._store.arena
-        possible = (arena.capacity_bytes - arena.pinned_bytes) // self._size
-        return min(self.missing, possible) * self._size - arena.free_bytes
+        """What must still be freed."""
+        return self._attainable * self._size - self._store.arena.free_bytes
 
     def _take_free(self) -> None:
         store, arena = self._store, self._store.arena
@@ -77,6 +83,7 @@ class Reclaimer:
             if len(slots) == wanted or arena.free_bytes < self._compact_at:
                 return
             if not arena.compact(self._size):
+                self._possible = None  # The slots taken so far may have split the stretches.
                 # Planning costs time, so try again only when the odds have changed.
                 self._compact_at = arena.free_bytes + max(self._size, arena.free_bytes) // 4
                 return

@@ -107,7 +107,9 @@ class EvictionMachine(RuleBasedStateMachine):
     @_step
     async def put(self, run: list[Block]) -> None:
         ledger = self._ledger
-        is_owed_room = run[0].parent is None and self._largest_unpinned() >= padded(run[0].size)
+        largest, counters = self._largest_unpinned(), self._node.store.counters
+        is_owed_room = run[0].parent is None and largest >= padded(run[0].size)
+        is_hopeless, evictions = largest < min(b.size for b in run), counters.ram_evictions
         own = [block for block in run if block in ledger.tiers]
         for ancestor in run[0].lineage()[1:]:
             if ancestor not in ledger.tiers:
@@ -116,6 +118,7 @@ class EvictionMachine(RuleBasedStateMachine):
         # With no `await` here, neither the evictor nor the disk can have had a turn.
         stored = self._commit(self._reserve(run))
         assert stored or not is_owed_room, "a put stored nothing, although it could take room"
+        assert not is_hopeless or counters.ram_evictions == evictions, "a put evicted in vain"
         assert all(block in ledger.tiers for block in own), "a put dropped its own chain"
 
     @rule(run=_RUNS)
