@@ -102,6 +102,7 @@ def open_node(config: Config, gate: AddressGate, stack: ExitStack) -> Node:
         retain_bytes=kv.retain_bytes,
         transport=open_transport(config, ram.buffer, gate),
         peer_stall_seconds=kv.peer_timeout_ms / 1000,
+        saves_on_stop=not kv.ram_path,
     )
     cluster: PeerService = PeerService(config, tiers, gate)
     ledger = Ledger(store, cells) if cells else None

@@ -41,7 +41,7 @@ class KeptLog(RetentionLog):
 
 
 class Rig:
-    def __init__(self):
+    def __init__(self, **options):
         self.disk, self.index = FaultyDisk(), FaultyIndex(IndexSettings(Path()))
         self.store = Store(Limits(RAM_BLOCKS * BLOCK_BYTES, 64 << 20, gpu_blocks=1), LruPolicy)
         self.tiers = TierManager(
@@ -53,6 +53,7 @@ class Rig:
             evict_interval_seconds=1,
             retention_log=KeptLog(Path("/nonexistent")),
             retain_bytes=1 << 20,
+            **options,
         )
         self.stats = self.tiers.stats
 
@@ -98,8 +99,8 @@ class Rig:
 
 
 @asynccontextmanager
-async def started():
-    rig = Rig()
+async def started(**options):
+    rig = Rig(**options)
     async with running(rig.tiers.run), running(rig.tiers.evictor.run):
         try:
             yield rig

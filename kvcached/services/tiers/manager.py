@@ -31,6 +31,7 @@ from kvcached.services.tiers.disk.restore import restore
 from kvcached.services.tiers.disk.retention import Retention
 from kvcached.services.tiers.disk.retention_log import RetentionLog
 from kvcached.services.tiers.disk.saver import Saver
+from kvcached.services.tiers.disk.shutdown import save_ram
 from kvcached.services.tiers.disk.tier import DiskTier
 from kvcached.services.tiers.lower import LowerTier
 from kvcached.services.tiers.peers.tier import PeerTier
@@ -40,7 +41,7 @@ from kvcached.wire.selector import Selector
 logger = logging.getLogger(__name__)
 
 _MAX_SKEW_NS = 86400 * 10**9
-_DRAIN_SECONDS = 3.0
+_SAVE_SECONDS = _DRAIN_SECONDS = 3.0
 
 
 class TierManager:
@@ -60,9 +61,11 @@ class TierManager:
         retain_bytes: int = 0,
         transport: Transport | None = None,
         peer_stall_seconds: float = 1.0,
+        saves_on_stop: bool = False,
     ) -> None:
         self.store = store
         self._ssd = ssd
+        self._saves_on_stop = saves_on_stop
         self._index = index
         self.marks_file = marks_file
         self._wall_ns = wall_ns
@@ -128,6 +131,9 @@ class TierManager:
             try:
                 await trio.sleep_forever()
             finally:
+                if self.saver and self._saves_on_stop:
+                    with trio.move_on_after(_SAVE_SECONDS, shield=True):
+                        await save_ram(self.store, self.saver)
                 with trio.move_on_after(_DRAIN_SECONDS, shield=True):
                     await self._drain()
 
