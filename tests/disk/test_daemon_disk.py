@@ -4,6 +4,7 @@ import contextlib
 import random
 import resource
 import shutil
+import struct
 
 import pytest
 from rocksdict import Options, Rdict
@@ -122,7 +123,9 @@ def test_cognitoras_folders_are_emptied_of_its_files_only(make_daemon):
     daemon.ssd_dir.mkdir()
     with Rdict(str(daemon.index_dir), Options(raw_mode=True)) as database:
         for digest, block in zip(digests, blocks, strict=True):
-            database[digest + bytes(4)] = b"old record"
+            # The bincode of a model's name, the layer, the size, two times and the tier.
+            record = struct.pack("<Q1sI3QI", 1, b"m", 0, len(block), 0, 0, 2)
+            database[digest + bytes(4)] = record
             file_of(daemon, digest).write_bytes(block)
     notes = [folder / "notes.txt" for folder in (daemon.ssd_dir, daemon.index_dir)]
     for path in notes:
