@@ -117,7 +117,7 @@ class Recovery:
     ) -> tuple[set[int], int]:
         """Returns the cells that stay in use, and how many blocks are back."""
         store, now, wall_ns = self._store, trio.current_time(), time.time_ns()
-        restored, kept_cells = [], set()
+        restored, kept_cells, recovered = [], set(), 0
         for count, (number, cell) in enumerate(blocks, 1):
             if (found := scopes.get(cell.scope_key)) and not store.arena.owner(cell.slot):
                 # Uses are not recorded. So all count as used just now, the later put the later.
@@ -130,10 +130,12 @@ class Recovery:
                     kept_cells.update(found.cells)
                     kept_cells.add(number)
                     restored.append(block)
-            if count % _GROUP_BLOCKS == 0:
+            if count % _GROUP_BLOCKS == 0 or count == len(blocks):
+                # Before any other task runs: a disk that returns may remove one of them.
+                store.settle_in_ram(restored[::-1], now)
+                restored, recovered = [], recovered + len(restored)
                 await trio.lowlevel.checkpoint()
-        store.settle_in_ram(restored[::-1], now)
-        return kept_cells, len(restored)
+        return kept_cells, recovered
 
     async def _hold(self, session: int, leases: list[_HeldLease]) -> None:
         await self._locks.wait_released(session)

@@ -6,6 +6,7 @@ from itertools import takewhile
 import numpy as np
 import trio
 
+from kvcached.core.flat import integers
 from kvcached.core.store import Store
 from kvcached.services.tiers.disk.saver import Saver
 from kvcached.services.tiers.lower import BATCH_BLOCKS
@@ -55,7 +56,7 @@ def _most_useful_first(store: Store) -> Iterator[int]:
     is_needed[np.asarray(catalog.needs)[:end][tiers & IN_SSD != 0]] = True
     unsaved = np.flatnonzero(tiers & STORED == IN_RAM)
     order = np.lexsort((-np.asarray(catalog.touches)[unsaved], ~is_needed[unsaved]))
-    is_listed = bytearray(end)
+    is_listed = integers("B", catalog.capacity)
     for start in map(int, unsaved[order]):
         chain = list(takewhile(lambda block: not is_listed[block], catalog.requirements(start)))
         for block in reversed(chain):
