@@ -34,6 +34,8 @@ async def save_ram(store: Store, saver: Saver) -> None:
             for block in blocks:
                 if catalog.tiers[block] & STORED != IN_RAM or saver.is_saving(block):
                     continue
+                if store.recency.is_expired(block, trio.current_time()):
+                    continue  # It is past the SSD's time to live.
                 if (room := room - store.footprint(catalog.sizes[block])) < 0:
                     break
                 batch.append(block)
