@@ -205,7 +205,8 @@ def unsafe_request_field(request: Any) -> str | None:
     media = request.mm_features
     parts = [request.sampling_params, request.pooling_params, request.lora_request, *media]
     for part in filter(None, (request, *parts, *(item.mm_position for item in media))):
-        for name, default in _doubtful_request_fields(type(part)).items():
+        kind: type = type(part)
+        for name, default in _doubtful_request_fields(kind).items():
             if not _is_default(getattr(part, name, default), default):
                 return name
     extra = request.sampling_params and request.sampling_params.extra_args

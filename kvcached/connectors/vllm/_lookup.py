@@ -68,8 +68,8 @@ class Lookups:
             chains = Chains(scopes, self._media.items(request.mm_features, trusted=trusts_media))
             # The last token must be computed, to give the next one.
             chains.extend(request.all_token_ids, (tokens - 1) // scopes[0].block_size)
-            tiers = self._link.call(lambda client: self._match(client, chains), [])
-            return Found(chains, tiers, adapter)
+            tiers = self._link.call(lambda client: self._match(client, chains), None)
+            return Found(chains, tiers or (), adapter)
         except Exception:
             logger.exception("kvcached leaves the request %r uncached", request.request_id)
             return Found()
