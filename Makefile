@@ -22,7 +22,7 @@ need = @scripts/need-package $(1) $(2)
 .DELETE_ON_ERROR:
 include $(sort $(wildcard make/*.mk))
 
-.PHONY: help venv run test lint format bench ci ci-environments constraints
+.PHONY: help venv run test lint format bench ci ci-test ci-environments constraints
 
 help: ## List these targets
 	@grep -hE '^[a-z0-9-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' \
@@ -74,7 +74,11 @@ IN_PAIRS = $(MAKE) --no-print-directory --jobs 2 --output-sync=line
 
 ci: $(VENV_READY) ## Run all that CI runs
 	$(IN_PAIRS) lint ci-environments
-	$(IN_PAIRS) test $(CI_SUITES)
+	$(IN_PAIRS) ci-test $(CI_SUITES)
+
+# The longest suite. With prerequisites of its own, make would start it last.
+ci-test:
+	$(MAKE) --no-print-directory test
 
 # One after the other: each install writes its metadata into the checkout.
 ci-environments:

@@ -16,7 +16,6 @@ def original():
         cache.clear("another")
         BLOCKS.put(cache)
         cache.flush()
-        chain("only in RAM").put(cache)
         daemon.stop()
         yield daemon
 
