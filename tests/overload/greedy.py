@@ -98,7 +98,7 @@ def is_served(daemon, model="bystander"):
 
 
 def serve_with(**constants):
-    """A daemon's command line. Names are such as `services__local__channel__SEND_SECONDS`."""
+    """A daemon's command line. Names are such as `services__api__local__channel__SEND_SECONDS`."""
     lines = ["import importlib, sys"]
     for name, value in constants.items():
         module, _, constant = name.replace("__", ".").rpartition(".")

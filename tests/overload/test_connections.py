@@ -21,9 +21,9 @@ from tests.support.grpc_client import channel, stub
 DESCRIPTORS = 600
 LIMIT = DESCRIPTORS // 6
 PATIENT = {
-    "services__local__channel__MESSAGE_SECONDS": 600,
-    "services__grpc__host__RECEIVE_SECONDS": 600,
-    "services__admin__server__REQUEST_SECONDS": 600,
+    "services__api__local__channel__MESSAGE_SECONDS": 600,
+    "services__api__grpc__host__RECEIVE_SECONDS": 600,
+    "services__api__admin__server__REQUEST_SECONDS": 600,
 }
 
 
@@ -93,7 +93,7 @@ def test_processes_are_told_apart_from_inside_a_container(make_daemon, greedy):
         pytest.skip("this machine allows no PID namespace")
     if tuple(map(int, os.uname().release.split(".")[:2])) < (6, 9):
         pytest.skip("before Linux 6.9, each client counts as a process")
-    limit = serve_with(services__local__server__MAX_CONNECTIONS=20)
+    limit = serve_with(services__api__local__server__MAX_CONNECTIONS=20)
     daemon = make_daemon(command=[*container, *limit])
     assert len(welcomed(greedy.connect(daemon, 15))) == 10
     assert "refusing process 0" in daemon.log

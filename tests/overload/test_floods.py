@@ -56,7 +56,7 @@ def test_a_message_over_its_limit_is_refused_with_that_limit(shared, greedy, sen
 
 
 def test_half_sent_messages_take_bounded_memory(make_daemon, greedy):
-    daemon = make_daemon(command=serve_with(services__local__channel__MESSAGE_SECONDS=600))
+    daemon = make_daemon(command=serve_with(services__api__local__channel__MESSAGE_SECONDS=600))
     allowed = MAX_UNFINISHED_BYTES // local.MAX_MESSAGE_BYTES
     clients = greedy.sessions(daemon, allowed + 16)
     nearly_all = local.MAX_MESSAGE_BYTES.to_bytes(4, "little") + bytes(local.MAX_MESSAGE_BYTES - 4)
@@ -78,7 +78,7 @@ def test_half_sent_messages_take_bounded_memory(make_daemon, greedy):
 
 
 def test_clients_that_stall_are_disconnected_and_idle_ones_are_not(make_daemon, greedy):
-    quick = {f"services__local__channel__{name}_SECONDS": 2 for name in ("MESSAGE", "SEND")}
+    quick = {f"services__api__local__channel__{name}_SECONDS": 2 for name in ("MESSAGE", "SEND")}
     daemon = make_daemon(command=serve_with(**quick))
     idle, halfway, deaf, silent = greedy.connect(daemon, 4)
     for each in (idle, halfway, deaf):

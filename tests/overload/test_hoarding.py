@@ -70,8 +70,8 @@ def test_reads_that_never_end_are_refused_soon_past_the_share(shared, greedy):
 @pytest.mark.parametrize(("blocks", "tickets"), [(0, 300), (1000, 10)])
 def test_tickets_that_take_no_ram_are_bounded_too(make_daemon, greedy, blocks, tickets):
     limits = {
-        "services__local__share__MAX_TICKETS": 300,
-        "services__local__share__MAX_TICKET_BLOCKS": 10_000,
+        "services__api__local__share__MAX_TICKETS": 300,
+        "services__api__local__share__MAX_TICKET_BLOCKS": 10_000,
     }
     daemon = make_daemon(command=serve_with(**limits))
     request = reserve(0, blocks, 1)
@@ -84,7 +84,7 @@ def test_tickets_that_take_no_ram_are_bounded_too(make_daemon, greedy, blocks, t
 
 
 def test_one_client_gets_half_of_the_gpu_entries(make_daemon):
-    daemon = make_daemon(command=serve_with(services__local__session__GPU_FRACTION=1 / 1024))
+    daemon = make_daemon(command=serve_with(services__api__local__session__GPU_FRACTION=1 / 1024))
     _, digests, _ = chain("m", 1500, 1)
     with daemon.client(timeout=60) as first, daemon.client(timeout=60) as second:
         assert first.report_gpu(digests, size=4096) == 1024

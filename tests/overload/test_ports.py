@@ -87,8 +87,8 @@ def look_up(daemon, count):
 
 def test_one_caller_cannot_take_every_call(make_daemon, greedy):
     limits = {
-        "services__grpc__load__MAX_CALLS": 120,
-        "services__grpc__load__MAX_CALLS_A_CALLER": 60,
+        "services__api__grpc__load__MAX_CALLS": 120,
+        "services__api__grpc__load__MAX_CALLS_PER_CALLER": 60,
     }
     daemon = make_daemon(command=serve_with(**limits))
 
@@ -120,8 +120,8 @@ def test_one_caller_s_stalled_requests_leave_room_for_large_ones(shared, greedy)
 
 def test_a_reply_that_is_never_read_counts_until_it_is_given_up(make_daemon, greedy):
     limits = {
-        "services__grpc__host__SEND_SECONDS": 1,
-        "services__grpc__load__MAX_BYTES_A_CALLER": 50_000,
+        "services__api__grpc__host__SEND_SECONDS": 1,
+        "services__api__grpc__load__MAX_BYTES_PER_CALLER": 50_000,
     }
     daemon = make_daemon(command=serve_with(**limits))
     request = prefixed(HashList(values=[bytes(32)] * 1000).SerializeToString())
@@ -153,7 +153,7 @@ def test_a_flood_of_lookups_gets_a_few_steps_a_turn(shared, greedy):
 
 
 def test_the_admin_port_drops_a_caller_that_never_reads(make_daemon, greedy):
-    daemon = make_daemon(command=serve_with(services__admin__server__REQUEST_SECONDS=2))
+    daemon = make_daemon(command=serve_with(services__api__admin__server__REQUEST_SECONDS=2))
     deaf = greedy.dial(daemon.admin_listen)
     with pytest.raises((BrokenPipeError, ConnectionResetError)):
         while True:
@@ -163,7 +163,7 @@ def test_the_admin_port_drops_a_caller_that_never_reads(make_daemon, greedy):
 
 
 def test_the_admin_port_ends_a_request_that_drips_in(make_daemon, greedy):
-    daemon = make_daemon(command=serve_with(services__admin__server__REQUEST_SECONDS=1))
+    daemon = make_daemon(command=serve_with(services__api__admin__server__REQUEST_SECONDS=1))
     drip = greedy.dial(daemon.admin_listen)
     drip.sendall(b"GET /")
 

@@ -32,7 +32,7 @@ def test_every_limit_of_a_listener_is_in_the_table():
     limits = {
         ".".join([*path.relative_to(root).with_suffix("").parts, name])
         for folder in ("local", "grpc", "admin", "commands")
-        for path in (root / "services" / folder).glob("*.py")
+        for path in (root / "services/api" / folder).glob("*.py")
         for name in re.findall(r"^(MAX_\w+) =", path.read_text(), re.M)
     }
     assert len(limits) > 10 and limits <= listed
