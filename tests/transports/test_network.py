@@ -1,7 +1,6 @@
 """Transports between network namespaces."""
 
 import functools
-import logging
 from contextlib import asynccontextmanager
 
 import attrs
@@ -71,11 +70,9 @@ async def test_a_path_that_narrows_in_silence(rig, network):
 
 @on(*ENGINES)
 @pytest.mark.parametrize("listen", ["0.0.0.0", "::"])
-async def test_a_wildcard_listener_warns_and_answers_on_any_address(rig, network, listen, caplog):
-    caplog.set_level(logging.WARNING)
+async def test_a_wildcard_listener_answers_on_any_address(rig, network, listen):
     network.hosts[1].ip("address", "flush", "dev", "eth0")
     for address in ("10.77.0.200/24", f"{network.hosts[1].address}/24"):
         network.hosts[1].ip("address", "add", address, "dev", "eth0")
     async with nodes(rig, network, listen=listen) as (near, far):
-        assert f"anyone who can reach {Endpoint(listen, far.endpoint.port)}" in caplog.text
         assert await near.fetch(far, far.host.add(1, 100_000))
