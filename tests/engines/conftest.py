@@ -36,17 +36,17 @@ def llama(model_folder):
 
 @pytest.fixture
 def our_log(caplog):
-    """Gives the lines of a level or above that the connector has sent to vLLM's logger."""
-    vllm, handler = logging.getLogger("vllm"), type(caplog.handler)()
-    vllm.addHandler(handler)
+    """Gives the lines of a level or above that the connector has logged."""
+    # `caplog` misses them, and vLLM drops handlers from its own logger as it starts.
+    logger, handler = logging.getLogger("kvcached"), type(caplog.handler)()
+    logger.addHandler(handler)
 
     def take(level):
         records, handler.records = handler.records, []
-        ours = [record for record in records if record.name.startswith("kvcached")]
-        return [record.getMessage() for record in ours if record.levelno >= level]
+        return [record.getMessage() for record in records if record.levelno >= level]
 
     yield take
-    vllm.removeHandler(handler)
+    logger.removeHandler(handler)
 
 
 @pytest.fixture(scope="module")
