@@ -40,8 +40,9 @@ class Weights:
         self._device = device
         self._experts_move = experts_move
         self._first_hooks = _hooks(model)
-        self._first_checksum = _checksum(self._slots())
-        self.sample = Sample(self._slots(), device)
+        slots = self._slots()
+        self._first_checksum = _checksum(slots)
+        self.sample = Sample(slots, device)
         self._is_suspect = False
 
     def note_use(self, name: str) -> None:
@@ -60,10 +61,9 @@ class Weights:
         self.sample.release()
         slots, version = self._slots(), None
         if _hooks(self._model) == self._first_hooks:
-            version = _checksum(slots)
             if self._experts_move or any(_is_hidden(name, owner[name]) for owner, name in slots):
                 version = secrets.token_hex(16)  # The checksum does not see all.
-            elif version == self._first_checksum:
+            elif (version := _checksum(slots)) == self._first_checksum:
                 version = AS_STARTED
             if version != self.version or self.sample.differs:
                 self.since = step
