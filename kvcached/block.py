@@ -11,6 +11,12 @@ from kvcached.errors import InvalidRequest
 # Blocks start on a page and own their last page whole, which is what O_DIRECT needs.
 PAGE_BYTES = 4096
 MAX_BLOCK_BYTES = 1 << 30
+UNKNOWN_SCOPE = Scope(model="cgn-kv/1", dtype="unknown", block_size=1)
+"""The scope of bytes that came with no model, age or shape. Block files hold these very values.
+
+Such a block could be anyone's, so every clear and any age limit covers it. It gives way to a
+block of a known scope at its address.
+"""
 
 
 class Tier(enum.IntEnum):

@@ -13,10 +13,11 @@ from kvcached.endpoint import Endpoint
 from kvcached.errors import PeerError
 from kvcached.testing import MemoryHost
 from kvcached.transports import responder
-from kvcached.transports.engine import ALPN, LEGACY_ALPN, Buffer, Stream
-from kvcached.wire import frame, legacy, rdma
+from kvcached.transports.cognitora import BilingualResponder
+from kvcached.transports.engine import ALPN, Buffer, Stream
+from kvcached.wire import cognitora, frame, rdma
 
-_FRAME, _LEGACY, _RDMA, _SETUP, _REQUEST, _LEGACY_REQUEST = range(6)
+_FRAME, _COGNITORA, _RDMA, _SETUP, _REQUEST, _COGNITORA_REQUEST = range(6)
 
 
 def seeds() -> Iterator[bytes]:
@@ -33,10 +34,14 @@ def seeds() -> Iterator[bytes]:
         yield bytes([_RDMA]) + rdma.encode(each, grants)
     push = frame.encode(frame.Push()) + frame.encode(blocks) + payload(2, 64) + payload(3, 8)
     yield bytes([_REQUEST]) + push + frame.encode(frame.End())
-    for op, body in ((legacy.Op.PULL, b""), (legacy.Op.PUSH, b"layer"), (legacy.Op.ACK, b"")):
-        header = legacy.encode(legacy.Header(op, held, len(body)))
-        yield bytes([_LEGACY]) + header
-        yield bytes([_LEGACY_REQUEST]) + header + body
+    for op, body in (
+        (cognitora.Op.PULL, b""),
+        (cognitora.Op.PUSH, b"layer"),
+        (cognitora.Op.ACK, b""),
+    ):
+        header = cognitora.encode(cognitora.Header(op, held, len(body)))
+        yield bytes([_COGNITORA]) + header
+        yield bytes([_COGNITORA_REQUEST]) + header + body
     pair = rdma.PairAddress(IPv6Address("::1"), 1, False, 3, 16, 77, 1234)
     for message in (rdma.Hello(5, True, pair), rdma.Welcome(pair), rdma.Goodbye(5)):
         yield bytes([_SETUP]) + rdma.encode_setup(message)
@@ -47,16 +52,16 @@ def check(data: bytes) -> None:
     kind, raw = choices.among(range(6)), choices.rest()
     if kind == _FRAME:
         _check_frame(raw)
-    elif kind == _LEGACY:
-        if header := round_trip(legacy.decode, legacy.encode, raw):
-            assert legacy.encode(header) == raw
-            assert header.body_bytes <= legacy.MAX_BODY_BYTES
+    elif kind == _COGNITORA:
+        if header := round_trip(cognitora.decode, cognitora.encode, raw):
+            assert cognitora.encode(header) == raw
+            assert header.body_bytes <= cognitora.MAX_BODY_BYTES
     elif kind == _RDMA:
         round_trip(rdma.decode, lambda message: rdma.encode(*message), raw)
     elif kind == _SETUP:
         round_trip(rdma.decode_setup, rdma.encode_setup, raw)
     else:
-        run(partial(_check_request, _Request(raw, ALPN if kind == _REQUEST else LEGACY_ALPN)))
+        run(partial(_check_request, _Request(raw, ALPN if kind == _REQUEST else cognitora.ALPN)))
 
 
 def _check_frame(raw: bytes) -> None:
@@ -117,7 +122,7 @@ async def _check_request(request: _Request) -> None:
     await host.commit(own)
     responder.log.addHandler(handler := _Reraise())
     try:
-        await responder.Responder(host, Counter(), stall_seconds=2).respond(request)
+        await BilingualResponder(host, Counter(), stall_seconds=2).respond(request)
     finally:
         responder.log.removeHandler(handler)
     host.check_leases()
@@ -129,9 +134,9 @@ async def _check_request(request: _Request) -> None:
 
 def _check_reply(reply: bytes, alpn: str) -> None:
     assert reply, "a request was served with no reply"
-    if alpn == LEGACY_ALPN:
-        header = legacy.decode(reply[: legacy.HEADER_BYTES])
-        assert len(reply) == legacy.HEADER_BYTES + header.body_bytes
+    if alpn == cognitora.ALPN:
+        header = cognitora.decode(reply[: cognitora.HEADER_BYTES])
+        assert len(reply) == cognitora.HEADER_BYTES + header.body_bytes
         return
     while reply:
         prefix = frame.decode_prefix(reply[: frame.PREFIX_BYTES])

@@ -130,8 +130,8 @@ class Followers:
             if is_timed:
                 peer.round_trip_seconds, peer.timed_at = trio.current_time() - began, began
             update = unpack_update(reply)
-        except NoExchange:
-            self._set_contact(peer, Contact.LEGACY, "release 0.3.1, so every miss asks it")
+        except NoExchange as error:
+            self._set_contact(peer, Contact.NO_DIRECTORY, f"{error}, so every miss asks it")
             return None
         except (PeerError, FormatError) as error:
             contact = Contact.REFUSING if isinstance(error, NotAdmitted) else Contact.SILENT

@@ -19,7 +19,7 @@ class Contact(enum.Enum):
 
     NONE = "not polled yet"
     FOLLOWED = "followed"
-    LEGACY = "has no directory"
+    NO_DIRECTORY = "has no directory"
     SILENT = "not answering"
     REFUSING = "does not admit this node"
     FOREIGN = "in another cluster"

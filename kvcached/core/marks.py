@@ -1,8 +1,8 @@
 """What `clear` and the age limit have ruled out, by the time at which blocks were first put."""
 
 from kvcached.address import Scope
+from kvcached.block import UNKNOWN_SCOPE
 from kvcached.errors import InvalidRequest
-from kvcached.wire.legacy import LEGACY_SCOPE
 from kvcached.wire.selector import EVERYTHING, Selector, selectors_of
 
 MAX_MARKS = 65536
@@ -31,9 +31,8 @@ class ClearMarks:
         return not self.marks and self.expired_ns is None
 
     def refuses(self, scope: Scope, first_put_ns: int) -> bool:
-        # Blocks from release 0.3.1's peers are stamped on arrival, so their age is unknown.
         if self.expired_ns is not None and (
-            first_put_ns <= self.expired_ns or scope == LEGACY_SCOPE
+            first_put_ns <= self.expired_ns or scope == UNKNOWN_SCOPE
         ):
             return True
         return bool(self.marks) and first_put_ns <= self._mark_of(scope)
@@ -51,11 +50,7 @@ class ClearMarks:
         """Raises `InvalidRequest` at the limit: forgetting a mark would let its blocks return."""
         if selector == EVERYTHING:
             self.marks = {each: old for each, old in self.marks.items() if old > mark_ns}
-        elif (
-            selector not in self.marks
-            and len(self.marks) >= MAX_MARKS
-            and selector != Selector(LEGACY_SCOPE.model)
-        ):
+        elif selector not in self.marks and len(self.marks) >= MAX_MARKS:
             raise InvalidRequest(
                 f"{MAX_MARKS} models and salts have been cleared one by one, which is the limit: "
                 "clear the whole node to start the count again"
@@ -71,6 +66,6 @@ class ClearMarks:
         if (mark_ns := known.get(scope.root)) is None:
             if len(known) == _MAX_CACHED_SCOPES:
                 known.clear()
-            covering = selectors_of(scope, self._fields)
+            covering = self.marks if scope == UNKNOWN_SCOPE else selectors_of(scope, self._fields)
             mark_ns = known[scope.root] = max(self.marks.get(each, _NEVER) for each in covering)
         return mark_ns

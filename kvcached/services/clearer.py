@@ -15,7 +15,6 @@ from kvcached.services.tiers.disk.indexer import Indexer
 from kvcached.services.tiers.disk.marks_file import MarksFile
 from kvcached.services.tiers.disk.retention import Retention
 from kvcached.services.tiers.disk.saver import Saver
-from kvcached.wire.legacy import LEGACY_SCOPE
 from kvcached.wire.selector import EVERYTHING, Selector
 from kvcached.wire.table import STORED
 
@@ -44,9 +43,6 @@ class Clearer:
         # A mark on everything goes first, because it makes room for the others.
         for selector in sorted(marks, key=EVERYTHING.__ne__):
             store.marks.add(selector, marks[selector])
-            if selector != EVERYTHING:
-                # Blocks from release 0.3.1's peers have no scope, so they could be among these.
-                store.marks.add(Selector(LEGACY_SCOPE.model), marks[selector])
         failure = await self._save_marks()
         cleared = 0
 

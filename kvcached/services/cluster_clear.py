@@ -37,7 +37,7 @@ _TOO_OLD = "its release cannot clear by {}: upgrade it, and it will catch up"
 _UNREACHED = {
     Contact.NONE: "it has not answered yet",
     Contact.SILENT: "it is not answering",
-    Contact.LEGACY: "it runs release 0.3.1, which cannot clear: empty its folders",
+    Contact.NO_DIRECTORY: "its release only moves blocks, and cannot clear: empty its folders",
 }
 
 

@@ -16,7 +16,6 @@ from kvcached.endpoint import Endpoint
 from kvcached.errors import PeerError
 
 ALPN = "kvcached/1"
-LEGACY_ALPN = "cgn-kv/1"
 SERVER_NAME = "cognitora"
 """Sent to every peer, and never compared with a certificate."""
 
@@ -87,7 +86,7 @@ class Stream(ABC):
         """Send all of `buffers`, waiting for flow control. With `finish`, nothing follows.
 
         A long send may also wait for the peer's stack to acknowledge it, but not for its reader.
-        TCP has no end mark for one stream, so only the legacy protocol may rely on seeing one.
+        TCP has no end mark for one stream, so our own protocol never relies on seeing one.
         """
 
     @abstractmethod

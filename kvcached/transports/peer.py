@@ -13,7 +13,6 @@ from kvcached.abc.storage import Lease
 from kvcached.abc.transport import (
     BlockHost,
     BlockSink,
-    NoExchange,
     NotAdmitted,
     TlsFiles,
     Transport,
@@ -24,10 +23,9 @@ from kvcached.block import BlockMeta
 from kvcached.credentials import Credentials
 from kvcached.endpoint import Endpoint, IpNetwork
 from kvcached.errors import ConfigError, FormatError, PeerError, StartupError
-from kvcached.transports import legacy, own_keys
+from kvcached.transports import own_keys
 from kvcached.transports.engine import (
     ALPN,
-    LEGACY_ALPN,
     Engine,
     EngineSettings,
     Limits,
@@ -48,22 +46,24 @@ MESSAGES_PER_PEER = 4
 _Result = TypeVar("_Result")
 
 
-class _SpeaksLegacy(Exception):
-    """The stream that was opened turned out to lead to release 0.3.1."""
+class OtherProtocol(Exception):
+    """The peer chose one of `alpns_without_mtls`. The subclass that offers it catches this."""
 
 
 class PeerTransport(Transport):
+    """Fetches, pushes and messages as requests on streams, a few to each peer at a time."""
+
+    alpns_without_mtls: tuple[str, ...] = ()
+    """Further protocols that a subclass speaks."""
+    responder_class = Responder
+
     def __init__(
-        self,
-        settings: TransportSettings,
-        make_engine: Callable[[EngineSettings], Engine],
-        *,
-        speaks_legacy: bool = False,
+        self, settings: TransportSettings, make_engine: Callable[[EngineSettings], Engine]
     ) -> None:
         self._settings = settings
         mtls, stall_seconds = settings.mtls, settings.stall_seconds
         self._credentials = credentials.load(mtls) if mtls else own_keys.throwaway()
-        alpns = (ALPN, LEGACY_ALPN) if speaks_legacy and not mtls else (ALPN,)
+        alpns = (ALPN,) if mtls else (ALPN, *self.alpns_without_mtls)
         limits = _limits(settings.options)
         key = own_keys.reset_key(settings.listen, self._credentials)
         self.streams = make_engine(
@@ -98,7 +98,7 @@ class PeerTransport(Transport):
         self, host: BlockHost, *, task_status: trio.TaskStatus[Endpoint] = trio.TASK_STATUS_IGNORED
     ) -> None:
         settings = self._settings
-        responder = Responder(host, self._traffic, settings.stall_seconds, settings.gate)
+        responder = self.responder_class(host, self._traffic, settings.stall_seconds, settings.gate)
         async with trio.open_nursery() as nursery:
             try:
                 bound = await nursery.start(self.streams.run)
@@ -120,34 +120,20 @@ class PeerTransport(Transport):
         for start in range(0, len(addresses), frame.MAX_REQUEST_BLOCKS):
             part = addresses[start : start + frame.MAX_REQUEST_BLOCKS]
             async with self._transfers.claim(peer) as claim:
-                try:
-                    await self._call(peer, partial(self._fetch, part, sink, claim), early=True)
-                except _SpeaksLegacy:
-                    for address in part:
-                        pull = partial(
-                            legacy.pull, address=address, sink=sink, traffic=self._traffic
-                        )
-                        await self._call_legacy(peer, pull)
-                        claim.moved()
+                await self._call(peer, partial(self._fetch, part, sink, claim), early=True)
 
     async def push(self, peer: Endpoint, leases: Sequence[Lease]) -> list[bool]:
         taken: list[bool] = []
         for start in range(0, len(leases), frame.MAX_REQUEST_BLOCKS):
             part = leases[start : start + frame.MAX_REQUEST_BLOCKS]
             async with self._transfers.claim(peer) as claim:
-                try:
-                    taken += await self._call(peer, partial(self._push, part, claim))
-                except _SpeaksLegacy:
-                    taken += [await self._push_legacy(peer, lease, claim) for lease in part]
+                taken += await self._call(peer, partial(self._push, part, claim))
         return taken
 
     async def exchange(self, peer: Endpoint, message: bytes) -> bytes:
         request = frame.encode(frame.Message(message))
         async with self._messages.claim(peer):
-            try:
-                return await self._call(peer, partial(self._exchange, request))
-            except _SpeaksLegacy:
-                raise NoExchange(f"peer {peer} runs release 0.3.1") from None
+            return await self._call(peer, partial(self._exchange, request))
 
     async def _keep_renewed(self, files: TlsFiles) -> None:
         def renew(renewed: Credentials) -> None:
@@ -186,11 +172,6 @@ class PeerTransport(Transport):
         except (PeerError, FormatError) as error:
             raise PeerError(f"peer {peer}: {error}") from None
 
-    async def _call_legacy(
-        self, peer: Endpoint, request: Callable[[Stream], Awaitable[None]]
-    ) -> None:
-        await self._call(peer, request, alpn=LEGACY_ALPN)
-
     async def _attempt(
         self,
         peer: Endpoint,
@@ -201,7 +182,7 @@ class PeerTransport(Transport):
         stream = await self.streams.open(peer, early=early)
         try:
             if stream.alpn != alpn:
-                raise _SpeaksLegacy if alpn == ALPN else PeerError("was replaced meanwhile")
+                raise OtherProtocol if alpn == ALPN else PeerError("was replaced meanwhile")
             result = await request(stream)
             stream.close()
             return result
@@ -234,13 +215,6 @@ class PeerTransport(Transport):
         if not isinstance(reply, frame.Taken) or len(reply.flags) != len(leases):
             raise FormatError("did not say which of the pushed blocks it took")
         return list(reply.flags)
-
-    async def _push_legacy(self, peer: Endpoint, lease: Lease, claim: Claim) -> bool:
-        if not legacy.can_carry(lease.meta):
-            return False
-        await self._call_legacy(peer, partial(legacy.push, lease=lease, traffic=self._traffic))
-        claim.moved()
-        return True
 
     async def _exchange(self, request: bytes, stream: Stream) -> bytes:
         await stream.send([request], finish=True)

@@ -6,14 +6,14 @@ import attrs
 
 from kvcached.abc.transport import Transport, TransportSettings
 from kvcached.errors import ConfigError
+from kvcached.transports.cognitora import BilingualTransport
 from kvcached.transports.engine import Engine, EngineSettings
-from kvcached.transports.peer import PeerTransport
 
 
 def create(settings: TransportSettings) -> Transport:
     options = dict(settings.options)
     make_engine = _choose(options.pop("engine", "auto"))
-    return PeerTransport(attrs.evolve(settings, options=options), make_engine, speaks_legacy=True)
+    return BilingualTransport(attrs.evolve(settings, options=options), make_engine)
 
 
 def _choose(name: object) -> Callable[[EngineSettings], Engine]:

@@ -9,8 +9,7 @@ import trio
 from kvcached.abc.transport import BlockHost, Gate, NotAdmitted
 from kvcached.address import Address
 from kvcached.errors import FormatError, PeerError
-from kvcached.transports import legacy
-from kvcached.transports.engine import LEGACY_ALPN, Limits, Stream
+from kvcached.transports.engine import Limits, Stream
 from kvcached.transports.framing import FrameStream
 from kvcached.transports.quota import Quota
 from kvcached.wire import frame
@@ -28,6 +27,8 @@ _LEND_ESTIMATE_BYTES = 16 << 20
 
 
 class Responder:
+    """Serves the streams that peers open, within a cap on each peer's streams and bytes."""
+
     def __init__(
         self, host: BlockHost, traffic: Counter[str], stall_seconds: float, gate: Gate | None = None
     ) -> None:
@@ -68,12 +69,7 @@ class Responder:
             if self._gate and stream.early:
                 # Until the handshake ends, the address is only a datagram's claim.
                 await stream.confirm()
-            if stream.alpn == LEGACY_ALPN:
-                if self._gate:
-                    await self._gate.check(peer)
-                await legacy.respond(stream, self._host, self._bytes, self._traffic)
-            else:
-                await self._respond(stream)
+            await self._respond(stream)
             stream.close()
         except (PeerError, FormatError) as error:
             self._traffic["requests_failed"] += 1

@@ -5,19 +5,19 @@ import pytest
 
 from kvcached import InvalidRequest, Scope
 from kvcached.address import Address
-from kvcached.block import PAGE_BYTES, BlockMeta, checksum
+from kvcached.block import PAGE_BYTES, UNKNOWN_SCOPE, BlockMeta, checksum
 from kvcached.core.admission import Admission, Put
 from kvcached.core.store import Limits, Store
 from kvcached.policies.lru import LruPolicy
 from kvcached.services.tiers.peers.receiver import Outcome, Receiver
-from kvcached.wire.legacy import LEGACY_SCOPE
+from kvcached.wire.selector import EVERYTHING, Selector
 
 DIGEST = bytes(range(32))
 SCOPE = Scope(model="m", dtype="d", block_size=1)
 WHOLE = BlockMeta(Address(DIGEST), 4, 400, checksum(bytes(400)), None, SCOPE, 1)
 
 
-def layer(number, scope=LEGACY_SCOPE):
+def layer(number, scope=UNKNOWN_SCOPE):
     return BlockMeta(Address(DIGEST, number), 1, 100, checksum(bytes(100)), None, scope, 1)
 
 
@@ -60,3 +60,11 @@ async def test_a_real_layer_is_still_in_the_way():
     await node.receive(layer(1, SCOPE))
     with pytest.raises(InvalidRequest, match="blocks are immutable"):
         node.admission.reserve(Put.of(WHOLE), 0)
+
+
+@pytest.mark.parametrize("selector", [EVERYTHING, Selector("another model")])
+async def test_any_clear_covers_them(selector):
+    node = Node()
+    node.store.marks.add(selector, 1)
+    assert await node.receive(layer(0)) is Outcome.CLEARED
+    assert await node.receive(attrs.evolve(layer(0), first_put_ns=2)) is Outcome.STORED

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from kvcached.abc import Address, BlockMeta, FormatError
 from kvcached.address import Scope
 from kvcached.errors import NewerFormat
-from kvcached.wire import frame, legacy
+from kvcached.wire import cognitora, frame
 
 SCOPE = Scope(model="org/model", dtype="float16", block_size=16)
 META = BlockMeta(Address(b"d" * 32, 3), 2, 4096, 7, b"p" * 32, SCOPE, 11)
@@ -88,9 +88,9 @@ def test_batches_cover_every_block_and_decode(sizes, tiny):
     assert [meta for each in decoded for meta in each.metas] == blocks
 
 
-@given(st.sampled_from(legacy.Op), addresses, st.integers(0, 51), st.integers(0, 255))
+@given(st.sampled_from(cognitora.Op), addresses, st.integers(0, 51), st.integers(0, 255))
 def test_old_headers_decode_exactly_or_not_at_all(op, address, position, value):
-    raw = bytearray(legacy.encode(legacy.Header(op, address)))
+    raw = bytearray(cognitora.encode(cognitora.Header(op, address)))
     raw[position] = value
     with suppress(FormatError):
-        assert legacy.encode(legacy.decode(bytes(raw))) == raw
+        assert cognitora.encode(cognitora.decode(bytes(raw))) == raw

@@ -174,7 +174,7 @@ class PeerService:
         return await self._announcer.answer(poll)
 
     def _report(self, stats: Stats) -> None:
-        answering = Contact.FOLLOWED, Contact.LEGACY
+        answering = Contact.FOLLOWED, Contact.NO_DIRECTORY
         silent = Contact.SILENT, Contact.REFUSING
         stats.node_id = self.node_id
         stats.transport = self.transport.engine

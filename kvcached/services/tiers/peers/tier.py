@@ -96,7 +96,7 @@ class PeerTier:
 
     def _start_probe(self, address: Address) -> list[Address]:
         """Release 0.3.1 lists nothing, so its nodes are asked for each block in turn."""
-        legacy = self.peers.usable(trio.current_time(), Contact.LEGACY)
+        legacy = self.peers.usable(trio.current_time(), Contact.NO_DIRECTORY)
         # Their blocks have no model and no age, so any of them might be cleared or expired.
         if legacy and self._store.marks.is_empty:
             self.fetcher.start_probe(address, legacy)

@@ -4,7 +4,7 @@ import pytest
 
 from kvcached.abc import Address, Endpoint, checksum
 from kvcached.abc.transport import NoExchange
-from kvcached.wire.legacy import LEGACY_SCOPE
+from kvcached.block import UNKNOWN_SCOPE
 from tests.support import free_port
 from tests.transports.old_peer import ACK, PULL, PUSH, OldPeer, old_frame, parse
 from tests.transports.rigs import QUIC, on
@@ -44,7 +44,7 @@ async def test_an_old_node_pulls_and_pushes(rig, old):
             assert parse(reply) == (ACK, DIGEST, 2, b"")
         stored = node.host.blocks[Address(DIGEST, 2)]
         assert bytes(stored.data) == BODY
-        assert (stored.meta.scope, stored.meta.checksum) == (LEGACY_SCOPE, checksum(BODY))
+        assert (stored.meta.scope, stored.meta.checksum) == (UNKNOWN_SCOPE, checksum(BODY))
 
 
 @on(*QUIC)

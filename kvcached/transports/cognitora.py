@@ -1,36 +1,79 @@
-"""Release 0.3.1's peer protocol, in both directions: one block of one layer on each stream."""
+"""Cognitora 0.3.1's peer protocol, in both directions: one block of one layer on each stream.
+
+It has no authentication, model or checksum, so it is spoken only without mTLS, while that
+release's nodes are being replaced. `services/tiers/cognitora.py` decides when to ask them.
+"""
 
 import time
 from collections import Counter
+from collections.abc import Sequence
+from functools import partial
 
 import trio
 
 from kvcached.abc.storage import Lease
-from kvcached.abc.transport import BlockHost, BlockSink
+from kvcached.abc.transport import BlockHost, BlockSink, NoExchange
 from kvcached.address import Address
-from kvcached.block import BlockMeta, checksum
+from kvcached.block import UNKNOWN_SCOPE, BlockMeta, checksum
+from kvcached.endpoint import Endpoint
 from kvcached.errors import FormatError, PeerError
 from kvcached.transports.engine import Stream
+from kvcached.transports.peer import OtherProtocol, PeerTransport
 from kvcached.transports.quota import Quota
-from kvcached.wire.legacy import (
-    HEADER_BYTES,
-    LEGACY_SCOPE,
-    MAX_BODY_BYTES,
-    Header,
-    Op,
-    decode,
-    encode,
-)
+from kvcached.transports.responder import Responder
+from kvcached.wire.cognitora import ALPN, HEADER_BYTES, MAX_BODY_BYTES, Header, Op, decode, encode
 
 _INLINE_COPY_BYTES = 1 << 20
 
 
-def can_carry(meta: BlockMeta) -> bool:
+class BilingualResponder(Responder):
+    """Answers each stream in the protocol that its connection chose."""
+
+    async def _respond(self, stream: Stream) -> None:
+        if stream.alpn != ALPN:
+            return await super()._respond(stream)
+        if self._gate:
+            await self._gate.check(stream.remote.host)
+        await _respond(stream, self._host, self._bytes, self._traffic)
+
+
+class BilingualTransport(PeerTransport):
+    """Speaks our protocol, and Cognitora's to a peer whose handshake chooses that."""
+
+    alpns_without_mtls = (ALPN,)
+    responder_class = BilingualResponder
+
+    async def fetch(self, peer: Endpoint, addresses: Sequence[Address], sink: BlockSink) -> None:
+        try:
+            await super().fetch(peer, addresses, sink)
+        except OtherProtocol:
+            for address in addresses:
+                async with self._transfers.claim(peer):
+                    await self._call(peer, partial(_pull, address, sink, self._traffic), alpn=ALPN)
+
+    async def push(self, peer: Endpoint, leases: Sequence[Lease]) -> list[bool]:
+        try:
+            return await super().push(peer, leases)
+        except OtherProtocol:
+            for lease in leases:
+                if _can_carry(lease.meta):
+                    async with self._transfers.claim(peer):
+                        await self._call(peer, partial(_push, lease, self._traffic), alpn=ALPN)
+            return [_can_carry(lease.meta) for lease in leases]
+
+    async def exchange(self, peer: Endpoint, message: bytes) -> bytes:
+        try:
+            return await super().exchange(peer, message)
+        except OtherProtocol:
+            raise NoExchange(f"peer {peer} runs release 0.3.1") from None
+
+
+def _can_carry(meta: BlockMeta) -> bool:
     """A block is never cut into layers: the first would come back, and pass for all of it."""
     return meta.layers == 1 and meta.size <= MAX_BODY_BYTES
 
 
-async def pull(stream: Stream, address: Address, sink: BlockSink, traffic: Counter[str]) -> None:
+async def _pull(address: Address, sink: BlockSink, traffic: Counter[str], stream: Stream) -> None:
     await stream.send([encode(Header(Op.PULL, address))], finish=True)
     reply = await _receive_header(stream)
     if reply.op is not Op.PUSH or (reply.body_bytes and reply.address != address):
@@ -39,7 +82,7 @@ async def pull(stream: Stream, address: Address, sink: BlockSink, traffic: Count
         await _receive_block(stream, reply, sink, traffic)
 
 
-async def push(stream: Stream, lease: Lease, traffic: Counter[str]) -> None:
+async def _push(lease: Lease, traffic: Counter[str], stream: Stream) -> None:
     address, body = lease.meta.address, lease.data[: lease.meta.size]
     await stream.send([encode(Header(Op.PUSH, address, len(body))), body], finish=True)
     if (await _receive_header(stream)).op is not Op.ACK:
@@ -47,13 +90,13 @@ async def push(stream: Stream, lease: Lease, traffic: Counter[str]) -> None:
     traffic["legacy_bytes_sent"] += len(body)
 
 
-async def respond(stream: Stream, host: BlockHost, quota: Quota, traffic: Counter[str]) -> None:
+async def _respond(stream: Stream, host: BlockHost, quota: Quota, traffic: Counter[str]) -> None:
     request = await _receive_header(stream)
     address, peer = request.address, stream.remote.host
     if request.op is Op.PULL:
         async with quota.claim(peer, MAX_BODY_BYTES) as claim, host.lend([address]) as (lease,):
             claim.resize(0 if lease is None else lease.meta.size)
-            body = lease.data[: lease.meta.size] if lease and can_carry(lease.meta) else b""
+            body = lease.data[: lease.meta.size] if lease and _can_carry(lease.meta) else b""
             await stream.send([encode(Header(Op.PUSH, address, len(body))), body], finish=True)
         traffic["legacy_bytes_sent"] += len(body)
         return
@@ -85,7 +128,7 @@ async def _receive_block(
     await stream.receive_into([body])
     traffic["legacy_bytes_received"] += len(body)
     meta = BlockMeta(
-        header.address, 1, len(body), checksum(body), None, LEGACY_SCOPE, time.time_ns()
+        header.address, 1, len(body), checksum(body), None, UNKNOWN_SCOPE, time.time_ns()
     )
     lease = sink.reserve(meta)
     if lease is None:
