@@ -1,7 +1,7 @@
 """Hit ratios and cost of the eviction policies, in the simulator.
 
 The folder holds mooncake_conversation.jsonl, mooncake_synthetic.jsonl and coding_agent.jsonl.gz:
-docs/eviction.md says where they come from. The exit status is 1 if a target is missed.
+docs/performance.md says where they come from. The exit status is 1 if a target is missed.
 """
 
 import argparse

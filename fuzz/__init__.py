@@ -1,4 +1,4 @@
-"""Fuzzers for every parser. See docs/fuzzing.md."""
+"""Fuzzers for every parser. See docs/testing.md."""
 
 from pathlib import Path
 

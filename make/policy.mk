@@ -1,6 +1,6 @@
 .PHONY: bench-eviction bench-replay
 
-_traces = $(or $(TRACES),$(error set TRACES to the folder of traces that docs/eviction.md lists))
+_traces = $(or $(TRACES),$(error set TRACES to the folder of traces that docs/performance.md lists))
 
 bench-eviction: $(VENV_READY) ## Simulate the eviction policies on TRACES=FOLDER, against their targets
 	$(PY) -m bench.eviction $(_traces)

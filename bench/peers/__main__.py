@@ -48,7 +48,7 @@ def parse_options() -> argparse.Namespace:
 
 
 def report(names: list[str], folder: Path) -> dict[str, str]:
-    """Write results.md and the chart, and return the Markdown of each part."""
+    """Write results.md and the chart, and return the Markdown of each part of the manual."""
     figures = [json.loads(sections.saved(name, folder).read_text()) for name in names]
     rows = [Row(**row) for each in figures for row in each["targets"]]
     parts = {"targets": tables.of_targets(rows)}
@@ -59,6 +59,8 @@ def report(names: list[str], folder: Path) -> dict[str, str]:
     (folder / "results.md").write_text(text)
     print(text)
     print(f"{sum(row.is_met for row in rows)} of {len(rows)} targets met. See {folder}/.")
+    if results:
+        parts["race"] = tables.of_race(results, for_manual=True)
     return parts
 
 

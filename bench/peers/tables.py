@@ -14,6 +14,8 @@ _TABLES = (
     ("Batches: throughput, GB/s", "gb_per_second", _BATCHED),
     ("CPU time of clients and servers, ms a GB", "cpu_ms_per_gb", _SINGLE + _BATCHED),
 )
+# The manual shows these. `of_losses` covers the other measures there.
+_IN_MANUAL = ("p50_us", "gb_per_second")
 
 
 def of_targets(rows: Sequence[Row]) -> str:
@@ -21,13 +23,15 @@ def of_targets(rows: Sequence[Row]) -> str:
     return _table(("What", "Measured", "Target", "Verdict"), lines)
 
 
-def of_race(results: Results) -> str:
+def of_race(results: Results, *, for_manual: bool = False) -> str:
     marks = "; ".join(f"({e.mark}) {e.name}" for e in ENTRIES if e.mark)
     parts = [
         "Each cell is the median of the rounds, then their range. The best cache of a row is "
         f"in bold. A letter names the peer's best configuration for that cell: {marks}."
     ]
     for title, metric, phases in _TABLES:
+        if for_manual and metric not in _IN_MANUAL:
+            continue
         cases = [case for phase in phases for case in sorted(results) if case.phase == phase]
         systems = [name for name in SYSTEMS if best(results, cases[0], metric, [name])]
         lines = [_line(results, case, metric, systems) for case in cases]

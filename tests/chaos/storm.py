@@ -1,4 +1,4 @@
-"""Kill and freeze a small cluster's daemons, clients and etcd at random. See docs/chaos.md.
+"""Kill and freeze a small cluster's daemons, clients and etcd at random. See docs/testing.md.
 
 python -m tests.chaos.storm [--kills 1000] [--seed 1] [--transport quic]
 """

@@ -1,1 +1,1 @@
-"""Deterministic simulation of whole daemons. See docs/simulation.md."""
+"""Deterministic simulation of whole daemons. See docs/testing.md."""
