@@ -17,8 +17,11 @@ from kvcached.errors import FormatError, InvalidRequest
 from kvcached.wire.selector import Selector
 
 VERSION = 1
-REVISION = 2
-"""Grows when requests are added, which leaves the version as it is. 2 added clears by field."""
+REVISION = 3
+"""Grows when requests are added, which leaves the version as it is.
+
+2 added clears by field. 3 added `GetChanges` and `GetTiers`.
+"""
 SOCKET_SUFFIX = ".shm"
 MAX_MESSAGE_BYTES = 1 << 20
 MAX_BATCH = 1024
@@ -33,6 +36,9 @@ BENCH_MODEL = "kvcached-bench"
 """The model of `kvcached bench`'s own blocks. Reading them counts as no hit."""
 HELD = -1
 """In place of an offset or a slot, for a block that is stored already."""
+
+CHANGE = struct.Struct("32sB")
+"""A digest, and the tiers among `wire.table.STORED` that hold its layer 0 from then on."""
 
 _LENGTH = struct.Struct("<I")
 
@@ -72,6 +78,8 @@ class Reserve(Message, tag=3):
     parent: Digest | None
     follows: Count = 0
     """The open ticket of the same put's previous piece, which ends in `parent`."""
+    any_size: bool = False
+    """A block that is held counts as held whatever its size, since the caller can read either."""
 
 
 class Commit(Message, tag=4):
@@ -188,6 +196,18 @@ class Weigh(Message, tag=17):
     digests: Digests
     layer: Layer
     tokens_a_second: Annotated[float, Meta(gt=0)]
+
+
+class GetChanges(Message, tag=20):
+    """Answered by `Changes`: which blocks have entered or left RAM or the SSD since `cursor`."""
+
+    cursor: Count
+
+
+class GetTiers(Message, tag=21):
+    """Answered by `Numbers`: the tiers among `wire.table.STORED` that hold each one's layer 0."""
+
+    digests: Digests
 
 
 class GetStatus(Message, tag=32):
@@ -333,6 +353,16 @@ class Savings(Message, tag=72):
     """For each leading block that could be read, what loading it saves over recomputing it."""
 
     seconds: list[float]
+
+
+class Changes(Message, tag=76):
+    """`CHANGE` records, oldest first, and the cursor that comes after them."""
+
+    cursor: int
+    records: bytes
+    has_more: bool
+    has_gap: bool
+    """The daemon does not know the cursor that was given, so changes may have been missed."""
 
 
 def clear_request(

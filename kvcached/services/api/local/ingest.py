@@ -11,6 +11,7 @@ from kvcached.abc import Use
 from kvcached.address import Address, Scope
 from kvcached.block import PAGE_BYTES, padded
 from kvcached.errors import InvalidRequest
+from kvcached.services.api.local.changes import ChangeLog
 from kvcached.services.api.local.session import Purpose, Session, Ticket
 from kvcached.services.api.local.share import MAX_PREFETCHES, Share
 from kvcached.services.api.local.window import Window
@@ -37,6 +38,7 @@ class Ingest:
         self._status = status
         self._cache = cache
         self._window = window
+        self._changes = ChangeLog(cache)
         self._to_prefetch, self._prefetches = trio.open_memory_channel[tuple[Share, list[Address]]](
             _PREFETCH_QUEUE
         )
@@ -59,6 +61,8 @@ class Ingest:
             local.Retain: self._retain,
             local.EndRetention: self._end_retention,
             local.Weigh: self._weigh,
+            local.GetChanges: self._changes.since,
+            local.GetTiers: self._changes.tiers,
         }
 
     async def run(self) -> None:
@@ -69,6 +73,7 @@ class Ingest:
                 await self._cache.prefetch(addresses, deadline)
 
         async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._changes.run)
             for _ in range(_PREFETCH_TASKS):
                 nursery.start_soon(prefetch)
 
