@@ -17,6 +17,7 @@ from kvcached.client import dmabuf, reading, writing
 from kvcached.client.arguments import Buffer, batches, byte_views, checked_digests, checked_layer
 from kvcached.client.leases import Reservation, take_back
 from kvcached.client.link import Link
+from kvcached.client.reports import Chain, Reports
 from kvcached.client.table import Stop
 from kvcached.client.weighing import worth_loading
 from kvcached.errors import InvalidRequest
@@ -36,14 +37,31 @@ class Client:
     within `timeout` seconds, and the next call tries again.
 
     Reads take a block whole, by the layer it starts at (`first_layer`), or just one `layer` of it.
+
+    `engine` names the engine that this client is part of, the same in each of its processes. Its
+    hits are then counted from `report_request` alone.
     """
 
-    def __init__(self, uds: str | os.PathLike[str] | None = None, timeout: float = 5.0) -> None:
+    def __init__(
+        self,
+        uds: str | os.PathLike[str] | None = None,
+        timeout: float = 5.0,
+        *,
+        engine: str | None = None,
+    ) -> None:
         if not (isinstance(timeout, int | float) and 0 < timeout <= _MAX_TIMEOUT_SECONDS):
             raise InvalidRequest(
                 f"timeout must be above 0 and at most {_MAX_TIMEOUT_SECONDS} s, not {timeout!r}"
             )
-        self._link = Link(Path(uds).expanduser().absolute() if uds else None, float(timeout))
+        if engine is not None and not (
+            isinstance(engine, str) and 0 < len(engine) <= local.MAX_NAME and engine.isprintable()
+        ):
+            raise InvalidRequest(
+                f"an engine's name has 1 to {local.MAX_NAME} printable characters, not {engine!r}"
+            )
+        path = Path(uds).expanduser().absolute() if uds else None
+        self._link = Link(path, float(timeout), engine or "")
+        self._reports = Reports()
         self._finalizer = weakref.finalize(self, self._link.close)
 
     def __enter__(self) -> Self:
@@ -114,12 +132,64 @@ class Client:
         """
         digests, layer = checked_digests(digests), checked_layer(layer)
         session = self._link.session()
-        if prefill_tokens_per_sec is None:
-            return reading.match(session, digests, layer)
-        rate = _positive("prefill_tokens_per_sec", prefill_tokens_per_sec, _MAX_PREFILL_RATE)
-        return worth_loading(
-            session, digests[: reading.match(session, digests, layer)], layer, rate
+        rate = _prefill_rate(prefill_tokens_per_sec)
+        count = held = reading.match(session, digests, layer)
+        if rate:
+            count = worth_loading(session, matched := digests[:held], layer, rate)
+            self._reports.note_weighing(matched, count)
+        if not self._link.engine and (
+            report := self._reports.of_match(digests, layer, held, count)
+        ):
+            session.send_report(report)
+        return count
+
+    def report_request(
+        self,
+        request_id: str,
+        chains: Sequence[Chain],
+        *,
+        tokens: int,
+        engine_tokens: int = 0,
+        matched_tokens: int = 0,
+        loaded_tokens: int = 0,
+        looked_up_at: float | None = None,
+        prefill_tokens_per_sec: float | None = None,
+        token_ids: Sequence[int] | None = None,
+        keys: Sequence[bytes | str] | None = None,
+        missing: Iterable[bytes] = (),
+        reason: str | None = None,
+        detail: str = "",
+    ) -> None:
+        """Say, once, what became of a request's lookup. It neither waits nor needs a daemon.
+
+        `chains` has a scope and its digests for each rank and KV group, with rank 0's full
+        attention first. Of the prompt's `tokens`, the engine held the first `engine_tokens`, the
+        lookup found the first `matched_tokens`, and `loaded_tokens` were loaded after the engine's.
+        `looked_up_at` is `time.monotonic()` before the first lookup.
+
+        With the prompt's `token_ids`, or the `keys` behind the first chain, the daemon can tell
+        that another scope holds it. It keeps neither. `missing` are digests that stopped the match
+        and are not a chain's next block. `reason` is what only the engine knows: "not_cacheable",
+        "daemon_away", "too_slow" or "load_failed", with a short `detail`.
+        """
+        if not self._link.engine:
+            raise InvalidRequest('to report requests, name the engine: Client(engine="...")')
+        report = self._reports.of_request(
+            request_id,
+            chains,
+            tokens=tokens,
+            engine_tokens=engine_tokens,
+            matched_tokens=matched_tokens,
+            loaded_tokens=loaded_tokens,
+            looked_up_at=looked_up_at,
+            rate=_prefill_rate(prefill_tokens_per_sec),
+            token_ids=token_ids,
+            keys=keys,
+            missing=missing,
+            reason=reason,
+            detail=detail,
         )
+        self._link.report_request(report)
 
     def get(
         self, digests: Iterable[bytes], layer: int | None = None, *, first_layer: int = 0
@@ -284,6 +354,11 @@ def _positive(name: str, value: object, most: int) -> float:
     if isinstance(value, Real) and 0 < float(value) <= most:
         return float(value)
     raise InvalidRequest(f"{name} must be a number above 0 and at most {most}, not {value!r}")
+
+
+def _prefill_rate(value: float | None) -> float:
+    """0 for none."""
+    return 0.0 if value is None else _positive("prefill_tokens_per_sec", value, _MAX_PREFILL_RATE)
 
 
 def _prefix_parts(digests: list[bytes]) -> list[list[bytes]]:

@@ -50,9 +50,11 @@ class Connection:
     def close(self) -> None:
         self._socket.close()
 
-    def greet(self, session: int, deadline: float) -> tuple[local.Welcome, list[int]]:
+    def greet(
+        self, session: int, deadline: float, engine: str = ""
+    ) -> tuple[local.Welcome, list[int]]:
         """Open or join a session. The caller owns the descriptors that come back."""
-        self.send(local.pack(local.Hello(local.VERSION, session, _program())), deadline)
+        self.send(local.pack(local.Hello(local.VERSION, session, _program(), engine)), deadline)
         try:
             self._poll(select.POLLIN, deadline)
             data, fds, _, _ = socket.recv_fds(self._socket, _RECEIVE_BYTES, 3)

@@ -1,11 +1,12 @@
 """Keeps a client attached to whichever daemon is running, across restarts and forks."""
 
 import atexit
+import contextlib
 import os
 import threading
 import time
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,11 +18,13 @@ from kvcached.errors import InvalidRequest, Unavailable
 from kvcached.wire import local
 
 _EXIT_SECONDS = 1.0
+_MAX_UNSENT_REPORTS = 1024
 
 
 class Link:
-    def __init__(self, uds: Path | None, timeout: float) -> None:
+    def __init__(self, uds: Path | None, timeout: float, engine: str = "") -> None:
         self.timeout = timeout
+        self.engine = engine
         self._uds = uds
         self.latest: Session | None = None
         """It may have ended. `session` checks."""
@@ -29,6 +32,7 @@ class Link:
         self._changing = threading.Lock()
         # Sizes by layer and digest, to tell a new daemon what the GPU holds.
         self._gpu: defaultdict[int, dict[bytes, int]] = defaultdict(dict)
+        self._unsent: deque[local.RequestReport] = deque(maxlen=_MAX_UNSENT_REPORTS)
         _links.add(self)
 
     def session(self) -> Session:
@@ -56,11 +60,27 @@ class Link:
         finally:
             self._changing.release()
 
+    def report_request(self, report: local.RequestReport) -> None:
+        """With no daemon at hand, the latest reports wait for one."""
+        session = self.latest
+        if session and session.is_open and session.mapping.is_current():
+            self._send_unsent(session)
+            session.send_report(report)
+        else:
+            # Only what the record needs, so that a long outage takes little memory.
+            report.digests = report.token_ids = b""
+            self._unsent.append(report)
+
     def close(self) -> None:
         self._is_closed = True
         session, self.latest = self.latest, None
         if session:
             session.part()
+
+    def _send_unsent(self, session: Session) -> None:
+        with contextlib.suppress(IndexError):  # Another thread may take the last one.
+            while self._unsent:
+                session.send_report(self._unsent.popleft())
 
     def _revive(self) -> Session:
         deadline = self._begin_change()
@@ -101,6 +121,7 @@ class Link:
             session.close()
             raise
         self.latest = session
+        self._send_unsent(session)
         if self._is_closed:
             self.close()
         return session
@@ -110,7 +131,7 @@ class Link:
         for uds in [self._uds] if self._uds else uds_candidates():
             try:
                 path = Path(f"{uds}{local.SOCKET_SUFFIX}")
-                return Session(path, self.timeout, deadline, self._forget)
+                return Session(path, self.timeout, deadline, self._forget, self.engine)
             except Unavailable as error:
                 failures.append(str(error))
         raise Unavailable("; ".join(failures))
@@ -124,6 +145,7 @@ class Link:
         session, self.latest = self.latest, None
         self._changing = threading.Lock()
         self._gpu.clear()
+        self._unsent.clear()
         if session:
             session.disown()
 

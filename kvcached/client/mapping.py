@@ -41,7 +41,7 @@ class Mapping:
         self._life = layout.header(memory).cast("I")[life_word:] if life_word else [0]
         # The clocks differ only across time namespaces.
         now = time.monotonic()
-        self._clock_offset = 0.0 if asked_at <= welcome.now <= now else welcome.now - now
+        self.clock_offset = 0.0 if asked_at <= welcome.now <= now else welcome.now - now
         self.arena = memoryview(self._map)
         self.table = TableReader(layout, memory, self.arena) if TableReader.is_usable else None
         # A successor may reuse a warm arena, so a read with no pin must see a death at once.
@@ -50,7 +50,7 @@ class Mapping:
         self.hits = None
         if self.direct_table and (native := self.direct_table.native):
             self.hits = accel.native.Hits(
-                native, touches, self._epoch, self._clock_offset, _SILENCE_SECONDS
+                native, touches, self._epoch, self.clock_offset, _SILENCE_SECONDS
             )
 
     def is_current(self) -> bool:
@@ -58,13 +58,13 @@ class Mapping:
         return self._words[EPOCH] == self._epoch != 0 and not self._life[0] & OWNER_DIED
 
     def is_beating(self) -> bool:
-        return time.monotonic() + self._clock_offset - self._times[HEARTBEAT] < _SILENCE_SECONDS
+        return time.monotonic() + self.clock_offset - self._times[HEARTBEAT] < _SILENCE_SECONDS
 
     def has_peers(self) -> bool:
         return self._words[table.HAS_PEERS] != 0
 
     def touch(self, blocks: Iterable[int]) -> None:
-        now = time.monotonic() + self._clock_offset
+        now = time.monotonic() + self.clock_offset
         # A loop that runs in C: runs have thousands of blocks.
         deque(map(self._touches.__setitem__, blocks, repeat(now)), 0)
 

@@ -8,6 +8,8 @@ from kvcached.wire.local import MAX_REPORTED_BLOCKS, MAX_REPORTED_RUNS
 
 # Past this many waiting runs the caller sends them itself, which bounds the queue.
 MAX_WAITING_RUNS = 8192
+# Past this many waiting reports of lookups, the oldest are dropped.
+MAX_WAITING_REPORTS = 2048
 
 
 class Outbox:
@@ -16,12 +18,13 @@ class Outbox:
     def __init__(self) -> None:
         self._runs: deque[local.Run] = deque()
         self._messages: deque[local.Message] = deque()
+        self._reports: deque[local.LookupReport] = deque(maxlen=MAX_WAITING_REPORTS)
         self._is_announced = False
         self.wakeups: SimpleQueue[None] = SimpleQueue()
 
     @property
     def is_waiting(self) -> bool:
-        return bool(self._runs or self._messages)
+        return bool(self._runs or self._messages or self._reports)
 
     def add_run(self, run: local.Run) -> bool:
         """Returns whether the outbox is full."""
@@ -32,6 +35,11 @@ class Outbox:
 
     def add(self, message: local.Message) -> None:
         self._messages.append(message)
+        if not self._is_announced:
+            self._announce()
+
+    def add_report(self, report: local.LookupReport) -> None:
+        self._reports.append(report)
         if not self._is_announced:
             self._announce()
 
@@ -53,6 +61,7 @@ class Outbox:
         if runs:
             messages.append(local.Uses(runs))
         messages += [self._messages.popleft() for _ in range(len(self._messages))]
+        messages += [self._reports.popleft() for _ in range(len(self._reports))]
         return b"".join(map(local.pack, messages))
 
     def _announce(self) -> None:

@@ -55,7 +55,12 @@ os.register_at_fork(after_in_child=_close_inherited_locks)
 
 class Session:
     def __init__(
-        self, path: Path, timeout: float, deadline: float, on_end: Callable[["Session"], None]
+        self,
+        path: Path,
+        timeout: float,
+        deadline: float,
+        on_end: Callable[["Session"], None],
+        engine: str = "",
     ) -> None:
         """A background thread calls `on_end` once the session has closed or its daemon has died."""
         self.path = path
@@ -63,7 +68,7 @@ class Session:
         first = Connection(path, deadline)
         try:
             asked_at = time.monotonic()
-            self.welcome, fds = first.greet(0, deadline)
+            self.welcome, fds = first.greet(0, deadline, engine)
             self.mapping, lock = _adopt(self.welcome, fds, asked_at)
         except BaseException:
             first.close()
@@ -149,6 +154,12 @@ class Session:
     def report(self, run: local.Run) -> None:
         if self.outbox.add_run(run):
             self.call(local.Ping(), local.Done)
+
+    def send_report(self, report: local.LookupReport) -> None:
+        """Queue it, unless the daemon is too old to know such reports."""
+        if self.welcome.revision >= local.REPORTS_REVISION:
+            report.looked_up_at += self.mapping.clock_offset
+            self.outbox.add_report(report)
 
     def post(self, seconds: float) -> None:
         """Send the outbox now if a connection is free; if none is, a reply is due anyway."""

@@ -60,6 +60,9 @@ class Catalog:
         self._mask = layout.buckets - 1
         self._entries = layout.entries(memory)
         self._next = layout.field(memory, table.NEXT)
+        self._digests = np.ndarray(
+            capacity, f"V{DIGEST_BYTES}", self._entries, DIGEST_OFFSET, (_ENTRY_BYTES,)
+        )
         self.generations = layout.generations(memory)
         self.first_layers = layout.field(memory, table.LAYER)
         self.layer_counts = layout.field(memory, table.LAYERS)
@@ -314,6 +317,12 @@ class Catalog:
     def digest(self, entry: int) -> bytes:
         start = entry * _ENTRY_BYTES + DIGEST_OFFSET
         return self._entries[start : start + DIGEST_BYTES].tobytes()
+
+    def digests(self, run: Sequence[int]) -> bytes:
+        """Those of a run, joined."""
+        if len(run) < MIN_BULK_BLOCKS:
+            return b"".join(map(self.digest, run))
+        return self._digests[np.fromiter(run, np.intp, len(run))].tobytes()
 
     def meta(self, block: int) -> BlockMeta:
         _, digest, layer, layers, size, _, _, _ = _unpack_entry(self._entries, block * _ENTRY_BYTES)

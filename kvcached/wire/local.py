@@ -22,6 +22,8 @@ REVISION = 3
 
 2 added clears by field. 3 added `GetChanges` and `GetTiers`.
 """
+REPORTS_REVISION = 4
+"""The first whose daemon takes a `LookupReport`."""
 SOCKET_SUFFIX = ".shm"
 MAX_MESSAGE_BYTES = 1 << 20
 MAX_BATCH = 1024
@@ -32,6 +34,13 @@ MAX_USES_BLOCKS = 2 * MAX_REPORTED_BLOCKS
 MAX_GPU_ENTRIES = 1 << 20
 MAX_NAME = 64
 MAX_SAMPLE_TOKENS = 65536
+MAX_CHAIN_BLOCKS = 16384
+MAX_PROBE_TOKENS = 8192
+MAX_PROBE_KEY = 1024
+MAX_REQUEST_ID = 128
+MAX_RECORDS = 1000
+REASONS = ("not_cacheable", "daemon_away", "too_slow", "load_failed")
+"""The causes of a miss that only an engine can know."""
 BENCH_MODEL = "kvcached-bench"
 """The model of `kvcached bench`'s own blocks. Reading them counts as no hit."""
 HELD = -1
@@ -44,6 +53,7 @@ _LENGTH = struct.Struct("<I")
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Layer = Annotated[int, Meta(ge=0, le=MAX_LAYER)]
+Tokens = Annotated[int, Meta(ge=0, le=2**32 - 1)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 Digest = Annotated[bytes, Meta(min_length=32, max_length=32)]
 Digests = Annotated[list[Digest], Meta(max_length=MAX_BATCH)]
@@ -61,6 +71,8 @@ class Hello(Message, tag=1):
     session: Count
     name: Annotated[str, Meta(max_length=MAX_NAME)] = ""
     """The client's program, for operators."""
+    engine: Annotated[str, Meta(max_length=MAX_NAME)] = ""
+    """The engine that it is part of. If named, its hits count only through `RequestReport`."""
 
 
 class Ping(Message, tag=2):
@@ -288,6 +300,64 @@ class ClearClusterByField(LongRequest, tag=42):
     fingerprint: str
 
 
+class LookupReport(Message):
+    """One-way: what became of the lookup of one prompt."""
+
+    looked_up_at: float
+    """On the daemon's clock."""
+    digests: Annotated[bytes, Meta(max_length=32 * MAX_CHAIN_BLOCKS)]
+    """The start of its first chain, joined."""
+    stops: Digests
+    """The blocks that would have made the match longer, with the first chain's first."""
+
+
+class MatchReport(LookupReport, tag=50):
+    """A match by a client that names no engine."""
+
+    blocks: Tokens
+    matched_blocks: Tokens
+    is_too_slow: bool
+
+
+class RequestReport(LookupReport, tag=51):
+    """See `Client.report_request`."""
+
+    id: Annotated[str, Meta(max_length=MAX_REQUEST_ID)]
+    scope: Annotated[bytes, Meta(max_length=MAX_SCOPE_BYTES)]
+    other_roots: Digests
+    """Those of its other chains' scopes."""
+    tokens: Tokens
+    engine_tokens: Tokens
+    matched_tokens: Tokens
+    loaded_tokens: Tokens
+    tokens_per_second: Annotated[float, Meta(ge=0, le=1e15)]
+    """0 if unknown."""
+    token_ids: Annotated[bytes, Meta(max_length=4 * MAX_PROBE_TOKENS)]
+    """The prompt's start as u32s (little-endian), to look for it in other scopes."""
+    key: Annotated[bytes, Meta(max_length=MAX_PROBE_KEY)]
+    """For the same purpose, the engine's own key of the first of `stops`."""
+    reason: Annotated[str, Meta(max_length=MAX_NAME)]
+    detail: Annotated[str, Meta(max_length=MAX_REQUEST_ID)]
+
+
+class GetRequests(Message, tag=52):
+    """Answered by `StatsReply`: the latest records that fit every filter given, newest first."""
+
+    limit: Annotated[int, Meta(ge=1, le=MAX_RECORDS)] = MAX_RECORDS
+    id: str = ""
+    """A part of the id, since engines add to the one that a caller gave."""
+    cause: str = ""
+    model: str = ""
+    tenant: str = ""
+    engine: str = ""
+
+
+class Explain(Message, tag=53):
+    """Answered by `StatsReply`: whether this node lost a block, why and when."""
+
+    digest: Digest
+
+
 class Welcome(Message, tag=64):
     """For a new session it comes with three descriptors: the table, the arena and a lock.
 
@@ -389,7 +459,7 @@ def selector_of(request: Clear | ClearCluster | ClearByField | ClearClusterByFie
 
 
 def _decoder(tags: range) -> "msgspec.msgpack.Decoder[Message]":
-    every = Message.__subclasses__() + LongRequest.__subclasses__()
+    every = Message.__subclasses__() + LongRequest.__subclasses__() + LookupReport.__subclasses__()
     kinds = tuple(kind for kind in every if kind.__struct_config__.tag in tags)
     return msgspec.msgpack.Decoder(Union[kinds])  # noqa: UP007
 
