@@ -22,6 +22,7 @@ class Link:
     """Once a call finds the daemon gone, later ones fail at once until a thread sees it back.
 
     Thread-safe. `quiet` is for an engine's further processes, so that only one reports an outage.
+    `engine` is as for `Client`.
     """
 
     def __init__(
@@ -30,13 +31,14 @@ class Link:
         timeout: float = DEFAULT_TIMEOUT_SECONDS,
         *,
         quiet: bool = False,
+        engine: str | None = None,
     ) -> None:
         if not isinstance(uds, str | os.PathLike | None):
             raise InvalidRequest(f"uds must be the path of the daemon's socket, not {uds!r}")
         if type(timeout) not in (int, float) or not 0 < timeout < math.inf:
             raise InvalidRequest(f"timeout must be a positive number of seconds, not {timeout!r}")
         self.timeout = timeout
-        self.client = Client(None if uds is None else os.fspath(uds), timeout=timeout)
+        self.client = Client(None if uds is None else os.fspath(uds), timeout, engine=engine)
         self._outage_level = logging.DEBUG if quiet else logging.WARNING
         self._lock = threading.Lock()
         self._closed = threading.Event()

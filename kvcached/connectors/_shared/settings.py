@@ -1,11 +1,13 @@
 """The keys that a user gives a connector through an engine's configuration."""
 
+import socket
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from kvcached import InvalidRequest
 from kvcached.connectors._shared.link import DEFAULT_TIMEOUT_SECONDS
+from kvcached.wire.local import MAX_NAME
 
 _MAX_PREFILL_RATE = 10**15
 
@@ -17,6 +19,8 @@ class Settings:
     timeout: float = DEFAULT_TIMEOUT_SECONDS
     model: str | None = None
     revision: str | None = None
+    tenant: str | None = None
+    engine_name: str | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], where: str, others: Collection[str] = ()) -> Self:
@@ -30,9 +34,14 @@ class Settings:
         return cls(**{name: given[name] for name in names if name in given})
 
     def __post_init__(self) -> None:
-        for name, value in (("model", self.model), ("revision", self.revision)):
-            if not isinstance(value, str | None) or value == "":
+        for name in ("model", "revision", "tenant", "engine_name"):
+            if not isinstance(value := getattr(self, name), str | None) or value == "":
                 raise InvalidRequest(f"{name} must be text, not {value!r}")
+
+    @property
+    def engine(self) -> str:
+        """The engine's name in the daemon's figures. A pod's host name is the pod's own."""
+        return self.engine_name or socket.gethostname()[:MAX_NAME] or "engine"
 
 
 @dataclass(frozen=True)

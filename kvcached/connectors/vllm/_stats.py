@@ -23,7 +23,7 @@ _BLOCK_COUNTERS = {
     "unsaved_blocks": "Blocks that were offered to kvcached, and that it did not store.",
     "skipped_blocks": "Blocks that were not offered to kvcached, because it was away.",
 }
-_UNCACHED, _CONNECTED = "uncached_requests", "connected"
+_UNCACHED, _CONNECTED, _HANDOFFS = "uncached_requests", "connected", "handoffs"
 
 
 class Stats(KVConnectorStats):  # type: ignore[misc]
@@ -60,6 +60,9 @@ class Tally:
             reason = self._uncached.note(reason, explanation)
         self._news[f"{_UNCACHED}:{reason}"] += 1
 
+    def note_handoff(self, outcome: str) -> None:
+        self._news[f"{_HANDOFFS}:{outcome}"] += 1
+
     def note_link(self, process: str, is_up: bool) -> None:
         if is_up != self._is_up:
             self._is_up = is_up
@@ -83,6 +86,7 @@ class Metrics(KVConnectorPromMetrics):  # type: ignore[misc]
         self._families = {
             _UNCACHED: family(counter, _UNCACHED, "Requests not known to be safe.", "reason"),
             _CONNECTED: family(gauge, _CONNECTED, "1 while kvcached answers.", "process"),
+            _HANDOFFS: family(counter, _HANDOFFS, "Prompts handed to a decoder.", "outcome"),
         }
         for name, meaning in _BLOCK_COUNTERS.items():
             self._families[name] = family(counter, name, meaning)
