@@ -58,12 +58,37 @@ def running_llm(model, **options):
         llm.llm_engine.engine_core.shutdown()
 
 
-class Server:
+class Endpoint:
+    """An HTTP server on a loopback port."""
+
+    def __init__(self, port):
+        self.url = f"http://127.0.0.1:{port}"
+
+    def open(self, path, body=None):
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(
+            self.url + path, data, {"Content-Type": "application/json"}
+        )
+        return _DIRECT.open(request, timeout=300)
+
+    def post(self, path, **body):
+        with self.open(path, body) as response:
+            return json.load(response)
+
+    @property
+    def is_healthy(self):
+        try:
+            self.open("/health").close()
+        except OSError:
+            return False
+        return True
+
+
+class Server(Endpoint):
     """`vllm serve MODEL ARGUMENTS` on a free loopback port. It starts at once."""
 
     def __init__(self, model, *arguments, env=None):
-        port = free_port()
-        self._url = f"http://127.0.0.1:{port}"
+        super().__init__(port := free_port())
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model]
         command += ["--host=127.0.0.1", f"--port={port}", "--dtype=float32", "--enforce-eager"]
@@ -79,17 +104,6 @@ class Server:
     def log(self):
         return os.pread(self._log.fileno(), 1 << 24, 0).decode(errors="replace")
 
-    def open(self, path, body=None):
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(
-            self._url + path, data, {"Content-Type": "application/json"}
-        )
-        return _DIRECT.open(request, timeout=300)
-
-    def post(self, path, **body):
-        with self.open(path, body) as response:
-            return json.load(response)
-
     def metric(self, name, *labels):
         """The sum of the samples of `name` whose labels mention every one of `labels`."""
         with self.open("/metrics") as response:
@@ -97,9 +111,12 @@ class Server:
         samples = (line for line in lines if line.startswith(name + "{"))
         return sum(float(s.split()[-1]) for s in samples if all(label in s for label in labels))
 
+    def wait_ready(self):
+        wait_until(self._answers, "vLLM's server", timeout=600)
+
     def __enter__(self):
         try:
-            wait_until(self._answers, "vLLM's server", timeout=600)
+            self.wait_ready()
         except BaseException:
             self.__exit__()
             raise
@@ -117,8 +134,4 @@ class Server:
     def _answers(self):
         if self._process.poll() is not None:
             raise RuntimeError(f"vLLM's server exited:\n{self.log}")
-        try:
-            self.open("/health").close()
-        except OSError:
-            return False
-        return True
+        return self.is_healthy
