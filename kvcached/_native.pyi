@@ -21,6 +21,23 @@ def copy_pages(
 ) -> None:
     """`runs` holds bare addresses. The caller vouches for them and for the page numbers."""
 
+def pack_pages(
+    arena: WriteableBuffer,
+    offsets: Sequence[int],
+    pages: Sequence[int],
+    runs: ReadableBuffer,
+    size: int,
+) -> list[int]:
+    """As `copy_pages`, into packed blocks of `size` bytes. Returns the pages that did not fit."""
+
+def unfit_pages(pages: Sequence[int], runs: ReadableBuffer) -> list[int]:
+    """What `pack_pages` would return."""
+
+def unpack_pages(
+    arena: ReadableBuffer, offsets: Sequence[int], pages: Sequence[int], runs: ReadableBuffer
+) -> list[int]:
+    """As `copy_pages`, from packed blocks. Returns the pages of those that were malformed."""
+
 def checksums(
     arena: ReadableBuffer, offsets: Sequence[int], sizes: Sequence[int], skip: int
 ) -> list[int]: ...
@@ -48,6 +65,10 @@ class SharedTable:
         out: list[bytes | None] | Sequence[memoryview],
         run: list[int],
     ) -> int: ...
+    def sized_places(
+        self, digests: Sequence[bytes], least: int, most: int
+    ) -> tuple[list[int], list[int], list[int], list[int]]:
+        """Numbers, generations, offsets and sizes of the leading blocks of such a size in RAM."""
     def places(self, digests: Sequence[bytes], size: int) -> tuple[list[int], list[int], list[int]]:
         """The numbers, generations and offsets of the leading blocks of `size` bytes in RAM."""
     def unchanged(self, numbers: Sequence[int], generations: Sequence[int]) -> int:

@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_list("--ssd-gib", _gibibytes, "GIB,...", "as kv.ssd_gib (default: 0)")
     add = parser.add_argument
     add("--bytes-per-token", type=_whole, metavar="N", help="of the model's keys and values")
+    add("--packed", action="store_true", help="those bytes are bfloat16, and engines pack them")
     add("--block-tokens", type=_whole, metavar="N", help="where the trace does not show it")
     add("--watermark", type=_share, default=0.9, metavar="SHARE", help="kv.ram_high_watermark")
     add("--target-hit-ratio", type=_share, metavar="SHARE", help="find the size for, say, 55%%")
@@ -50,12 +51,17 @@ def run(args: argparse.Namespace) -> int:
         raise InvalidRequest("give either --capacity-blocks, or --ram-gib and --ssd-gib")
     if (args.ssd_gib or args.ram_gib) and not all(args.ram_gib or [0]):
         raise InvalidRequest("--ram-gib must be given and above 0: every block passes through RAM")
+    if args.packed and not args.bytes_per_token:
+        raise InvalidRequest(
+            "--packed needs --bytes-per-token: a recorded trace has its blocks' stored size already"
+        )
     if args.plot:
         check_plot_path(args.plot)
     with nullcontext(Progress("")) if args.quiet else progress("reading the trace") as shown:
         study = Study(
             read_trace(args.trace),
             bytes_per_token=args.bytes_per_token,
+            is_packed=args.packed,
             block_tokens=args.block_tokens,
             watermark=args.watermark,
             options=dict(args.option or ()),

@@ -12,6 +12,7 @@ from kvcached.errors import ConfigError, InvalidRequest
 from kvcached.simulator.belady import Belady
 from kvcached.simulator.replay import Cache, Hits, PolicyFactory, replay
 from kvcached.simulator.trace import Request, Trace
+from kvcached.wire.packed import format_of
 
 BOUND = "belady"
 _SEARCH_PRECISION = 1.02
@@ -46,6 +47,7 @@ class Study:
         trace: Trace,
         *,
         bytes_per_token: int | None = None,
+        is_packed: bool = False,
         block_tokens: int | None = None,
         watermark: float = 1.0,
         options: Mapping[str, object] | None = None,
@@ -53,6 +55,7 @@ class Study:
     ) -> None:
         self.trace = attrs.evolve(trace, block_tokens=block_tokens or trace.block_tokens)
         self._bytes_per_token = bytes_per_token
+        self._is_packed = is_packed
         self._watermark = watermark
         self._options = options
         self._progress = progress
@@ -126,4 +129,6 @@ class Study:
                 f"{tokens} tokens of {self._bytes_per_token} bytes make a block of over 1 GiB, "
                 "which is the limit: --bytes-per-token is the size of one token's keys and values"
             )
-        return tokens * self._bytes_per_token
+        size = tokens * self._bytes_per_token
+        form = format_of(size) if self._is_packed else None
+        return (form and form.stored_bytes(layers=1)) or size

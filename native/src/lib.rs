@@ -6,6 +6,7 @@ mod crew;
 mod digest;
 mod gil;
 mod hits;
+mod packing;
 mod pages;
 #[cfg(target_os = "linux")]
 mod quic;
@@ -21,6 +22,8 @@ mod _native {
     use crate::digest::digest_chain;
     #[pymodule_export]
     use crate::hits::Hits;
+    #[pymodule_export]
+    use crate::packing::{pack_pages, unfit_pages, unpack_pages};
     #[pymodule_export]
     use crate::pages::{checksums, copy_pages};
     #[cfg(target_os = "linux")]

@@ -11,18 +11,28 @@ use crate::copy::{DETACH_BYTES, Span};
 use crate::{crew, gil, streaming};
 
 /// A smaller batch stays in the cache, where its checksum or the engine reads it next.
-const STREAMING_BYTES: usize = 4 << 20;
+pub const STREAMING_BYTES: usize = 4 << 20;
 /// Shorter runs have too many partial cache lines to gain from streaming stores.
-const STREAMING_RUN_BYTES: usize = 1024;
+pub const STREAMING_RUN_BYTES: usize = 1024;
 
 /// A row of `Layout.runs`: bytes that are contiguous in both a page and a block.
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Run {
-    address: usize,
-    stride: usize,
-    offset: usize,
-    length: usize,
+pub struct Run {
+    pub address: usize,
+    pub stride: usize,
+    pub offset: usize,
+    pub length: usize,
+}
+
+pub fn runs_of(table: &Bound<'_, PyAny>) -> PyResult<Vec<Run>> {
+    let table = Buffer::readable(table)?;
+    if table.len() % size_of::<Run>() != 0 {
+        return Err(PyValueError::new_err("each run needs four words"));
+    }
+    // SAFETY: the row lies in the table, and any bits make a `Run`.
+    let read = |row| unsafe { table.start().cast::<Run>().add(row).read_unaligned() };
+    Ok((0..table.len() / size_of::<Run>()).map(read).collect())
 }
 
 /// Copies the block at each offset to or from the page beside it.
@@ -38,14 +48,10 @@ pub fn copy_pages(
 ) -> PyResult<()> {
     let py = arena.py();
     let arena = if to_pages { Buffer::readable(arena) } else { Buffer::writable(arena) }?;
-    let table = Buffer::readable(runs)?;
-    if offsets.len() != pages.len() || table.len() % size_of::<Run>() != 0 {
-        return Err(PyValueError::new_err("each page needs one offset, and each run four words"));
+    let runs = runs_of(runs)?;
+    if offsets.len() != pages.len() {
+        return Err(PyValueError::new_err("each page needs one offset"));
     }
-    let runs: Vec<Run> = (0..table.len() / size_of::<Run>())
-        // SAFETY: the row lies in the table, and any bits make a `Run`.
-        .map(|row| unsafe { table.start().cast::<Run>().add(row).read_unaligned() })
-        .collect();
     let size = runs.iter().map(|run| run.offset.saturating_add(run.length)).max().unwrap_or(0);
     for &offset in &offsets {
         arena.require(offset, size)?;
@@ -112,6 +118,6 @@ pub fn checksums(
     Ok(sums)
 }
 
-fn detached_if_large(py: Python<'_>, bytes: usize, work: impl FnOnce() + Send) {
+pub fn detached_if_large(py: Python<'_>, bytes: usize, work: impl FnOnce() + Send) {
     if bytes < DETACH_BYTES { work() } else { gil::released(py, work) }
 }

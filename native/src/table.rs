@@ -71,6 +71,9 @@ pub struct Block {
     page: u32,
 }
 
+/// Blocks' numbers, generations, offsets and sizes.
+type Places = (Vec<u32>, Vec<u64>, Vec<usize>, Vec<usize>);
+
 /// The daemon's signs of life.
 pub struct Pulse {
     pub epoch: u64,
@@ -178,6 +181,28 @@ impl SharedTable {
             run.append(block.number)?;
         }
         Ok(if intact < plan.len() { Stop::Unsure } else { stop } as u8)
+    }
+
+    /// The leading blocks in RAM that have from `least` to `most` bytes.
+    fn sized_places(
+        &self,
+        digests: &Bound<'_, PyAny>,
+        least: usize,
+        most: usize,
+    ) -> PyResult<Places> {
+        let (mut numbers, mut generations, mut offsets, mut sizes) = Places::default();
+        for digest in digests.try_iter()? {
+            match self.find(&digest?, 0)?.and_then(|block| self.place(block, 0, true)) {
+                Ok((block, (start, length))) if (least..=most).contains(&length) => {
+                    numbers.push(block.number);
+                    generations.push(block.generation);
+                    offsets.push(start.addr() - self.arena.start().addr());
+                    sizes.push(length);
+                }
+                _ => break,
+            }
+        }
+        Ok((numbers, generations, offsets, sizes))
     }
 
     /// The numbers, generations and offsets of the leading blocks of `size` bytes that RAM holds.

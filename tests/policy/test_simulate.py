@@ -95,6 +95,13 @@ def test_sizes_in_bytes(simulate):
     assert both["hit_ratio"] - both["ssd_hit_ratio"] == pytest.approx(plain_lru(90), abs=0.01)
 
 
+def test_packed_blocks_take_less_room(simulate):
+    # A packed block of 1 MiB takes 197 pages in place of 256.
+    packed = simulate("--ram-gib", 1000 / 1024, *SIZED, "--packed", "--json")
+    assert packed["capacity_blocks"] == 900 * 256 // 197
+    assert packed["hit_ratio"] == plain_lru(900 * 256 // 197)
+
+
 def test_the_size_for_a_target(simulate):
     [size] = simulate("--target-hit-ratio", "20%", *SIZED, "--json")["target"]["sizes"]
     blocks = size["capacity_blocks"]
@@ -122,6 +129,7 @@ def test_a_plugin_gets_its_options_and_the_real_sizes(simulate, monkeypatch):
     [
         (["--policy", "lfu"], 1, "lru.*also has belady"),
         (["--ram-gib", 1], 1, "add --bytes-per-token"),
+        (["--packed"], 1, "needs --bytes-per-token"),
         (["--ssd-gib", 1], 1, "--ram-gib must be given"),
         (["--ram-gib", 1, "--capacity-blocks", 5], 1, "give either"),
         (["--bytes-per-token", 10**9], 1, "over 1 GiB"),
