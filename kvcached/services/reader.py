@@ -1,5 +1,6 @@
 """Serving reads: RAM, then the SSD, then peers, and only then a miss."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -8,13 +9,18 @@ import trio
 from kvcached.address import Address
 from kvcached.core.delivery import Source
 from kvcached.core.store import Store
+from kvcached.services import read_ahead
 from kvcached.services.expiry import Expiry
-from kvcached.services.tiers.lower import LowerTier
+from kvcached.services.fetches import Fetches
+from kvcached.services.read_ahead import ReadAhead
+from kvcached.services.tiers.lower import NOT_KNOWN_YET, Copy, Finder, LowerTier
 from kvcached.wire.table import IN_RAM
 
 _PIN_BYTES = 64 << 20
-# With this much pinned the caller gets it at once, and copies it while the rest is read.
-_PIECE_BYTES = 8 << 20
+# A read that has left with a piece keeps its window, if it is back for the next one this soon.
+_PAUSE_SECONDS = 1.0
+_MAX_PAUSED_READS = 64
+_MISSES_PER_STEP = 128
 
 
 class Pin(NamedTuple):
@@ -31,33 +37,35 @@ class Pin(NamedTuple):
 class Reader:
     """Pins blocks for reads, fetching from the first of `lower_tiers` that has each."""
 
-    def __init__(self, store: Store, lower_tiers: Sequence[LowerTier], expiry: Expiry) -> None:
+    def __init__(
+        self, store: Store, lower_tiers: Sequence[LowerTier], fetches: Fetches, expiry: Expiry
+    ) -> None:
         self._store = store
         self._tiers = lower_tiers
         self._local_tiers = [tier for tier in lower_tiers if not tier.is_remote]
+        self.fetches = fetches
         self._expiry = expiry
+        self._paused: deque[ReadAhead] = deque(maxlen=_MAX_PAUSED_READS)
 
     def match(self, addresses: Sequence[Address]) -> list[int]:
         """The leading blocks that could be read, with 0 for one that only a peer holds."""
-        run = []
+        find, find_below, run = self._store.catalog.find, self._finder(), []
         for address in addresses:
-            block = self._store.catalog.find(*address)
-            if not block and not any(tier.holds(address, 0) for tier in self._tiers):
+            block = find(*address)
+            if not block and not find_below(address, 0):
                 break
             run.append(block)
         return run
 
     def sources(self, addresses: Sequence[Address]) -> Iterator[Source]:
         """Where each of the leading blocks that could be read would come from."""
-        catalog = self._store.catalog
+        catalog, find_below = self._store.catalog, self._finder()
         for address in addresses:
             block = catalog.find(*address)
             if catalog.tiers[block] & IN_RAM:
                 yield Source(None, catalog.sizes[block], catalog.scope(block).block_size)
-            elif source := next(
-                filter(None, (t.source(address, block) for t in self._tiers)), None
-            ):
-                yield source
+            elif copy := find_below(address, block):
+                yield Source(copy.meter, copy.size, copy.tokens)
             else:
                 return
 
@@ -83,10 +91,8 @@ class Reader:
         catalog, arena = self._store.catalog, self._store.arena
         pins: list[Pin | None] = []
         pinned_bytes = 0
-        reads = [t.open_read(addresses) for t in (self._tiers if ask_peers else self._local_tiers)]
+        read = self._begin(addresses, past_misses, self._tiers if ask_peers else self._local_tiers)
         try:
-            for read in reads:
-                read.read_ahead(0)
             while (position := len(pins)) < len(addresses):
                 block = catalog.find(*addresses[position])
                 size = catalog.sizes[block]
@@ -97,19 +103,27 @@ class Reader:
                     layer, layers = catalog.first_layers[block], catalog.layer_counts[block]
                     pins.append(Pin(block, slot, layer, layers, size, catalog.tokens[block]))
                     pinned_bytes += size
-                elif holder := next((r for r in reads if r.may_have(position, block)), None):
-                    if pinned_bytes >= _PIECE_BYTES:
-                        break
-                    if pinned_bytes and not holder.has_room(position, block):
-                        break
-                    with trio.move_on_at(deadline):
-                        await holder.fetch(position)
-                else:
+                elif trio.current_time() >= deadline or not (copy := read.find(position, block)):
                     pins.append(None)
                     if not past_misses:
-                        return pins
-            for read in reads:
-                read.read_ahead(len(pins))  # The tier works on while the caller copies.
+                        break
+                    if len(pins) % _MISSES_PER_STEP == 0:
+                        await read.let_others_run()
+                elif pinned_bytes >= read_ahead.PIECE_BYTES:
+                    break
+                elif flight := read.flight_of(position, copy):
+                    with trio.move_on_at(deadline):
+                        await read.wait(flight)
+                elif pinned_bytes:
+                    break  # This read's own pins may be what takes the room.
+                else:
+                    with trio.move_on_at(deadline):
+                        await read.wait_for_room(position, copy)
+            if len(pins) < len(addresses) and (past_misses or pins[-1]):
+                read.pause(len(pins))
+                self._paused.append(read)
+            else:
+                read.finish(len(pins))
         except BaseException:
             self.unpin(pins)
             raise
@@ -119,14 +133,40 @@ class Reader:
         self._store.arena.unpin_all(pin.slot for pin in pins if pin)
 
     async def prefetch(self, addresses: Sequence[Address], deadline: float) -> int:
-        """Bring leading blocks into RAM, up to half of it. Returns how many are there."""
-        done, room = 0, self._store.arena.capacity_bytes // 2
-        while done < len(addresses) and (room > 0 or not done):
+        """Bring leading blocks into RAM, and count them. All prefetches share half of RAM."""
+        done, expected = 0, self.fetches.expected
+        expected.age(trio.current_time())
+        while done < len(addresses) and expected.size_bytes < self.fetches.ram_bytes // 2:
             pins = await self.pin(addresses[done:], deadline=deadline)
+            found = [pin.block for pin in pins if pin]
+            expected.add(found, trio.current_time())
             self.unpin(pins)
-            found = [pin for pin in pins if pin]
-            done, room = done + len(found), room - sum(pin.size for pin in found)
+            done += len(found)
             if len(found) < len(pins):
                 break
             await trio.lowlevel.checkpoint()
         return done
+
+    def _finder(self) -> Finder:
+        """Finds the nearest copy that is known to exist."""
+        finders = [tier.finder() for tier in self._tiers]
+
+        def find_below(address: Address, block: int) -> Copy | None:
+            for find in finders:
+                if (copy := find(address, block)) and copy.size != NOT_KNOWN_YET:
+                    return copy
+            return None
+
+        return find_below
+
+    def _begin(
+        self, addresses: Sequence[Address], past_misses: bool, tiers: Sequence[LowerTier]
+    ) -> ReadAhead:
+        """The paused read that these addresses continue, or else a new one."""
+        while self._paused and self._paused[0].since < trio.current_time() - _PAUSE_SECONDS:
+            self._paused.popleft()
+        for read in self._paused if addresses else ():
+            if read.resume(tiers, addresses, past_misses):
+                self._paused.remove(read)
+                return read
+        return ReadAhead(self._store.catalog, self.fetches, tiers, addresses, past_misses)

@@ -28,7 +28,7 @@ class Node:
         self.receiver = Receiver(self.store, self.admission)
 
     async def receive(self, meta):
-        lease = self.receiver.reserve(meta, ())
+        lease = self.receiver.reserve(meta)
         return lease if isinstance(lease, Outcome) else await self.receiver.commit(lease)
 
     def held(self, number):

@@ -41,15 +41,15 @@ class KeptLog(RetentionLog):
 
 
 class Rig:
-    def __init__(self, **options):
+    def __init__(self, ram_blocks=RAM_BLOCKS, policy=LruPolicy, watermark=0.5, **options):
         self.disk, self.index = FaultyDisk(), FaultyIndex(IndexSettings(Path()))
-        self.store = Store(Limits(RAM_BLOCKS * BLOCK_BYTES, 64 << 20, gpu_blocks=1), LruPolicy)
+        self.store = Store(Limits(ram_blocks * BLOCK_BYTES, 64 << 20, gpu_blocks=1), policy)
         self.tiers = TierManager(
             self.store,
             self.disk,
             self.index,
             MarksFile([]),
-            watermark=0.5,
+            watermark=watermark,
             evict_interval_seconds=1,
             retention_log=KeptLog(Path("/nonexistent")),
             retain_bytes=1 << 20,

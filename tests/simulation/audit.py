@@ -114,7 +114,7 @@ class Audit:
             "pinned bytes": arena.pinned_bytes,
             "slots with no block": arena.slots - store.ram_blocks,
             "GPU entries": store.gpu_blocks,
-            "fetches": len(process.node.cache.cluster.fetcher.flights),
+            "fetches": len(process.node.tiers.reader.fetches.flights),
             "tasks": dict(_tasks(machine) - self._idle_tasks[machine]),
             "files with no block": files,
             # Each peer has a poll open in each direction, and perhaps swaps clear marks.

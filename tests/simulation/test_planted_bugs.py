@@ -13,7 +13,7 @@ from kvcached.services.api.local.ingest import Ingest
 from kvcached.services.api.local.session import Session
 from kvcached.services.reader import Reader
 from kvcached.services.runtime.locks import SessionLocks
-from kvcached.services.tiers.disk import loader
+from kvcached.services.tiers.disk import tier
 from kvcached.services.tiers.disk.marks_file import MarksFile
 from kvcached.services.tiers.peers import receiver
 from kvcached.services.tiers.peers.fetcher import Fetcher
@@ -69,7 +69,7 @@ def _back_off_for_good(real, self, now):
 
 
 _BUGS = {
-    "SSD reads are not verified": (loader, "verify", _trust, Broken.WRONG_BYTES),
+    "SSD reads are not verified": (tier, "verify", _trust, Broken.WRONG_BYTES),
     "blocks from peers are not verified": (receiver, "verify", _trust, Broken.WRONG_BYTES),
     "warm RAM is not verified": (recovery, "_keep_intact", _trust_warm_blocks, Broken.WRONG_BYTES),
     "pins end with the socket": (SessionLocks, "is_held", _do_nothing, Broken.WRONG_BYTES),

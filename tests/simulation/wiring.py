@@ -11,12 +11,12 @@ from kvcached.backends import ram
 from kvcached.backends.ssd import threads
 from kvcached.cluster import followers, publisher, records
 from kvcached.core.store import Limits
-from kvcached.services import checksums, node, reader, sweep
+from kvcached.services import checksums, node, read_ahead, sweep
 from kvcached.services.api import callers, status
 from kvcached.services.runtime import table
 from kvcached.services.tiers import manager
-from kvcached.services.tiers.disk import flush, loader, saver
-from kvcached.services.tiers.peers import service, tier
+from kvcached.services.tiers.disk import flush, saver, tier
+from kvcached.services.tiers.peers import service
 from kvcached.transports import own_keys
 from kvcached.transports.peer import PeerTransport
 from kvcached.wire import directory, frame
@@ -39,9 +39,9 @@ _KNOBS = [
     (flush, "_SCAN_BATCH", 4),
     (saver, "_TRIM_BATCH", 2),
     (saver, "_DELETE_BATCH", 2),
-    (loader, "_GROUP_BLOCKS", 2),
-    (reader, "_PIECE_BYTES", 8192),
-    (tier, "_PIECE_BYTES", 8192),
+    (tier, "_GROUP_BLOCKS", 2),
+    (read_ahead, "PIECE_BYTES", 8192),
+    (read_ahead, "_MAX_WINDOW_BLOCKS", 3),
     (frame, "MAX_FRAME_BLOCKS", 2),
     (publisher, "_CHANGES_PER_UPDATE", 3),
     (service, "Publisher", partial(publisher.Publisher, log_changes=4)),

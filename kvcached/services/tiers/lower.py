@@ -1,52 +1,79 @@
 """What the reader and the evictor know of a tier below RAM."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import attrs
+import trio
 
 from kvcached.address import Address
-from kvcached.core.delivery import Source
+from kvcached.core.delivery import Meter
 from kvcached.services.runtime.pulse import Pulse
 
 BATCH_BLOCKS = 32
 """Starting this many writes holds the event loop, and so a put, for under a millisecond."""
+NOT_KNOWN_YET = 0
+"""The size of a copy that a tier may or may not hold: only a fetch would tell.
+
+No match counts it, and it is fetched only when a read has reached it.
+"""
+
+
+class Copy(NamedTuple):
+    """A block as a lower tier holds it."""
+
+    tier: "LowerTier"
+    key: Hashable
+    """The same for every address that it covers, and unlike the key of any other tier's copy."""
+    size: int
+    tokens: int
+    meter: Meter | None
+    """How fast its source delivers."""
+    place: Any
+    """Whatever the tier needs to fetch it."""
+
+
+@attrs.define(eq=False)
+class Flight:
+    """The fetch of one copy, which every read that wants the block shares."""
+
+    copy: Copy
+    slot: int | None = None
+    """Pinned for its bytes until it ends. With a size not known yet, the tier finds the room."""
+    started_at: float = 0.0
+    block: int = 0
+    """Set by the tier, once the block is in the store."""
+    done: trio.Event = attrs.field(factory=trio.Event)
+    """A tier sets it early to send the reads on, if the slot cannot be given back yet."""
+
+
+Finder = Callable[[Address, int], Copy | None]
+"""Takes an address that is not in RAM, and its number in the catalog or 0."""
+End = Callable[[Sequence[Flight]], None]
 
 
 class LowerTier(Protocol):
-    """A place from which blocks can be brought into RAM.
+    """A place from which blocks can be brought into RAM. Every method is quick and does no I/O.
 
-    Throughout, `block` is the catalog's number for the address, or 0 if the store lacks it.
-    Whatever is not `async` is quick and does no I/O.
+    The reader shares fetches, reads ahead and finds room. A tier only finds copies and moves bytes.
     """
 
-    is_remote: bool
-    """A read on behalf of a peer skips such a tier."""
+    @property
+    def is_remote(self) -> bool:
+        """A read on behalf of a peer skips such a tier."""
 
-    def holds(self, address: Address, block: int) -> bool: ...
+    def finder(self) -> Finder:
+        """A lookup of what the tier holds, good until the caller next awaits."""
 
-    def source(self, address: Address, block: int) -> Source | None:
-        """What fetching the block would cost, if this tier holds it."""
+    def fetch(self, flights: Sequence[Flight], end: End) -> None:
+        """Start to bring copies of one size into RAM, in order, even if no read waits.
 
-    def open_read(self, addresses: Sequence[Address]) -> "TierRead":
-        """Begin one read. There is nothing to close."""
-
-
-class TierRead(Protocol):
-    """One tier's part in one read, whose position among its addresses only moves forward."""
-
-    def read_ahead(self, position: int) -> None:
-        """Start to fetch from `position` on, if that costs the tier little."""
-
-    def may_have(self, position: int, block: int) -> bool:
-        """Whether `fetch` is worth a try. False once it has been tried for this position."""
-
-    def has_room(self, position: int, block: int) -> bool:
-        """False if `fetch` would wait for room, which the read's own pins may be taking."""
-
-    async def fetch(self, position: int) -> None:
-        """Try to bring the block into RAM, where it stays until the caller next awaits.
-
-        It raises nothing. Reads of the same block share one fetch, which cancelling leaves running.
+        Pass each flight to `end` exactly once, later, when its block is in the store or cannot be
+        had, and nothing writes to its slot any more.
         """
+
+    def note_timeout(self, flight: Flight, seconds: float) -> None:
+        """A read has given up on a flight, after waiting this long."""
 
 
 class TierWriter(Protocol):

@@ -16,14 +16,15 @@ from kvcached.errors import FlushError, KvcachedError
 from kvcached.services.clearer import Clearer
 from kvcached.services.evictor import Evictor
 from kvcached.services.expiry import Expiry
+from kvcached.services.fetches import Fetches
 from kvcached.services.reader import Reader
 from kvcached.services.runtime.layers import Service, running
 from kvcached.services.runtime.process import collector_paused
 from kvcached.services.runtime.shared_call import SharedCall
+from kvcached.services.tiers.cognitora import CognitoraTier
 from kvcached.services.tiers.disk.flush import Flusher
 from kvcached.services.tiers.disk.health import SsdHealth
 from kvcached.services.tiers.disk.indexer import Indexer
-from kvcached.services.tiers.disk.loader import Loader
 from kvcached.services.tiers.disk.marks_file import MarksFile
 from kvcached.services.tiers.disk.offline import OfflineBlocks
 from kvcached.services.tiers.disk.outages import Outages
@@ -91,25 +92,24 @@ class TierManager:
                     store, health, self._flusher, retention_log, retain_bytes, wall_ns
                 )
             offline = OfflineBlocks(store, self.admission, self.indexer, self.retention)
-            loader = Loader(store, self.admission, health, offline)
             outages = Outages(store, health, offline, saver, rewriting.request)
-            lower.append(disk := DiskTier(store, loader, self.evictor))
-            self._services += [ssd.run, health.run, saver.run, loader.run, outages.run]
+            lower.append(disk := DiskTier(store, health, offline))
+            self._services += [ssd.run, health.run, saver.run, disk.run, outages.run]
             self.reporters += [health.report, outages.report, disk.report]
         if self.retention:
             self._services.append(self.retention.run)
             self.reporters.append(self.retention.report)
         self.remote: PeerTier | None = None
         if transport:
-            self.remote = PeerTier(
-                store, self.admission, self.evictor, transport, peer_stall_seconds
-            )
-            lower.append(self.remote)
+            peers = self.remote = PeerTier(store, self.admission, transport, peer_stall_seconds)
+            lower += [peers, CognitoraTier(peers.peers, store.marks, peers.fetcher)]
         self._clearer: Clearer = Clearer(
             store, marks_file, self.indexer, self.health, self.saver, self.retention, self._erase
         )
         self.expiry = Expiry(store, wall_ns, self._notice_expiry)
-        self.reader = Reader(store, lower, self.expiry)
+        self.reader = Reader(
+            store, lower, Fetches(store, self.admission, self.evictor), self.expiry
+        )
 
     async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Reconcile the index, the files and the limits, then move blocks until cancelled.

@@ -1,38 +1,27 @@
-"""Fetching blocks from their holders. Everyone who wants a block shares its one fetch."""
+"""Asking peers for blocks, and backing off from those that fail."""
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
-import attrs
 import trio
 
 from kvcached.abc import Transport
 from kvcached.address import Address
-from kvcached.block import BlockMeta, padded
-from kvcached.cluster.peers import Holder, Peer, Peers
+from kvcached.block import BlockMeta
+from kvcached.cluster.peers import Peer, Peers
 from kvcached.core.store import Store
 from kvcached.endpoint import Endpoint
 from kvcached.errors import PeerError
-from kvcached.services.evictor import Evictor
+from kvcached.services.tiers.lower import End, Flight
 from kvcached.services.tiers.peers.receiver import Outcome, Receiver, Sink
 
 log = logging.getLogger(__name__)
 
-_MAX_BLOCKS_IN_FLIGHT = 1 << 16
 _MAX_HOLDERS_TRIED = 4
 _SLOWEST_BYTES_PER_SECOND = 256 << 10
 
-
-@attrs.define(eq=False)
-class Flight:
-    """The fetch of one block, which is `done` when it is in RAM or nobody is left to ask."""
-
-    peer: Peer
-    """The one that is being asked."""
-    done: trio.Event = attrs.field(factory=trio.Event)
-    on_done: list[Callable[[Address], None]] = attrs.field(factory=list)
-    """Called before any other task can run, and so before any can evict the block."""
+_Batches = dict[Peer, dict[Address, Flight]]
 
 
 class Fetcher:
@@ -41,26 +30,25 @@ class Fetcher:
     def __init__(
         self,
         store: Store,
-        evictor: Evictor,
         receiver: Receiver,
         transport: Transport,
         peers: Peers,
         stall_seconds: float,
     ) -> None:
-        self.flights: dict[Address, Flight] = {}
         self.outcomes: Counter[str] = Counter()
         """Blocks asked of a peer, by "hit", "miss" and "error"."""
         self._store = store
-        self._evictor = evictor
         self._receiver = receiver
         self._transport = transport
         self._peers = peers
         self._stall_seconds = stall_seconds
+        self._asked: dict[Flight, Peer] = {}
+        """The flights that have not ended, and the peer that each is waiting for."""
         self._nursery: trio.Nursery | None = None
 
     @property
-    def has_capacity(self) -> bool:
-        return self._nursery is not None and len(self.flights) < _MAX_BLOCKS_IN_FLIGHT
+    def is_running(self) -> bool:
+        return self._nursery is not None
 
     async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         async with trio.open_nursery() as self._nursery:
@@ -70,30 +58,37 @@ class Fetcher:
             finally:
                 self._nursery = None
 
-    def start(self, wanted: Mapping[Address, Holder], keep: Container[bytes]) -> None:
-        """Fetch those not in flight already. No block with a digest in `keep` gives way."""
-        assert self._nursery
-        fresh = {a: holder for a, holder in wanted.items() if a not in self.flights}
-        if fresh:
-            flights = {address: Flight(holder.peer) for address, holder in fresh.items()}
-            self.flights.update(flights)
-            self._nursery.start_soon(self._bring, fresh, flights, keep)
+    def ask_holders(self, flights: Sequence[Flight], end: End) -> None:
+        """Ask each block's holder, and then other holders for what did not come.
 
-    def start_probe(self, address: Address, peers: Sequence[Peer]) -> None:
-        """Ask all of `peers` at once, unless the block is in flight already."""
-        assert self._nursery
-        if address not in self.flights:
-            self.flights[address] = flight = Flight(peers[0])
-            self._nursery.start_soon(self._probe, address, flight, peers)
+        The `place` of each copy is its address and its first holder.
+        """
+        batches: _Batches = {}
+        for flight in flights:
+            address, peer = flight.copy.place
+            batches.setdefault(peer, {})[address] = flight
+        self._start(batches, end, _MAX_HOLDERS_TRIED)
+
+    def ask_all(self, flight: Flight, address: Address, peers: Sequence[Peer], end: End) -> None:
+        """Ask all of `peers` at once, for a flight that has no slot."""
+        self._start({peer: {address: flight} for peer in peers}, end, 1)
+
+    def note_timeout(self, flight: Flight, seconds: float) -> None:
+        if seconds > self._stall_seconds and flight in self._asked:
+            _back_off(self._asked[flight], f"a read gave up on it after {seconds:.1f} s")
 
     async def pull(
         self,
         transport: Transport,
         peer: Endpoint,
         addresses: Sequence[Address],
-        keep: Container[bytes] = (),
+        slots: dict[tuple[Address, int], int] | None = None,
+        settled: Callable[[Address], None] = lambda address: None,
     ) -> list[Outcome]:
-        """Ask one peer, and return the outcome of each block that it sent. Raises `PeerError`."""
+        """Ask one peer, and return the outcome of each block that it sent. Raises `PeerError`.
+
+        `slots` are as for `Sink`. `settled` hears of each block that no other holder need send.
+        """
         outcomes: list[Outcome] = []
 
         def report(meta: BlockMeta, outcome: Outcome) -> None:
@@ -102,93 +97,90 @@ class Fetcher:
                 self._store.counters.bytes_pulled += meta.size
                 self.outcomes["hit"] += 1
             if outcome is not Outcome.DAMAGED:
-                self._end(meta.address)
+                settled(meta.address)
 
         lacking = "error"
         try:
-            await transport.fetch(peer, addresses, Sink(self._receiver, report, keep))
+            await transport.fetch(peer, addresses, Sink(self._receiver, report, slots or {}))
             lacking = "error" if Outcome.DAMAGED in outcomes else "miss"
         finally:
             self.outcomes[lacking] += len(addresses) - outcomes.count(Outcome.STORED)
         return outcomes
 
-    async def _bring(
-        self, wanted: dict[Address, Holder], flights: dict[Address, Flight], keep: Container[bytes]
-    ) -> None:
-        """Ask each block's holder, and then other holders for what did not come."""
-        await self._make_room(sum(padded(holder.entry.kind.size) for holder in wanted.values()))
+    def _start(self, batches: _Batches, end: End, tries: int) -> None:
+        assert self._nursery
+        self._asked.update({f: peer for peer, batch in batches.items() for f in batch.values()})
+        self._nursery.start_soon(self._bring, batches, end, tries)
+
+    async def _bring(self, batches: _Batches, end: End, tries: int) -> None:
+        flights = {address: f for batch in batches.values() for address, f in batch.items()}
+
+        def settle(address: Address) -> None:
+            if flight := flights.pop(address, None):
+                del self._asked[flight]
+                flight.block = self._store.catalog.find(*address)
+                end([flight])
+
         passed_over: set[Peer] = set()
-        for _ in range(_MAX_HOLDERS_TRIED):
-            batches: dict[Peer, dict[Address, int]] = {}
-            for address, (peer, entry) in wanted.items():
-                batches.setdefault(peer, {})[address] = entry.kind.size
-            await self._ask_each(batches, keep)
-            missing = [address for address in wanted if not flights[address].done.is_set()]
-            if not missing:
-                return
-            passed_over.update(wanted[address].peer for address in missing)
-            now = trio.current_time()
-            among = [peer for peer in self._peers.usable(now) if peer not in passed_over]
-            wanted = {}
-            for address in missing:
-                if holder := self._peers.holder(address, among, now):
-                    wanted[address], flights[address].peer = holder, holder.peer
-                else:
-                    self._end(address)
-            if not wanted:
-                return
-        for address in wanted:
-            self._end(address)
+        try:
+            while batches:
+                await self._ask_each(batches, settle)
+                if not (tries := tries - 1):
+                    return
+                passed_over.update(self._asked[flight] for flight in flights.values())
+                now, batches = trio.current_time(), {}
+                among = [peer for peer in self._peers.usable(now) if peer not in passed_over]
+                for address, flight in list(flights.items()):
+                    if holder := self._peers.holder(address, among, now):
+                        self._asked[flight] = holder.peer
+                        batches.setdefault(holder.peer, {})[address] = flight
+                    else:
+                        settle(address)
+        finally:
+            for address in list(flights):
+                settle(address)
 
-    async def _probe(self, address: Address, flight: Flight, peers: Sequence[Peer]) -> None:
-        await self._ask_each({peer: {address: 0} for peer in peers}, ())
-        if not flight.done.is_set():
-            self._end(address)
-
-    async def _make_room(self, size: int) -> None:
-        arena = self._store.arena
-        size += sum(peer.meter.queued_bytes for peer in self._peers)
-        if self._store.limits.ssd_bytes and size > arena.free_bytes:
-            await self._evictor.make_room(min(size, arena.capacity_bytes // 2))
-
-    async def _ask_each(
-        self, batches: dict[Peer, dict[Address, int]], keep: Container[bytes]
-    ) -> None:
+    async def _ask_each(self, batches: _Batches, settle: Callable[[Address], None]) -> None:
         if len(batches) == 1:
             # The usual case, to which a task of its own would add two turns of the loop.
-            return await self._ask(*next(iter(batches.items())), keep)
+            return await self._ask(*next(iter(batches.items())), settle)
         async with trio.open_nursery() as nursery:
-            for peer, sizes in batches.items():
-                nursery.start_soon(self._ask, peer, sizes, keep)
+            for peer, batch in batches.items():
+                nursery.start_soon(self._ask, peer, batch, settle)
 
-    async def _ask(self, peer: Peer, sizes: dict[Address, int], keep: Container[bytes]) -> None:
+    async def _ask(
+        self, peer: Peer, batch: dict[Address, Flight], settle: Callable[[Address], None]
+    ) -> None:
         """One batch from one peer, which is backed off if it fails, crawls or sends damage."""
-        meter, size, delivered = peer.meter, sum(sizes.values()), 0
+        slots = {(at, f.copy.size): f.slot for at, f in batch.items() if f.slot is not None}
+        meter, size, delivered = peer.meter, sum(f.copy.size for f in batch.values()), 0
         meter.begin(size, trio.current_time())
         allowed_seconds = self._stall_seconds + meter.queued_bytes / _SLOWEST_BYTES_PER_SECOND
+
+        def settle_own(address: Address) -> None:
+            if address in batch:  # A peer has no say in the flights that others were asked for.
+                slots.pop((address, batch[address].copy.size), None)
+                settle(address)
+
         try:
             with trio.fail_after(allowed_seconds):
-                outcomes = await self.pull(self._transport, peer.endpoint, list(sizes), keep)
+                outcomes = await self.pull(
+                    self._transport, peer.endpoint, list(batch), slots, settle_own
+                )
         except PeerError as error:
-            back_off(peer, str(error))
+            _back_off(peer, str(error))
         except trio.TooSlowError:
-            back_off(peer, f"took over {allowed_seconds:.1f} s for {size} bytes")
+            _back_off(peer, f"took over {allowed_seconds:.1f} s for {size} bytes")
         else:
-            delivered = size * len(outcomes) // len(sizes)
+            delivered = size * len(outcomes) // len(batch)
             if Outcome.DAMAGED in outcomes:
-                back_off(peer, "sent a damaged block")
+                _back_off(peer, "sent a damaged block")
             else:
                 peer.forgive()
         finally:
             meter.end(size, trio.current_time(), delivered=delivered)
 
-    def _end(self, address: Address) -> None:
-        if flight := self.flights.pop(address, None):
-            flight.done.set()
-            for call in flight.on_done:
-                call(address)
 
-
-def back_off(peer: Peer, problem: str) -> None:
+def _back_off(peer: Peer, problem: str) -> None:
     if peer.back_off(trio.current_time()):
         log.warning("backing off from peer %s: %s", peer.node_id, problem)

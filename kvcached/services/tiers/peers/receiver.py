@@ -1,15 +1,15 @@
 """Letting blocks from peers into RAM."""
 
 import enum
-from collections.abc import Callable, Container
+from collections.abc import Callable
 
 import attrs
 import trio
 
 from kvcached.abc import Lease
+from kvcached.address import Address
 from kvcached.block import PAGE_BYTES, BlockMeta
 from kvcached.core.admission import Admission, Put, Run
-from kvcached.core.catalog import Catalog
 from kvcached.core.store import Store
 from kvcached.errors import InvalidRequest
 from kvcached.services.checksums import verify
@@ -37,8 +37,8 @@ class Receiver:
         self._admission = admission
         self._reserved_bytes = 0
 
-    def reserve(self, meta: BlockMeta, keep: Container[bytes]) -> Lease | Outcome:
-        """Room for a block, at the cost of no block whose digest is in `keep`."""
+    def reserve(self, meta: BlockMeta, slot: int | None = None) -> Lease | Outcome:
+        """Room for a block that is admitted: `slot`, if a fetch has reserved one for it."""
         store, admission, now = self._store, self._admission, trio.current_time()
         if not 0 <= meta.first_put_ns < _LATEST_FIRST_PUT_NS:
             return Outcome.DAMAGED
@@ -50,14 +50,17 @@ class Receiver:
             return Outcome.CONFLICT
         if held is None:
             return Outcome.CLEARED
+        if slot is not None:
+            store.arena.pin(slot)
         # Stalled senders keep their room for a while, and must leave some for local puts.
-        if self._reserved_bytes > store.arena.capacity_bytes // 2:
-            return Outcome.NO_ROOM
-        kept = _WithDigestIn(store.catalog, keep)
-        if not (slots := admission.take_room(meta.size, 1, now, kept, may_drop=not held.get(0))):
+        elif self._reserved_bytes <= store.arena.capacity_bytes // 2 and (
+            slots := admission.take_room(meta.size, 1, now, (), may_drop=not held.get(0))
+        ):
+            slot = slots[0]
+        else:
             return Outcome.NO_ROOM
         self._reserved_bytes += meta.size
-        return Lease(meta, store.arena.view(slots[0]), slots[0] * PAGE_BYTES)
+        return Lease(meta, store.arena.view(slot), slot * PAGE_BYTES)
 
     async def commit(self, lease: Lease) -> Outcome:
         try:
@@ -88,10 +91,11 @@ class Sink:
 
     receiver: Receiver
     report: Callable[[BlockMeta, Outcome], None] = lambda meta, outcome: None
-    keep: Container[bytes] = ()
+    slots: dict[tuple[Address, int], int] = attrs.field(factory=dict)
+    """Those that were reserved ahead, by address and size. Each is taken out when it is used."""
 
     def reserve(self, meta: BlockMeta) -> Lease | None:
-        room = self.receiver.reserve(meta, self.keep)
+        room = self.receiver.reserve(meta, self.slots.pop((meta.address, meta.size), None))
         if isinstance(room, Lease):
             return room
         self.report(meta, room)
@@ -104,12 +108,3 @@ class Sink:
 
     def abort(self, lease: Lease) -> None:
         self.receiver.abort(lease)
-
-
-@attrs.frozen
-class _WithDigestIn:
-    catalog: Catalog
-    digests: Container[bytes]
-
-    def __contains__(self, block: object) -> bool:
-        return isinstance(block, int) and self.catalog.digest(block) in self.digests
