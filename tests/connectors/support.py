@@ -6,7 +6,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import LlamaModel
 
-from kvcached.connectors.transformers._model import cache_keyword
+from kvcached.connectors.transformers._probe import cache_keyword
 from tests.connectors.models import tokens
 
 GREEDY = {"do_sample": False, "max_new_tokens": 8, "min_new_tokens": 8}
@@ -20,7 +20,8 @@ def using(cache):
 
 
 def restored(prefixes, prompt=PROMPT):
-    return prefixes.restore(prompt, torch.ones_like(prompt)).get_seq_length()
+    cache = prefixes.restore(prompt, torch.ones_like(prompt))
+    return int(cache.get_seq_length())
 
 
 def lora(**changes):

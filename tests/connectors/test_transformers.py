@@ -12,7 +12,7 @@ from peft import PromptTuningConfig, get_peft_model
 from kvcached import Client, InvalidRequest
 from kvcached.connectors import Unsupported
 from kvcached.connectors.transformers import PrefixCache
-from tests.connectors.models import LATENT_ATTENTION, MIXED_WINDOWS, tiny_model, tokens
+from tests.connectors.models import LATENT_ATTENTION, tiny_model, tokens
 from tests.connectors.support import CACHE_KEYWORD, GREEDY, PROMPT, restored, using, with_lora
 from tests.support import wait_until
 
@@ -30,8 +30,6 @@ DEVICES = [
         ("llama", torch.bfloat16, {}),
         ("gpt2", torch.float32, {}),
         ("qwen3", torch.float16, {}),
-        ("mistral", torch.float32, {"sliding_window": 48}),
-        ("gemma2", torch.float32, MIXED_WINDOWS),
         ("deepseek_v3", torch.float32, LATENT_ATTENTION),
     ],
 )
@@ -203,8 +201,11 @@ PrefixCache(model, timeout=30).generate(torch.tensor({PROMPT.tolist()}), max_new
 @pytest.mark.parametrize(
     ("build", "name"),
     [
-        (lambda: tiny_model("mamba"), "MambaForCausalLM"),
-        (lambda: tiny_model("lfm2", layer_types=["conv", "full_attention"]), "Lfm2ForCausalLM"),
+        # transformers' scan for the first Mamba starts every step of several tokens from zero.
+        (lambda: tiny_model("mamba"), "MambaForCausalLM: it cannot continue"),
+        (lambda: tiny_model("rwkv"), "RwkvForCausalLM"),
+        (lambda: tiny_model(layer_types=["indexed_attention"] * 2), "DynamicCompressedLayer"),
+        (lambda: tiny_model(sliding_window=48), "its attention mask has none"),
         (lambda: tiny_model("bert"), "BertLMHeadModel"),
         (lambda: tiny_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "dynamic"),
         (

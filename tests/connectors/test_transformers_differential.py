@@ -1,6 +1,6 @@
 """Random requests and changes on two models that share a daemon, against uncached runs.
 
-`DIFFERENTIAL_REQUESTS` sets the length of the run.
+`DIFFERENTIAL_REQUESTS` sets the length of the run. A longer one covers every kind of model.
 """
 
 import contextlib
@@ -10,8 +10,8 @@ import random
 import pytest
 import torch
 
-from kvcached.connectors.transformers import _history, _prefix_cache, _safe, _state
-from tests.connectors.models import tiny_model, tokens
+from kvcached.connectors.transformers import _cache, _history, _layers, _prefix_cache, _safe, _state
+from tests.connectors.models import KINDS, model_of, tiny_model, tokens
 from tests.connectors.support import lora, module_named, steered, using, with_lora
 
 REQUESTS = int(os.environ.get("DIFFERENTIAL_REQUESTS", 60))
@@ -19,6 +19,7 @@ SEED = 0
 NEW_TOKENS = {"max_new_tokens": 4, "min_new_tokens": 4}
 INVOCATION = [250, 251]
 ORDINARY = ("greedy", "sampled", "beams", "own_cache", "not_stored", "adapter_off")
+QUICK_KINDS = ("gemma3_text", "llama4_text", "mamba2", "qwen3_5_text")
 UNUSUAL = ("adapter_names", "hook", "is_causal", "hidden_states", "own_cache_steered")
 
 
@@ -118,6 +119,71 @@ def test_no_output_differs_from_an_uncached_run(connect, shared_daemon):
     print(f"{loads} of {REQUESTS} requests loaded")
     assert difference is None
     assert loads >= REQUESTS / 3
+
+
+def converse(connect, daemon, kind, requests):
+    """As `compare`, with prompts that continue, cut and branch off earlier turns."""
+    rng, client, loads = random.Random(SEED), daemon.client(), 0
+    model = model_of(kind)
+    caches, history = [connect(model), connect(model)], [tokens(90)]
+    for number in range(requests):
+        earlier = rng.choice(history[-4:])
+        kept = rng.choice((len(earlier), len(earlier), 70, rng.randrange(len(earlier)))) % 200
+        prompt = torch.tensor([earlier[:kept] + tokens(rng.randrange(1, 20), seed=-number - 1)])
+        length = rng.choice((2, 2, 18))
+        options = {"max_new_tokens": length, "min_new_tokens": length, "output_logits": True}
+        options |= {"return_dict_in_generate": True, "num_beams": rng.choice((1, 1, 1, 2))}
+        prefixes, hits = rng.choice(caches), client.stats().hits
+        if options["num_beams"] == 1 and rng.random() < 0.3:
+            cache = prefixes.restore(prompt)
+            ours = model.generate(prompt, **using(cache), **options)
+            prefixes.save(cache, ours.sequences)
+        else:
+            ours = prefixes.generate(prompt, **options)
+        plain = model.generate(prompt, **options)
+        # Logits show a fault in a state that is too small to change a token.
+        if not (
+            torch.equal(ours.sequences, plain.sequences)
+            and torch.allclose(ours.logits[0], plain.logits[0], atol=2e-3)
+        ):
+            return number, loads
+        history.append(ours.sequences[0].tolist())
+        loads += client.stats().hits > hits
+    return None, loads
+
+
+@pytest.mark.timeout(120 + REQUESTS)
+@pytest.mark.parametrize("kind", KINDS if REQUESTS > 60 else QUICK_KINDS)
+def test_no_output_differs_with_windows_or_states(connect, shared_daemon, kind):
+    requests = REQUESTS // 6
+    difference, loads = converse(connect, shared_daemon, kind, requests)
+    print(f"{loads} of {requests} requests loaded")
+    assert difference is None
+    assert loads >= requests / 4
+
+
+def shorten_windows(patch):
+    first = _layers.Group.first_block
+
+    def later(group, end, size):
+        return first(group, end, size) + bool(group.span)
+
+    patch.setattr(_layers.Group, "first_block", later)
+
+
+@pytest.mark.parametrize(
+    ("kind", "plant"),
+    [
+        ("gemma3_text", shorten_windows),
+        ("qwen3_5_text", lambda patch: patch.setattr(_cache, "_copy", lambda tensor: tensor)),
+    ],
+    ids=["short_window", "state_not_copied"],
+)
+def test_a_planted_bug_in_a_window_or_a_state_is_found(
+    connect, shared_daemon, monkeypatch, kind, plant
+):
+    plant(monkeypatch)
+    assert converse(connect, shared_daemon, kind, 100)[0] is not None
 
 
 def allow(monkeypatch, option):

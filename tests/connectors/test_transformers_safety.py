@@ -49,6 +49,7 @@ def test_every_option_of_generate_is_classified():
         {"do_sample": True, "temperature": 0.7, "top_p": 0.9, "top_k": 20, "min_p": 0.01},
         {"repetition_penalty": 1.2, "no_repeat_ngram_size": 2, "bad_words_ids": [[9]]},
         {"guidance_scale": 1.5, "negative_prompt_ids": PROMPT[:, :5]},
+        {"cache_implementation": "hybrid"},
         {"use_cache": True, "output_hidden_states": False, "position_ids": None},
         {"generation_config": transformers.GenerationConfig(do_sample=True, top_k=5)},
     ],
@@ -142,6 +143,11 @@ def with_own_attention(model):
         yield
 
 
+def with_own_mask(_):
+    masks = transformers.masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
+    return mock.patch.dict(masks._global_mapping, sdpa=lambda *_, **__: torch.tensor([[[[True]]]]))
+
+
 @contextlib.contextmanager
 def in_training(model):
     model.train()
@@ -164,6 +170,7 @@ def in_training(model):
             ),
         ),
         ("attention", with_own_attention),
+        ("attention_mask", with_own_mask),
         ("training", in_training),
         ("model_changed", lambda m: mock.patch.object(m.config, "is_causal", False, create=True)),
     ],
@@ -295,8 +302,9 @@ def test_a_restored_prefix_is_not_used_for_a_run_that_it_does_not_fit(connect):
     prefixes = connect(model)
     prefixes.generate(PROMPT, **GREEDY)
     cache = prefixes.restore(PROMPT)
-    with steered(model), pytest.raises(InvalidRequest, match="forward hook"):
-        model.generate(PROMPT, **using(cache), **GREEDY)
+    for _ in range(2):
+        with steered(model), pytest.raises(InvalidRequest, match="forward hook"):
+            model.generate(PROMPT, **using(cache), **GREEDY)
 
 
 def test_a_change_between_the_load_and_the_first_step_costs_a_recompute(connect):

@@ -5,7 +5,8 @@ The caller runs the model. Two hooks on its decoder see each step that is given 
 
 import contextlib
 import inspect
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import torch
@@ -13,7 +14,9 @@ import torch
 from kvcached import InvalidRequest
 from kvcached.connectors._shared.prefill import PrefillRate
 from kvcached.connectors.transformers._cache import RestoredCache
-from kvcached.connectors.transformers._model import Description, decoder_of
+from kvcached.connectors.transformers._layers import tensors_of
+from kvcached.connectors.transformers._model import Description
+from kvcached.connectors.transformers._probe import cache_keyword, decoder_of
 from kvcached.connectors.transformers._safe import Reason, unsafe_input, unsafe_model
 from kvcached.connectors.transformers._state import Stamp, quick_stamp, stamp, version
 
@@ -56,16 +59,30 @@ class WatchedCache(RestoredCache):
     def __init__(
         self, prompt: torch.Tensor, description: Description, rate: PrefillRate, origin: Origin
     ) -> None:
-        super().__init__(prompt, description, rate)
+        with _counting_writes():
+            super().__init__(prompt, description, origin.model.config)
         self.origin = origin
         self.tokens = prompt[:, :0]
         self.doubt: Reason | None = None
         self.in_callers_hands = True
         self._has_run = False
+        self._rate = rate
+        self._previous_step = (0, 0.0)
         self._seen: list[tuple[torch.Tensor, int]] = []
 
+    def run_until(self, length: int) -> None:
+        """Compute the prompt as far as `length`, ahead of the caller's first step."""
+        decoder, device = self.origin.decoder, self.origin.model.device
+        with torch.no_grad():
+            decoder(
+                input_ids=self.prompt[:, self.length : length].to(device),
+                use_cache=True,
+                **{cache_keyword(decoder.forward): self},
+            )
+        self._has_run = False
+
     def begin_step(self, decoder: Any, inputs: dict[str, Any]) -> None:
-        is_first, self._has_run = not self._has_run, True
+        is_first, length = not self._has_run, self.length
         self.notice_edits()
         self._seen = []  # The step replaces these tensors, and they must be free to go.
         if decoder is not self.origin.decoder:
@@ -73,7 +90,6 @@ class WatchedCache(RestoredCache):
             return
         if self.doubt and not is_first:
             return
-        length = self.get_seq_length()
         reason = unsafe_input(inputs, length) or self.origin.change(
             read_weights=is_first and self.in_callers_hands
         )
@@ -83,64 +99,76 @@ class WatchedCache(RestoredCache):
                 f"the restored prefix does not fit this run, because {reason.explanation}. "
                 "Use PrefixCache.generate, which then runs uncached, or run without this cache"
             )
-        if not self.doubt:
+        if not reason:
             new = inputs["input_ids"].to("cpu", copy=True)
-            self.tokens = torch.cat([self.tokens[:, :length], new], dim=1) if length else new
+            if is_first and length and new.shape[1] >= self.prompt.shape[1]:
+                raise InvalidRequest(
+                    "the model was given the whole prompt, though this cache holds its start: "
+                    "pass input_ids[:, cache.get_seq_length():], or use PrefixCache.generate"
+                )
+            self._time_step(new.numel())
+            if not self.doubt:
+                self.tokens = torch.cat([self.tokens[:, :length], new], dim=1) if length else new
+        self._has_run = True
 
     def end_step(self) -> None:
-        self._seen = [(tensor, version(tensor)) for tensor in self._tensors()]
+        if not self.doubt:
+            self.keep_states()
+        self._note_tensors()
 
     def notice_edits(self) -> None:
         now = [(id(tensor), version(tensor)) for tensor in self._tensors()]
         if now != [(id(tensor), count) for tensor, count in self._seen]:
             self.doubt = self.doubt or _EDITED
 
-    def allocate(self) -> list[torch.Tensor]:
+    def allocate(self, number: int, end: int) -> list[torch.Tensor]:
         with _counting_writes():
-            return super().allocate()
+            return super().allocate(number, end)
 
-    def adopt(self, tensors: list[torch.Tensor], blocks: int) -> None:
+    def adopt(self, loaded: Mapping[int, list[torch.Tensor]], blocks: int) -> None:
         with self._own_change():
-            super().adopt(tensors, blocks)
-        self.tokens = self.prompt[:, : self.get_seq_length()]
+            super().adopt(loaded, blocks)
+        self.tokens = self.prompt[:, : self.length]
 
     def update(self, *arguments: Any, **options: Any) -> Any:
         with _counting_writes():
             return super().update(*arguments, **options)
 
+    def update_conv_state(self, *arguments: Any, **options: Any) -> Any:
+        with _counting_writes():
+            return super().update_conv_state(*arguments, **options)
+
+    def update_recurrent_state(self, *arguments: Any, **options: Any) -> Any:
+        with _counting_writes():
+            return super().update_recurrent_state(*arguments, **options)
+
     def crop(self, *arguments: Any, **options: Any) -> None:
         with self._own_change():
             super().crop(*arguments, **options)
 
-    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+    def select_rows(self, rows: torch.Tensor) -> None:
         with self._own_change():
-            super().reorder_cache(beam_idx)
-        self._keep_rows(beam_idx)
+            super().select_rows(rows)
+        if not self.doubt:
+            self.tokens = self.tokens[rows]
 
-    def batch_select_indices(self, indices: torch.Tensor) -> None:
-        with self._own_change():
-            super().batch_select_indices(indices)
-        self._keep_rows(indices)
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        with self._own_change():
-            super().batch_repeat_interleave(repeats)
-        self.tokens = self.tokens.repeat_interleave(repeats, dim=0)
-
-    def _keep_rows(self, rows: torch.Tensor) -> None:
-        if self.get_seq_length() and not self.doubt:
-            self.tokens = self.tokens[torch.as_tensor(rows).cpu()]
+    def _time_step(self, tokens: int) -> None:
+        """A step has surely ended when the next one's tokens have reached the host."""
+        (earlier, began), self._previous_step = self._previous_step, (tokens, time.monotonic())
+        self._rate.observe(earlier, self._previous_step[1] - began)
 
     def _tensors(self) -> list[torch.Tensor]:
-        both = (tensor for layer in self.layers for tensor in (layer.keys, layer.values))
-        return [tensor for tensor in both if tensor is not None]
+        return [tensor for layer in self.layers for *_, tensor in tensors_of(layer)]
+
+    def _note_tensors(self) -> None:
+        self._seen = [(tensor, version(tensor)) for tensor in self._tensors()]
 
     @contextlib.contextmanager
     def _own_change(self) -> Iterator[None]:
         self.notice_edits()
         with _counting_writes():
             yield
-        self.end_step()
+        self._note_tensors()
 
 
 def watch(model: Any) -> list[Any]:

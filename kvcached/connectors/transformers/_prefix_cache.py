@@ -1,22 +1,26 @@
 """Restores the longest cached prefix into a `DynamicCache`, and saves what is new."""
 
 import logging
+import operator
 import os
-from collections import Counter
+from collections import Counter, deque
 from typing import Any, Self
 
 import torch
 from transformers import DynamicCache, GenerationMixin
 
-from kvcached import Client, InvalidRequest, Scope
+from kvcached import InvalidRequest, Scope
 from kvcached.connectors import Unsupported
 from kvcached.connectors._shared import transfer
+from kvcached.connectors._shared.identity import fingerprint
 from kvcached.connectors._shared.link import DEFAULT_TIMEOUT_SECONDS, Link
 from kvcached.connectors._shared.prefill import PrefillRate
+from kvcached.connectors._shared.settings import Settings
 from kvcached.connectors._shared.uncached import Uncached
-from kvcached.connectors.transformers._cache import RestoredCache
+from kvcached.connectors.transformers._blocks import Blocks, Lookup
 from kvcached.connectors.transformers._history import Origin, StalePrefix, WatchedCache, watch
-from kvcached.connectors.transformers._model import Description, cache_keyword, describe
+from kvcached.connectors.transformers._model import Description, describe
+from kvcached.connectors.transformers._probe import cache_keyword
 from kvcached.connectors.transformers._safe import (
     PROMPT_OUTPUTS,
     Reason,
@@ -28,6 +32,8 @@ from kvcached.connectors.transformers._state import stamp
 logger = logging.getLogger(__name__)
 
 _PADDED = Reason("padding", "the input is padded, or may be: pass its attention mask")
+# Without full attention, no stored chain shows where prompts part. So many are remembered instead.
+_RECENT_PROMPTS = 16
 _CACHE_KEYWORD = cache_keyword(GenerationMixin.prepare_inputs_for_generation)
 
 
@@ -48,21 +54,27 @@ class PrefixCache:
         salt: str | None = None,
         timeout: float = DEFAULT_TIMEOUT_SECONDS,
         skip_slow_loads: bool = True,
+        tenant: str | None = None,
+        engine_name: str | None = None,
     ) -> None:
+        settings = Settings(tenant=tenant, engine_name=engine_name)
         self._model = model
-        self._salt = salt
-        self._description = describe(model, block_size, salt)
-        self._rate = PrefillRate(skip_slow_loads)
-        self._test_copies()
+        self._owner = {} if salt is None else {"salt": fingerprint(salt)}
+        self._owner |= {"tenant": tenant} if tenant else {}
+        self._description = describe(model, block_size, self._owner)
+        self._rate, self._skips_slow_loads = PrefillRate(), skip_slow_loads
+        self._recent: deque[list[bytes]] = deque(maxlen=_RECENT_PROMPTS)
         self._uncached = Uncached(logger)
         self._hooks: list[Any] = []
-        self._link = Link(uds, timeout)
+        self._link = Link(uds, timeout, engine=settings.engine)
+        self._blocks = Blocks(self._link)
+        self._blocks.self_test(self._description)
         self._link.connect()
 
     @property
     def scope(self) -> Scope:
-        """The scope of the model as it is now."""
-        return self._describe().scope
+        """The scope of the model as it is now: that of its full-attention layers, if it has any."""
+        return self._describe().scopes[0]
 
     @property
     def uncached(self) -> Counter[str]:
@@ -77,16 +89,21 @@ class PrefixCache:
         options = self._options(arguments)
         reason = unsafe_option(options)
         if reason or input_ids is None:
-            self._uncached.note(*reason or Reason("input_ids", "no input_ids were given"))
+            self._leave_uncached(
+                input_ids, reason or Reason("input_ids", "no input_ids were given")
+            )
             return self._model.generate(**given)
         cache = self._restore(input_ids, options)
         if cache is None:
             return self._model.generate(**given)
-        cache.in_callers_hands = False
+        cache.in_callers_hands, cache.keeps_checkpoints = False, store and self._link.up
         copies = max(options.get("num_beams") or 1, options.get("num_return_sequences") or 1)
-        if copies > 1:
-            cache.batch_repeat_interleave(copies)
         try:
+            if cache.keeps_checkpoints and cache.description.has_states:
+                for end in sorted(cache.wanted):  # A state can be taken only between steps.
+                    cache.run_until(end * cache.description.block_size)
+            if copies > 1:
+                cache.batch_repeat_interleave(copies)
             output = self._model.generate(**given | {_CACHE_KEYWORD: cache})
         except StalePrefix:  # Another thread changed the model, and no token was computed yet.
             self.save(cache)
@@ -104,7 +121,7 @@ class PrefixCache:
         prefix turns out not to fit the model's first step, that step raises `InvalidRequest`.
         """
         cache = self._restore(input_ids, self._options({"attention_mask": attention_mask}))
-        return DynamicCache() if cache is None else cache
+        return DynamicCache(config=self._model.config) if cache is None else cache
 
     def save(self, cache: DynamicCache, sequences: torch.Tensor | None = None) -> int:
         """Store the new blocks of a cache from `restore`, and return how many tokens they hold.
@@ -112,21 +129,22 @@ class PrefixCache:
         With the `sequences` that `generate` returned, the answer is stored as well as the prompt.
         Nothing is stored unless the model was seen to compute it from these tokens alone.
         """
-        if not isinstance(cache, WatchedCache) or not cache.get_seq_length():
+        if not isinstance(cache, WatchedCache) or not cache.length:
             return 0
         cache.notice_edits()
         if cache.doubt:
             self._uncached.note(*cache.doubt)
             return 0
         tokens = _tokens_to_save(cache, sequences)
-        new_blocks = tokens.shape[1] // cache.description.scope.block_size - cache.restored_blocks
+        new_blocks = tokens.shape[1] // cache.description.block_size - cache.restored_blocks
         if new_blocks <= 0 or not self._link.up:
             return 0
         if reason := _unsaveable(cache, tokens):
             self._uncached.note(*reason)
             return 0
         distinct = {each.numpy().tobytes(): row for row, each in enumerate(tokens)}
-        return sum(self._save_row(cache, row, tokens[row]) for row in distinct.values())
+        saved = sum(self._blocks.save(cache, row, tokens[row]) for row in distinct.values())
+        return saved * cache.description.block_size
 
     def close(self) -> None:
         while self._hooks:
@@ -141,17 +159,8 @@ class PrefixCache:
 
     def _describe(self) -> Description:
         if self._description.stamp != stamp(self._model):
-            self._description = describe(
-                self._model, self._description.scope.block_size, self._salt
-            )
+            self._description = describe(self._model, self._description.block_size, self._owner)
         return self._description
-
-    def _test_copies(self) -> None:
-        size, blocks = self._description.scope.block_size, 3
-        prompt = torch.zeros(1, blocks * size, dtype=torch.long)
-        tensors = RestoredCache(prompt, self._description, self._rate).allocate()
-        memory = transfer.pages_of([_paged(tensor[0], size) for tensor in tensors])
-        transfer.self_test(memory, range(blocks))
 
     def _options(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """The arguments of `generate`, over what its configurations add to them."""
@@ -165,52 +174,51 @@ class PrefixCache:
         if not (isinstance(input_ids, torch.Tensor) and input_ids.ndim == 2 and input_ids.numel()):
             raise InvalidRequest("input_ids must be a tensor of shape (rows, tokens), not empty")
         if reason := _PADDED if _may_be_padded(input_ids, options) else unsafe_model(self._model):
-            self._uncached.note(*reason)
+            self._leave_uncached(input_ids, reason)
             return None
+        prompt = input_ids.cpu().clone()
+        lookup = self._look_up(prompt)
+        # The SSD or a peer is read while the weights are checked. Nothing is loaded before that.
+        lookup.prefetch()
         try:
             description = self._describe()
         except Unsupported as error:
-            self._uncached.note("model_changed", str(error))
+            self._leave_uncached(input_ids, Reason("model_changed", str(error)))
             return None
+        if description is not lookup.description:
+            lookup = self._look_up(prompt)
         self._hooks += watch(self._model)
-        origin = Origin(self._model, description.stamp)
-        cache = WatchedCache(input_ids.cpu().clone(), description, self._rate, origin)
-        chains = [description.scope.digests(row[:-1]) for row in cache.prompt]
-
-        def match(client: Client) -> int:
-            rate = self._rate.tokens_per_sec
-            return min(client.match(chain, prefill_tokens_per_sec=rate) for chain in chains)
-
-        if count := self._link.call(match, 0):
-            self._load(cache, [chain[:count] for chain in chains])
+        cache = WatchedCache(
+            prompt, description, self._rate, Origin(self._model, description.stamp)
+        )
+        self._blocks.load(cache, lookup)
+        lookup.report(cache.restored_blocks, self._rate.tokens_per_sec)
+        if description.trailing:
+            ends = (self._shared_blocks(lookup), lookup.blocks)
+            cache.wanted = {end for end in ends if end > cache.restored_blocks}
         return cache
 
-    def _load(self, cache: WatchedCache, chains: list[list[bytes]]) -> None:
-        size, count = cache.description.scope.block_size, len(chains[0])
-        tensors = cache.allocate()
-        for row, chain in enumerate(chains):
-            memory = transfer.pages_of([_paged(tensor[row], size) for tensor in tensors])
-            count = transfer.load(
-                self._link, memory, chain[:count], range(count), fence=memory.fence()
-            )
-        if count:
-            cache.adopt(tensors, count)
+    def _look_up(self, prompt: torch.Tensor) -> Lookup:
+        rate = self._rate.tokens_per_sec if self._skips_slow_loads else None
+        return Lookup(self._link, self._description, prompt, rate)
 
-    def _save_row(self, cache: WatchedCache, row: int, tokens: torch.Tensor) -> int:
-        scope, first = cache.description.scope, cache.restored_blocks
-        chain = scope.digests(tokens)
-        tensors = [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
-        memory = transfer.pages_of([_paged(tensor[row], scope.block_size) for tensor in tensors])
-        return scope.block_size * transfer.save(
-            self._link,
-            memory,
-            scope,
-            chain[first:],
-            range(first, len(chain)),
-            parent=chain[first - 1] if first else None,
-            layers=cache.description.layers,
-            fence=memory.fence(),
+    def _leave_uncached(self, input_ids: object, reason: Reason) -> None:
+        self._link.client.report_request(
+            "",
+            [(self._description.scopes[0], [])],
+            tokens=input_ids.numel() if isinstance(input_ids, torch.Tensor) else 0,
+            reason="not_cacheable",
+            detail=self._uncached.note(*reason),
         )
+
+    def _shared_blocks(self, lookup: Lookup) -> int:
+        """Where this prompt parts from earlier ones, as the next may too."""
+        if lookup.description.has_full_attention:
+            return lookup.full_blocks
+        chain = lookup.chains[0][0]
+        shared = max((sum(map(operator.eq, chain, each)) for each in list(self._recent)), default=0)
+        self._recent.append(chain)
+        return shared
 
 
 def _may_be_padded(input_ids: torch.Tensor, options: dict[str, Any]) -> bool:
@@ -233,18 +241,12 @@ def _tokens_to_save(cache: WatchedCache, sequences: torch.Tensor | None) -> torc
         if not torch.equal(sequences[:, :length].cpu(), tokens):
             raise InvalidRequest("these sequences do not continue the prompt of this cache")
         tokens = sequences.cpu()
-        if cache.get_seq_length() > tokens.shape[1]:
+        if cache.length > tokens.shape[1]:
             raise InvalidRequest("this cache holds more tokens than these sequences")
-    return tokens[:, : cache.get_seq_length()]
+    return tokens[:, : cache.length]
 
 
 def _unsaveable(cache: WatchedCache, tokens: torch.Tensor) -> Reason | None:
     if not torch.equal(cache.tokens[:, : tokens.shape[1]].long(), tokens.long()):
         return Reason("other_tokens", "the model ran other tokens than those that were to be saved")
     return cache.origin.change(read_weights=True)
-
-
-def _paged(tensor: torch.Tensor, block_size: int) -> torch.Tensor:
-    """(head, token, dim) as (block, head, token, dim), without the tokens of a last part block."""
-    blocks = tensor.shape[1] // block_size
-    return tensor[:, : blocks * block_size].unflatten(1, (blocks, block_size)).transpose(0, 1)

@@ -10,6 +10,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 
@@ -89,7 +91,9 @@ _SAME_IN_TRAINING = (
 
 def unsafe_option(options: Mapping[str, Any]) -> Reason | None:
     """Judges the arguments of `generate`, together with its generation config."""
-    return _first_unlisted(options, HARMLESS_OPTIONS)
+    # Gemma's checkpoints ask for this cache, and `generate` ignores that.
+    ignored = {"cache_implementation"} if options.get("cache_implementation") == "hybrid" else set()
+    return _first_unlisted(options, HARMLESS_OPTIONS | ignored)
 
 
 def unsafe_input(inputs: Mapping[str, Any], cached_tokens: int) -> Reason | None:
@@ -113,8 +117,14 @@ def unsafe_model(model: Any) -> Reason | None:
     if global_hooks():
         return Reason("hook", "a forward hook is registered for all modules")
     attention = model.config._attn_implementation
-    if attention != "eager" and _foreign_code(ALL_ATTENTION_FUNCTIONS.get(attention)):
-        return Reason("attention", f"the attention function {attention!r} is not transformers' own")
+    experts = getattr(model.config, "_experts_implementation", None)
+    for what, registry, chosen in (
+        ("attention", ALL_ATTENTION_FUNCTIONS, attention),
+        ("attention_mask", ALL_MASK_ATTENTION_FUNCTIONS, attention),
+        ("experts", ALL_EXPERTS_FUNCTIONS, experts),
+    ):
+        if _foreign_code(registry.get(chosen)):
+            return Reason(what, f"the {what} function {chosen!r} is not transformers' own")
     for name, module in model.named_modules():
         if reason := _unsafe_module(module):
             where = f"{name or 'the model'} ({type(module).__name__})"
