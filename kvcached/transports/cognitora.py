@@ -2,28 +2,34 @@
 
 It has no authentication, model or checksum, so it is spoken only without mTLS, while that
 release's nodes are being replaced. `services/tiers/cognitora.py` decides when to ask them.
+
+Such a node serves a connection's streams one after the other, and closes the connection when one
+is aborted or ends before its request. So every stream gets a request, and transfers take turns:
+one that is given up then takes no other with it.
 """
 
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import trio
 
 from kvcached.abc.storage import Lease
-from kvcached.abc.transport import BlockHost, BlockSink, NoExchange
-from kvcached.address import Address
+from kvcached.abc.transport import BlockHost, BlockSink, NoExchange, TransportSettings
+from kvcached.address import DIGEST_BYTES, Address
 from kvcached.block import UNKNOWN_SCOPE, BlockMeta, checksum
 from kvcached.endpoint import Endpoint
 from kvcached.errors import FormatError, PeerError
-from kvcached.transports.engine import Stream
+from kvcached.transports.engine import Engine, EngineSettings, Stream
 from kvcached.transports.peer import OtherProtocol, PeerTransport
 from kvcached.transports.quota import Quota
 from kvcached.transports.responder import Responder
 from kvcached.wire.cognitora import ALPN, HEADER_BYTES, MAX_BODY_BYTES, Header, Op, decode, encode
 
 _INLINE_COPY_BYTES = 1 << 20
+_NO_OP = encode(Header(Op.ACK, Address(bytes(DIGEST_BYTES))))
+_NO_OP_SECONDS = 0.1
 
 
 class BilingualResponder(Responder):
@@ -43,12 +49,18 @@ class BilingualTransport(PeerTransport):
     alpns_without_mtls = (ALPN,)
     responder_class = BilingualResponder
 
+    def __init__(
+        self, settings: TransportSettings, make_engine: Callable[[EngineSettings], Engine]
+    ) -> None:
+        super().__init__(settings, make_engine)
+        self._turns = Quota("transfers", 1, settings.stall_seconds)
+
     async def fetch(self, peer: Endpoint, addresses: Sequence[Address], sink: BlockSink) -> None:
         try:
             await super().fetch(peer, addresses, sink)
         except OtherProtocol:
             for address in addresses:
-                async with self._transfers.claim(peer):
+                async with self._turns.claim(peer):
                     await self._call(peer, partial(_pull, address, sink, self._traffic), alpn=ALPN)
 
     async def push(self, peer: Endpoint, leases: Sequence[Lease]) -> list[bool]:
@@ -57,7 +69,7 @@ class BilingualTransport(PeerTransport):
         except OtherProtocol:
             for lease in leases:
                 if _can_carry(lease.meta):
-                    async with self._transfers.claim(peer):
+                    async with self._turns.claim(peer):
                         await self._call(peer, partial(_push, lease, self._traffic), alpn=ALPN)
             return [_can_carry(lease.meta) for lease in leases]
 
@@ -66,6 +78,12 @@ class BilingualTransport(PeerTransport):
             return await super().exchange(peer, message)
         except OtherProtocol:
             raise NoExchange(f"peer {peer} runs release 0.3.1") from None
+
+    async def _end_unused(self, stream: Stream) -> None:
+        # The node reads an ack that answers nothing, and goes on to the next stream.
+        with trio.move_on_after(_NO_OP_SECONDS, shield=True):
+            await stream.send([_NO_OP], finish=True)
+            stream.close()
 
 
 def _can_carry(meta: BlockMeta) -> bool:

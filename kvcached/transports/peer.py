@@ -181,13 +181,19 @@ class PeerTransport(Transport):
     ) -> _Result:
         stream = await self.streams.open(peer, early=early)
         try:
+            if alpn == ALPN != stream.alpn:
+                await self._end_unused(stream)
+                raise OtherProtocol
             if stream.alpn != alpn:
-                raise OtherProtocol if alpn == ALPN else PeerError("was replaced meanwhile")
+                raise PeerError("was replaced meanwhile")
             result = await request(stream)
             stream.close()
             return result
         finally:
             stream.abort()
+
+    async def _end_unused(self, stream: Stream) -> None:
+        """A subclass's chance to close a stream of its protocol, which is otherwise aborted."""
 
     async def _fetch(
         self, addresses: Sequence[Address], sink: BlockSink, claim: Claim, stream: Stream

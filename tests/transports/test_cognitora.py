@@ -1,6 +1,7 @@
 import random
 
 import pytest
+import trio
 
 from kvcached.abc import Address, Endpoint, checksum
 from kvcached.abc.transport import NoExchange
@@ -66,6 +67,42 @@ async def test_we_pull_from_and_push_to_an_old_node(rig, old, mtls):
 
         with pytest.raises(NoExchange):
             await node.transport.exchange(endpoint, b"hello")
+
+
+@on(*QUIC)
+async def test_many_readers_and_polls_get_all_that_an_old_node_holds(rig, old, mtls):
+    endpoint = await listening(old, mtls)
+    old.blocks = {(bytes([number]) * 32, 0): BODY[number:][:5000] for number in range(160)}
+    async with rig.node() as node:
+
+        async def read(keys):
+            for key in keys:
+                await node.transport.fetch(endpoint, [Address(*key)], node.host)
+                with pytest.raises(NoExchange):
+                    await node.transport.exchange(endpoint, b"poll")
+
+        async with trio.open_nursery() as nursery:
+            for first in range(8):
+                nursery.start_soon(read, list(old.blocks)[first::8])
+        assert {key: bytes(held.data) for key, held in node.host.blocks.items()} == old.blocks
+    assert old.connections_closed == 0
+
+
+@on(*QUIC)
+async def test_a_read_that_is_given_up_fails_no_other(rig, old, mtls):
+    endpoint = await listening(old, mtls)
+    old.blocks = {(bytes([number]) * 32, 0): BODY[number:][:5000] for number in range(8)}
+    old.stuck = {DIGEST}
+    async with rig.node() as node:
+        async with trio.open_nursery() as others, trio.open_nursery() as impatient:
+            impatient.start_soon(node.transport.fetch, endpoint, [Address(DIGEST)], node.host)
+            await rig.eventually(lambda: old.is_stuck, "the first request arrives")
+            for key in old.blocks:
+                others.start_soon(node.transport.fetch, endpoint, [Address(*key)], node.host)
+            await trio.sleep(0.02)
+            impatient.cancel_scope.cancel()
+        assert node.host.blocks.keys() == old.blocks.keys()
+    assert old.connections_closed
 
 
 @on(*QUIC)
