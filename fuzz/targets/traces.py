@@ -18,6 +18,8 @@ def seeds() -> Iterator[bytes]:
         TraceRequest([1, "b"], 12.5, 1000),
         TraceRequest([], 1e18),
         TraceRequest([2**64]),
+        TraceRequest([1, 2], 3.0, session_id="s"),
+        TraceRequest([4], session_id="s", delay_ms=2.5),
     ]
     lines = [*map(format_request, requests), b'{"hash_ids":[7.0,-1e3],"timestamp":"5"}\r\n']
     yield from (bytes([_LINE]) + line for line in lines)

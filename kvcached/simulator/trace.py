@@ -5,7 +5,6 @@ import io
 import sys
 import zlib
 from array import array
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from typing import NamedTuple, cast
@@ -13,6 +12,8 @@ from typing import NamedTuple, cast
 import attrs
 
 from kvcached.errors import FormatError, InvalidRequest
+from kvcached.simulator.block_size import BlockSizeHints
+from kvcached.simulator.sessions import in_order_of_arrival
 from kvcached.text import NOT_TEXT, as_text
 from kvcached.wire.trace import TraceRequest, parse_request
 
@@ -36,7 +37,7 @@ class Trace:
     total_blocks: int
     unique_blocks: int
     block_tokens: int | None
-    """The usual block size, stated or worked out from `input_length`; None if there is no hint."""
+    """The usual block size, stated or worked out from `input_length`; None if it is unclear."""
 
     @property
     def best_hit_ratio(self) -> float:
@@ -45,31 +46,28 @@ class Trace:
 
 
 def build_trace(lines: Iterable[TraceRequest]) -> Trace:
-    """Requests keep their order. An id after two different prefixes counts as two blocks."""
+    """An id after two different prefixes counts as two blocks."""
     numbers: dict[tuple[int, int | str], int] = {}
     requests: list[Request] = []
-    sizes: Counter[int] = Counter()
+    hints = BlockSizeHints()
+    latest_prompts: dict[str | None, array[int]] = {}
     first_ms, seconds = None, 0.0
-    for line in lines:
-        if not line.hash_ids:
-            continue
+    for line, is_continuation in in_order_of_arrival(lines):
         if line.timestamp_ms is not None:
             first_ms = line.timestamp_ms if first_ms is None else first_ms
             seconds = max(seconds, (line.timestamp_ms - first_ms) / 1000)
-        blocks, block = array("i"), 0
+        blocks = latest_prompts[line.session_id][:] if is_continuation else array("i")
+        block = blocks[-1] if blocks else 0
         for hash_id in line.hash_ids:
             block = numbers.setdefault((block, hash_id), len(numbers) + 1)
             blocks.append(block)
         requests.append(Request(seconds, blocks, line.block_size, line.block_bytes))
-        if line.block_size:
-            sizes[line.block_size] += len(blocks)
-        elif line.input_length:
-            # The last block may be partial, so the size is the next power of two.
-            sizes[1 << ((line.input_length - 1) // len(blocks)).bit_length()] += len(blocks)
+        latest_prompts[line.session_id] = blocks
+        hints.add(line)
     if not requests:
         raise FormatError("the trace has no request with any hash_ids")
     total = sum(len(request.blocks) for request in requests)
-    return Trace(requests, total, len(numbers), sizes.most_common(1)[0][0] if sizes else None)
+    return Trace(requests, total, len(numbers), hints.block_tokens())
 
 
 def read_trace(path: str) -> Trace:

@@ -1,7 +1,7 @@
 """Request traces: JSON Lines, one request a line, as Mooncake publishes them.
 
 `hash_ids` is the only field that a line must have. Ours add `version`, `block_size` (tokens) and
-`block_bytes`, which other readers of the format ignore.
+`block_bytes`, which other readers of the format ignore. AIPerf's add `session_id` and `delay`.
 """
 
 import json
@@ -22,6 +22,9 @@ class TraceRequest(NamedTuple):
     input_length: int | None = None
     block_size: int | None = None
     block_bytes: int | None = None
+    session_id: str | None = None
+    delay_ms: float | None = None
+    """Since the session's previous turn."""
 
 
 def format_request(request: TraceRequest) -> bytes:
@@ -32,6 +35,8 @@ def format_request(request: TraceRequest) -> bytes:
         "hash_ids": request.hash_ids,
         "block_size": request.block_size,
         "block_bytes": request.block_bytes,
+        "session_id": request.session_id,
+        "delay": request.delay_ms,
         "version": VERSION,
     }
     present = {name: value for name, value in fields.items() if value is not None}
@@ -63,13 +68,31 @@ def parse_request(line: str) -> TraceRequest:
     block_bytes = _count(fields, "block_bytes")
     if block_bytes is not None and block_bytes > MAX_BLOCK_BYTES:
         raise FormatError(f'"block_bytes" is {block_bytes}, and a block has at most 1 GiB')
+    # Alibaba's Bailian traces, which this field marks, count in seconds.
+    ms_per_unit = 1000 if "parent_chat_id" in fields else 1
     return TraceRequest(
         _hash_ids(fields),
-        _number(fields, "timestamp"),
+        _number(fields, "timestamp", ms_per_unit),
         _count(fields, "input_length"),
         _count(fields, "block_size") or None,
         block_bytes or None,
+        _session_id(fields),
+        _number(fields, "delay"),
     )
+
+
+def _session_id(fields: dict[str, Any]) -> str | None:
+    value = fields.get("session_id")
+    if value is None:
+        return None
+    if not (_is_exact(value) or type(value) in (int, str)):
+        raise FormatError(f'"session_id" is {reprlib.repr(value)}: use an integer or a string')
+    return str(int(value) if type(value) is float else value) or None
+
+
+def _is_exact(value: object) -> bool:
+    """Tools that know only doubles write 7 as 7.0. Past 2**53, they have lost digits."""
+    return type(value) is float and value.is_integer() and abs(value) < 2**53
 
 
 def _hash_ids(fields: dict[str, Any]) -> list[int | str]:
@@ -81,19 +104,17 @@ def _hash_ids(fields: dict[str, Any]) -> list[int | str]:
     if set(map(type, ids)) <= {int, str}:
         return ids
     for value in ids:
-        # Tools that know only doubles write 7 as 7.0. Past 2**53, they have lost digits.
-        exact = type(value) is float and value.is_integer() and abs(value) < 2**53
-        if not (exact or type(value) in (int, str)):
+        if not (_is_exact(value) or type(value) in (int, str)):
             raise FormatError(f'"hash_ids" holds {reprlib.repr(value)}: use integers or strings')
     return [int(value) if type(value) is float else value for value in ids]
 
 
-def _number(fields: dict[str, Any], name: str) -> float | None:
+def _number(fields: dict[str, Any], name: str, scale: int = 1) -> float | None:
     value = fields.get(name)
     if value is None:
         return None
     try:
-        number = math.nan if isinstance(value, bool) else float(value)
+        number = math.nan if isinstance(value, bool) else scale * float(value)
     except (TypeError, ValueError, OverflowError):
         number = math.nan
     if not 0 <= number < 2**63:
