@@ -2,7 +2,7 @@
 
 from kvcached.config.reader import dump_config, load_config
 from kvcached.config.schema import (
-    DEFAULT_ADMIN_LISTEN,
+    DEFAULT_ADMIN_LISTENS,
     ClusterConfig,
     Config,
     KvConfig,
@@ -10,7 +10,7 @@ from kvcached.config.schema import (
 )
 
 __all__ = [
-    "DEFAULT_ADMIN_LISTEN",
+    "DEFAULT_ADMIN_LISTENS",
     "ClusterConfig",
     "Config",
     "KvConfig",

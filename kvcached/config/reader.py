@@ -14,6 +14,7 @@ import tomli_w
 from cattrs.gen import make_dict_structure_fn, override
 
 from kvcached.config.environment import apply_environment
+from kvcached.config.platform import beside_platform
 from kvcached.config.schema import TABLES, Config, SecurityConfig
 from kvcached.discovery import find_config, read_toml
 from kvcached.endpoint import Endpoint, IpNetwork
@@ -66,7 +67,7 @@ def load_config(path: str | os.PathLike[str] | None = None) -> Config:
             origin,
             named[0],
         )
-    return config
+    return beside_platform(config, document, origin)
 
 
 def dump_config(config: Config) -> str:

@@ -17,7 +17,8 @@ from kvcached.plugins import INDEX, POLICY, STORAGE, TRANSPORT
 T = TypeVar("T")
 
 GIB = 1 << 30
-DEFAULT_ADMIN_LISTEN = Endpoint("127.0.0.1", 9091)
+DEFAULT_ADMIN_LISTENS = tuple(Endpoint("127.0.0.1", port) for port in (9091, *range(7092, 7100)))
+"""The first that no other program of the config file claims is the default."""
 
 _MAX_GIB = 1 << 20
 _DAY_MS = 86_400_000
@@ -42,7 +43,7 @@ class KvConfig:
     )
     uds: Path | None = attrs.field(default=None, metadata=_key(optional(values.socket_path)))
     admin_listen: Endpoint | None = attrs.field(
-        default=DEFAULT_ADMIN_LISTEN, metadata=_key(optional(values.listen_address))
+        default=DEFAULT_ADMIN_LISTENS[0], metadata=_key(optional(values.listen_address))
     )
     block_size_tokens: int = attrs.field(default=16, metadata=_key(whole(1, 1 << 20)))
     log_level: str = attrs.field(default="info", metadata=_key(values.choice(*logs.LEVELS)))

@@ -82,6 +82,32 @@ def test_a_platforms_file_is_read_in_silence(load, caplog):
 
 
 @pytest.mark.parametrize(
+    ("text", "port"),
+    [
+        ("[router]", 7092),
+        ("[agent]", 7092),
+        ('[router]\nlisten_admin = "0.0.0.0:9191"', 9091),
+        ('[router]\nlisten_http = "0.0.0.0:7092"', 7093),
+        ('[router]\n[kv]\nquic_listen = "0.0.0.0:7092"', 7093),
+        ('[router]\n[kv]\nadmin_listen = "0.0.0.0:9500"', 9500),
+        ("[another_program]", 9091),
+    ],
+)
+def test_the_default_admin_port_keeps_clear_of_the_platforms(load, caplog, text, port):
+    config = load(text)
+    assert config.kv.admin_listen.port == port
+    assert load(dump_config(config)).kv.admin_listen.port == port
+    assert not caplog.messages
+
+
+def test_a_chosen_port_that_the_platform_needs_is_kept_aloud(load, caplog, monkeypatch):
+    monkeypatch.setenv("KVCACHED_KV_ADMIN_LISTEN", "0.0.0.0:9091")
+    assert load('[agent]\nlisten = "0.0.0.0:7090"').kv.admin_listen.port == 9091
+    assert "kv.admin_listen and router.listen_admin are both on port 9091" in caplog.text
+    assert "kv.listen and agent.listen are both on port 7090" in caplog.text
+
+
+@pytest.mark.parametrize(
     "saved",
     [
         PLATFORM.encode("utf-8-sig"),

@@ -16,7 +16,7 @@ from hypercorn.utils import wrap_app
 from prometheus_client import generate_latest
 
 from kvcached.abc import Gate
-from kvcached.config import DEFAULT_ADMIN_LISTEN
+from kvcached.config import DEFAULT_ADMIN_LISTENS
 from kvcached.endpoint import Endpoint
 from kvcached.errors import StartupError, Unavailable
 from kvcached.services.api.admin.metrics import registry_for
@@ -61,7 +61,7 @@ async def serve(
     try:
         listener = listen_tcp(listen, "kv.admin_listen")
     except StartupError as error:
-        if listen != DEFAULT_ADMIN_LISTEN:
+        if listen not in DEFAULT_ADMIN_LISTENS:
             raise
         logger.warning("no metrics and no status page: %s", error)
         return task_status.started(None)
