@@ -6,6 +6,8 @@ TEST_DEPS += cluster-tools
 
 cluster-tools:
 	$(call need,etcd,etcd-server)
+	$(call need,etcdctl,etcd-client)
+	$(call need,openssl,openssl)
 	$(call need,ip,iproute2)
 
 cluster-demo: torch-env native cluster-tools ## Show one node answering from the KV that another made

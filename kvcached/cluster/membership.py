@@ -10,12 +10,11 @@ from urllib.parse import quote
 
 import trio
 
-from kvcached.cluster.etcd import Etcd, EtcdError, EtcdTls, connect
+from kvcached.cluster.etcd import Etcd, EtcdTls, connect
+from kvcached.cluster.grpc_client import CallFailed
 from kvcached.endpoint import Endpoint
 
 log = logging.getLogger(__name__)
-# httpx would log every renewal of the lease.
-logging.getLogger("httpx").setLevel(logging.WARNING)
 
 LEASE_SECONDS = 10
 _RENEW_SECONDS = 2.0
@@ -61,7 +60,7 @@ class EtcdMembership:
             try:
                 async with connect(url, self._tls) as etcd:
                     await self._stay_registered(etcd, url)
-            except* EtcdError as errors:
+            except* CallFailed as errors:
                 if url not in self._reported_down:
                     self._reported_down.add(url)
                     log.warning(
@@ -85,7 +84,7 @@ class EtcdMembership:
             self._take(stored)
             await self._watch(etcd, revision)
         except* trio.Cancelled:
-            with trio.move_on_after(_LEAVE_SECONDS, shield=True), suppress(EtcdError):
+            with trio.move_on_after(_LEAVE_SECONDS, shield=True), suppress(CallFailed):
                 await etcd.revoke(self._lease)
             raise
 

@@ -15,9 +15,12 @@ from tests.support import free_port, wait_until
 
 
 class EtcdServer:
-    """With `pki`, a folder from `kvcached pki init`, it demands TLS and a client certificate."""
+    """With `pki`, a folder like that of `kvcached pki init`, it demands a client certificate.
 
-    def __init__(self, pki=None, host="127.0.0.1", prefix=()):
+    With `from_file` its settings are in a file, which in 3.4 leaves the JSON gateway off.
+    """
+
+    def __init__(self, pki=None, host="127.0.0.1", prefix=(), from_file=False):
         self.folder = Path(tempfile.mkdtemp(prefix="kvc-etcd-"))
         self.url = f"{'https' if pki else 'http'}://{host}:{free_port()}"
         self.process = None
@@ -34,6 +37,10 @@ class EtcdServer:
             "--heartbeat-interval=20",
             "--election-timeout=100",
         ]
+        if from_file:
+            options = (option[2:].split("=", 1) for option in self._command if option[:2] == "--")
+            (self.folder / "etcd.yml").write_text("".join(f"{k}: {v}\n" for k, v in options))
+            self._command = [*prefix, "etcd", f"--config-file={self.folder / 'etcd.yml'}"]
         if pki:
             self._command += [
                 "--client-cert-auth",

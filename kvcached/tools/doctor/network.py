@@ -9,7 +9,8 @@ from urllib.parse import quote
 import trio
 
 from kvcached import accel
-from kvcached.cluster.etcd import EtcdError, EtcdTls, connect
+from kvcached.cluster.etcd import EtcdTls, connect
+from kvcached.cluster.grpc_client import CallFailed
 from kvcached.config import Config
 from kvcached.endpoint import Endpoint
 from kvcached.tools.doctor.finding import Finding
@@ -103,7 +104,7 @@ async def _members(url: str, tls: EtcdTls, cluster: str) -> int | str:
     try:
         async with connect(url, tls) as client:
             keys, _ = await client.read(f"/cognitora/kv/{quote(cluster, safe='')}/nodes/".encode())
-    except EtcdError as error:
+    except CallFailed as error:
         return str(error)
     return len(keys)
 
