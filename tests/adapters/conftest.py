@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import Daemon
+
 ENVIRONMENT = {
     "DO_NOT_TRACK": "1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -24,6 +26,28 @@ if find_spec("sglang") and find_spec("lmcache"):
     os.environ.update(ENVIRONMENT)
 else:
     collect_ignore_glob.append("test_*.py")
+
+
+@pytest.fixture(scope="module")
+def shared_daemon():
+    with Daemon() as daemon:
+        yield daemon
+
+
+@pytest.fixture
+def server(shared_daemon):
+    """Makes an LMCache server's storage."""
+    from tests.adapters.lmcache_support import Server
+
+    made = []
+
+    def make(daemon=shared_daemon, **params):
+        made.append(Server(daemon, {"revision": "1", "timeout": 30, **params}))
+        return made[-1]
+
+    yield make
+    for each in made:
+        each.manager.close()
 
 
 @pytest.fixture(scope="session")

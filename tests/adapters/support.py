@@ -29,6 +29,15 @@ def damage(file):
     file.write_bytes(data)
 
 
+def peers(make_daemon):
+    """Two daemons that know of each other."""
+    near, far = make_daemon(start=False), make_daemon(start=False)
+    for daemon, other in ((near, far), (far, near)):
+        daemon.configure(cluster={"peers": [other.quic_listen]})
+        daemon.start()
+    return near, far
+
+
 def move_to_ssd(daemon):
     daemon.client().flush()
     daemon.restart()

@@ -1,6 +1,5 @@
 """The adapter under LMCache's real storage manager and benchmark."""
 
-import json
 import select
 import subprocess
 import sys
@@ -12,113 +11,21 @@ import pytest
 import torch
 from lmcache.v1.distributed import api
 from lmcache.v1.distributed.api import (
-    GroupedObjectKeys,
     MemoryLayoutDesc,
-    ObjectKey,
-    PrefetchTaskSpec,
 )
-from lmcache.v1.distributed.config import parse_args
-from lmcache.v1.distributed.storage_manager import StorageManager, l1_owners_of
 from lmcache.v1.multiprocess.custom_types import IPCCacheServerKey
 
 from kvcached import InvalidRequest
 from kvcached.connectors import Unsupported
 from kvcached.connectors.lmcache import KvcachedL2Adapter, _fit, _tasks
-from tests.adapters.support import block_file, damage, move_to_ssd, offline, outage_lines
-from tests.support import Daemon, wait_until
-
-LAYOUT = MemoryLayoutDesc([torch.Size([2, 2, 256, 16])], [torch.bfloat16])
-
-
-def plugin(daemon, **params):
-    return json.dumps(
-        {
-            "type": "plugin",
-            "module_path": "kvcached.connectors.lmcache",
-            "class_name": "KvcachedL2Adapter",
-            "adapter_params": {"uds": str(daemon.uds), **params},
-        }
-    )
-
-
-def chunks(name, count=4, **given):
-    given = {"model_name": "org/model", "kv_rank": 0, **given}
-    return [ObjectKey(chunk_hash=f"{name}-{n}".encode(), **given) for n in range(count)]
-
-
-class Server:
-    """What `lmcache server` keeps its chunks in: an L1 in memory, and kvcached as its L2."""
-
-    def __init__(self, daemon, params):
-        options = "--l1-size-gb 0.02 --no-l1-use-lazy --eviction-policy LRU --l2-adapter"
-        config = parse_args([*options.split(), plugin(daemon, **params)])
-        # Named shared memory would be the same for all servers in this process.
-        for l1 in (config.l1_manager_config, *config.l1_manager_configs):
-            l1.memory_config.shm_name = ""
-        self.manager = StorageManager(config)
-        ((_, self.adapter),) = self.manager.l2_adapters()
-
-    def write(self, keys, layout=LAYOUT):
-        objects = self.manager.reserve_write(keys, layout)
-        for key in keys:
-            seed = hash((key.chunk_hash, key.kv_rank)) % 2**32
-            torch.frombuffer(objects[key].byte_array, dtype=torch.uint8).random_(
-                generator=torch.Generator().manual_seed(seed)
-            )
-        written = [bytes(objects[key].byte_array) for key in keys]
-        self.manager.finish_write(keys, l1_owners_of(objects))
-        return written
-
-    def save(self, keys, layout=LAYOUT):
-        """Write, and wait until the daemon has it."""
-        written = self.write(keys, layout)
-        wait_until(lambda: self.look_up(keys, layout) == list(range(len(keys))), "the store")
-        return written
-
-    def look_up(self, keys, layout=LAYOUT):
-        # Past the task queue, whose descriptor belongs to LMCache's controller.
-        return self.adapter._look_up(keys, {keys[0].object_group_id: layout}).get_indices_list()
-
-    def read(self, *rows, layout=LAYOUT):
-        """The bytes of the prefix that LMCache would give an engine, row after row."""
-        groups = [GroupedObjectKeys(row, row[0].object_group_id, layout) for row in rows]
-        handle = self.manager.submit_prefetch_task(PrefetchTaskSpec(groups))
-        result = wait_until(lambda: self.manager.query_prefetch_status(handle), "the prefetch")
-        hits = [
-            row[at]
-            for row, cells in zip(rows, result.hit_cells, strict=True)
-            for at in cells.get_indices_list()
-        ]
-        if not hits:
-            return []
-        with self.manager.read_prefetched_results(hits) as objects:
-            found = [bytes(each.byte_array) for each in objects]
-        self.manager.finish_read_prefetched(hits)
-        return found
-
-
-@pytest.fixture(scope="module")
-def shared_daemon():
-    with Daemon() as daemon:
-        yield daemon
+from tests.adapters.lmcache_support import LAYOUT, chunks, plugin
+from tests.adapters.support import block_file, damage, move_to_ssd, offline, outage_lines, peers
+from tests.support import wait_until
 
 
 @pytest.fixture
 def keys(request):
     return chunks(request.node.name)
-
-
-@pytest.fixture
-def server(shared_daemon):
-    made = []
-
-    def make(daemon=shared_daemon, **params):
-        made.append(Server(daemon, {"revision": "1", "timeout": 30, **params}))
-        return made[-1]
-
-    yield make
-    for each in made:
-        each.manager.close()
 
 
 def test_lmcache_bench_l2_verifies(daemon):
@@ -148,10 +55,7 @@ def test_another_server_reads_each_conversation_from_ram_and_ssd(server, daemon)
 
 
 def test_a_server_reads_from_a_peer(server, make_daemon, keys):
-    near, far = make_daemon(start=False), make_daemon(start=False)
-    for daemon, other in ((near, far), (far, near)):
-        daemon.configure(cluster={"peers": [other.quic_listen]})
-        daemon.start()
+    near, far = peers(make_daemon)
     written, reader = server(far).save(keys), server(near)
     wait_until(lambda: len(reader.look_up(keys)) == 4, "the peer to be known")
     assert reader.read(keys) == written

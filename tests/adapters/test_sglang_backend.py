@@ -29,19 +29,13 @@ from tests.adapters.sglang_support import (
     slots,
 )
 from tests.adapters.support import block_file, damage, move_to_ssd, outage_lines
-from tests.support import Daemon, wait_until
+from tests.support import wait_until
 
 PAGES = [5, 2, 9, 3]
 LAYOUTS = [
     *(("mha", name) for name in ("layer_first", "page_first", "page_first_direct", "page_head")),
     *(("mla", name) for name in ("layer_first", "page_first", "page_first_direct")),
 ]
-
-
-@pytest.fixture(scope="module")
-def shared_daemon():
-    with Daemon() as daemon:
-        yield daemon
 
 
 @pytest.fixture

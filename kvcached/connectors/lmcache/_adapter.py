@@ -1,19 +1,21 @@
 """The adapter: each of LMCache's objects is one block."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 from lmcache.lmcache_native import Bitmap
 from lmcache.v1.distributed.api import MemoryResidency, MemorySegment, MemoryTags
 from lmcache.v1.distributed.internal_api import L2StoreResult
 from lmcache.v1.distributed.l2_adapters.base import L2AdapterInterface
-from lmcache.v1.distributed.storage_manager import StorageManager
 
 from kvcached import Client, InvalidRequest, Tier
 from kvcached.connectors._shared.link import Link
 from kvcached.connectors._shared.settings import StorageSettings
-from kvcached.connectors.lmcache._names import Names, Row
+from kvcached.connectors._shared.windows import Window, longest_restorable
+from kvcached.connectors.lmcache import _watch
+from kvcached.connectors.lmcache._names import Names, Row, Run
+from kvcached.connectors.lmcache._requests import Requests
 from kvcached.connectors.lmcache._tasks import Tasks
 
 _DEFAULT_CHUNK_SIZE = 256
@@ -29,9 +31,11 @@ class KvcachedL2Adapter(L2AdapterInterface):  # type: ignore[misc]
         chunk_size = params.get("chunk_size", _DEFAULT_CHUNK_SIZE)
         if type(chunk_size) is not int or not 0 < chunk_size < 10**9:
             raise InvalidRequest(f"chunk_size must be a positive integer, not {chunk_size!r}")
-        self._link = Link(self._settings.uds, self._settings.timeout)
-        self._names = Names(self._settings.model, self._settings.revision, chunk_size)
-        _follow_clears()
+        self._link = Link(self._settings.uds, self._settings.timeout, engine=self._settings.engine)
+        self._names = Names(self._settings, chunk_size)
+        rate = self._settings.prefill_tokens_per_sec
+        self._requests = Requests(self._link, self._names, chunk_size, rate)
+        _watch.start()
         self._stores: Tasks[Any] = Tasks("store")
         self._lookups: Tasks[Any] = Tasks("lookup")
         self._loads: Tasks[Any] = Tasks("load")
@@ -48,8 +52,8 @@ class KvcachedL2Adapter(L2AdapterInterface):  # type: ignore[misc]
 
     def submit_store_task(self, keys: Sequence[Any], objects: Sequence[Any]) -> int:
         # Named now, so that a store that waits through a clear stays in the scope before it.
-        rows = self._names.of_objects(keys, objects, storing=True)
-        return self._stores.submit(partial(self._store, rows, objects), L2StoreResult(False, 0))
+        runs = self._names.of_store(keys, objects)
+        return self._stores.submit(partial(self._store, runs, objects), L2StoreResult(False, 0))
 
     def pop_completed_store_tasks(self) -> dict[int, Any]:
         return self._stores.pop_all()
@@ -89,21 +93,42 @@ class KvcachedL2Adapter(L2AdapterInterface):  # type: ignore[misc]
             tasks.close()
         self._link.close()
 
-    def _store(self, rows: list[Row], objects: Sequence[Any]) -> Any:
+    def on_clear(self) -> None:
+        self._names.weights_may_have_changed()
+
+    def on_prefetch(self, spec: Any) -> None:
+        self._names.learn_windows(spec.key_groups)
+
+    def on_prefetch_submitted(self, spec: Any, handle: Any) -> None:
+        self._requests.begin(spec, handle)
+
+    def on_prefetch_result(self, handle: Any, result: Any) -> None:
+        self._requests.end(handle, result)
+
+    def _store(self, runs: list[Run], objects: Sequence[Any]) -> Any:
         stored_bytes = 0
-        for row in rows:
-            blocks = _buffers(row, objects)
-            put = partial(Client.put, scope=row.scope, digests=row.digests, blocks=blocks)
+        for run in runs:
+            blocks = _buffers(run, objects)
+            put = partial(
+                Client.put, scope=run.scope, digests=run.digests, blocks=blocks, parent=run.parent
+            )
             if self._link.call(put, 0) < len(blocks):
                 return L2StoreResult(False, 0)
             stored_bytes += sum(block.nbytes for block in blocks)
         return L2StoreResult(True, stored_bytes)
 
     def _look_up(self, keys: Sequence[Any], descriptions: Mapping[int, Any]) -> Any:
-        found = Bitmap(len(keys))
-        for row in self._names.of_lookup(keys, descriptions):
+        found, end = Bitmap(len(keys)), len(keys)
+        rows = self._names.of_lookup(keys, descriptions)
+        sizes = [self._names.window_of(keys[row.positions[0]]) for row in rows]
+        for row, size in zip(rows, sizes, strict=True):
             held: list[int] = self._link.call(partial(self._held, row), [])
             found.batched_set(held)
+            if size is None:
+                end = min(end, len(held))
+        for row, size in zip(rows, sizes, strict=True):
+            if size is not None:
+                found.batched_set(self._link.call(partial(_last_window, row, size, end), []))
         return found
 
     def _held(self, row: Row, client: Client) -> list[int]:
@@ -121,26 +146,21 @@ class KvcachedL2Adapter(L2AdapterInterface):  # type: ignore[misc]
         loaded = Bitmap(len(keys))
         for row in self._names.of_objects(keys, objects):
             get = partial(Client.get_into, digests=row.digests, buffers=_buffers(row, objects))
-            loaded.batched_set(row.positions[: self._link.call(get, 0)])
+            positions = row.positions[: self._link.call(get, 0)]
+            loaded.batched_set(positions)
+            self._requests.note_loaded(keys[position] for position in positions)
         return loaded
 
 
-def _follow_clears() -> None:
-    """An engine clears L1 when its weights change, and LMCache tells no adapter of that."""
-    clear = StorageManager.clear
-    if hasattr(clear, "watched_by_kvcached"):
-        return
-
-    @wraps(clear)
-    def clear_and_note(manager: Any, *arguments: Any, **keywords: Any) -> None:
-        clear(manager, *arguments, **keywords)
-        for _, adapter in manager.l2_adapters():
-            if isinstance(adapter, KvcachedL2Adapter):
-                adapter._names.weights_may_have_changed()
-
-    vars(clear_and_note)["watched_by_kvcached"] = True
-    StorageManager.clear = clear_and_note
+def _last_window(row: Row, size: int, most: int, client: Client) -> list[int]:
+    """The last whole window within `most` chunks. Unlike those after a gap, peers may hold it."""
+    window = Window(
+        lambda end: max(0, end - size),
+        lambda first, end: client.match(row.digests[first:end][::-1]),
+    )
+    end = longest_restorable(min(most, len(row.digests)), [window])
+    return row.positions[window.first(end) : end]
 
 
-def _buffers(row: Row, objects: Sequence[Any]) -> list[memoryview]:
+def _buffers(row: Row | Run, objects: Sequence[Any]) -> list[memoryview]:
     return [memoryview(objects[position].byte_array).cast("B") for position in row.positions]

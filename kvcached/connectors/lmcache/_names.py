@@ -14,17 +14,16 @@ from typing import Any, NamedTuple
 
 from kvcached import Scope
 from kvcached.connectors._shared.identity import fingerprint
+from kvcached.connectors._shared.settings import Settings
 from kvcached.connectors._shared.uncached import Uncached
+from kvcached.connectors.lmcache import _watch
 from kvcached.connectors.lmcache._fit import LMCACHE
 
 logger = logging.getLogger(__name__)
 
+ENGINE_TOKENS_OPTION = "lmcache.hint.engine_computed_tokens"
 # What a request may set in `kv_transfer_params`. They say how much to load or store, and not what.
-HARMLESS_OPTIONS = (
-    "lmcache.hint.engine_computed_tokens",
-    "lmcache.max_offload_tokens",
-    "lmcache.skip_load",
-)
+HARMLESS_OPTIONS = (ENGINE_TOKENS_OPTION, "lmcache.max_offload_tokens", "lmcache.skip_load")
 _OPT_OUT = "lmcache.skip_save"
 
 
@@ -39,12 +38,33 @@ class Row(NamedTuple):
     scope: Scope
     positions: list[int]
     digests: list[bytes]
+    names: list[str]
+    """What each digest was made from."""
+
+
+class Run(NamedTuple):
+    """Chunks of a row that follow each other, and the block that the first one needs."""
+
+    scope: Scope
+    positions: list[int]
+    digests: list[bytes]
+    parent: bytes | None
+
+
+class _Window(NamedTuple):
+    """An object group of which a prefix needs only the last chunks."""
+
+    chunks: int
+    full_group: int | None
+    """The model's first group with full attention, if it has one."""
+    full_layout: Layout | None
 
 
 class Names:
     """Thread-safe."""
 
-    def __init__(self, model: str | None, revision: str | None, chunk_size: int) -> None:
+    def __init__(self, settings: Settings, chunk_size: int) -> None:
+        revision = settings.revision
         if revision is None:
             logger.warning(
                 "LMCache's keys do not identify a model's weights, so kvcached shares this "
@@ -52,7 +72,7 @@ class Names:
                 'weights in adapter_params, as in {"revision": "2026-12-01"}'
             )
         self.uncached = Uncached(logger)
-        self._model = model
+        self._model = settings.model
         self._first_model_name: str | None = None
         self._lock = threading.Lock()
         self._is_private = revision is None
@@ -61,13 +81,67 @@ class Names:
             "block_size": chunk_size,
             "engine": f"lmcache {LMCACHE.version}",
         }
+        if settings.tenant:
+            self._fields["tenant"] = settings.tenant
         self._last_seen: Layout | None = None
+        self._windows: dict[tuple[str, int, int], _Window] = {}
         self.weights_may_have_changed()
 
     def weights_may_have_changed(self) -> None:
         """Start a new scope, unless a revision vouches for the weights."""
         if self._is_private:
             self._fields["revision"] = f"private-{secrets.token_hex(16)}"
+
+    def learn_windows(self, groups: Sequence[Any]) -> None:
+        """From the rows of a lookup, which say how many chunks each needs."""
+        full = next((group for group in groups if group.sliding_window_size < 0), None)
+        layout = full and _layout(full.layout_desc.shapes, full.layout_desc.dtypes)
+        for group in groups:
+            for key in group.keys[:1]:
+                if group.sliding_window_size < 0:
+                    self._windows.pop(_group_of(key), None)
+                else:
+                    window = _Window(
+                        group.sliding_window_size, full and full.object_group_id, layout
+                    )
+                    self._windows[_group_of(key)] = window
+
+    def window_of(self, key: Any) -> int | None:
+        """How many trailing chunks a prefix needs of this key's group, unless it needs all."""
+        window = self._windows.get(_group_of(key))
+        return window.chunks if window else None
+
+    def of_store(self, keys: Sequence[Any], objects: Sequence[Any]) -> list[Run]:
+        """One task can hold parts of several prompts."""
+        runs: list[Run] = []
+        for row in self.of_objects(keys, objects, storing=True):
+            previous = None
+            for position, digest in zip(row.positions, row.digests, strict=True):
+                key = keys[position]
+                before, window = (
+                    _watch.parents.get(key.chunk_hash),
+                    self._windows.get(_group_of(key)),
+                )
+                # A chunk that was never seen in a chain is taken to follow the one before it.
+                if window or previous is None or before not in (None, previous):
+                    parent = row.scope.key_digest(_name(key, before)) if before else None
+                    runs.append(
+                        Run(row.scope, [], [], self._anchor(key, window) if window else parent)
+                    )
+                runs[-1].positions.append(position)
+                runs[-1].digests.append(digest)
+                previous = key.chunk_hash
+        return runs
+
+    def of_request(self, groups: Sequence[Any]) -> tuple[list[Row], str]:
+        """A row for each of a lookup's, or an empty one and the reason that it is not cached."""
+        rows = []
+        for group in groups:
+            key, layout = group.keys[0], _layout(group.layout_desc.shapes, group.layout_desc.dtypes)
+            if reason := self._fault_of(key, storing=False):
+                return [Row(self._scope(key, layout), [], [], [])], reason[0]
+            rows += self._rows(group.keys, [layout] * len(group.keys), storing=False)
+        return rows, ""
 
     def of_objects(
         self, keys: Sequence[Any], objects: Sequence[Any], *, storing: bool = False
@@ -96,14 +170,21 @@ class Names:
             if reason := self._fault_of(key, storing):
                 reasons.add(reason)
             elif layout is not None:
-                owner = _owner(key)
-                if (row := rows.get(name := (key.model_name, layout, owner))) is None:
-                    row = rows[name] = Row(self._scope(key, layout), [], [])
+                if (row := rows.get(name := (key.model_name, layout, _owner(key)))) is None:
+                    row = rows[name] = Row(self._scope(key, layout), [], [], [])
                 row.positions.append(position)
-                row.digests.append(row.scope.key_digest(json.dumps([*owner, key.chunk_hash.hex()])))
+                row.names.append(_name(key, key.chunk_hash))
+                row.digests.append(row.scope.key_digest(row.names[-1]))
         for reason in reasons:
             self.uncached.note(*reason)
         return list(rows.values())
+
+    def _anchor(self, key: Any, window: _Window) -> bytes | None:
+        """A window's chunk needs no earlier one, but the full attention of the same tokens."""
+        if window.full_layout is None:
+            return None
+        full = dataclasses.replace(key, object_group_id=window.full_group)
+        return self._scope(full, window.full_layout).key_digest(_name(full, key.chunk_hash))
 
     def _scope(self, key: Any, layout: Layout) -> Scope:
         return Scope(
@@ -112,7 +193,7 @@ class Names:
             layout=layout.shapes,
             # The daemon takes a scope without this field for one that hides its salts.
             salt=fingerprint(key.cache_salt) if key.cache_salt else "",
-            **self._fields,
+            **self._fields | ({"blended": True} if _watch.blends else {}),
         )
 
     def _fault_of(self, key: Any, storing: bool) -> tuple[str, str] | None:
@@ -128,6 +209,14 @@ class Names:
             if key.model_name != self._first_model_name:
                 return "second_model", "the setting `model` names one, and the server has another"
         return None
+
+
+def _name(key: Any, chunk_hash: bytes) -> str:
+    return json.dumps([*_owner(key), chunk_hash.hex()])
+
+
+def _group_of(key: Any) -> tuple[str, int, int]:
+    return key.model_name, key.kv_rank, key.object_group_id
 
 
 def _owner(key: Any) -> tuple[object, ...]:
