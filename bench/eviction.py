@@ -17,9 +17,9 @@ import attrs
 
 from bench import workloads
 from kvcached.abc import Policy, PolicySettings, Tier
+from kvcached.core.eviction.spilling import BATCH_BLOCKS
 from kvcached.policies.learned import LearnedPolicy
 from kvcached.policies.lru import LruPolicy
-from kvcached.services.tiers.lower import BATCH_BLOCKS
 from kvcached.simulator.replay import Cache, replay
 from kvcached.simulator.sizing import Study
 from kvcached.simulator.trace import Trace, read_trace

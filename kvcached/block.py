@@ -17,6 +17,8 @@ UNKNOWN_SCOPE = Scope(model="cgn-kv/1", dtype="unknown", block_size=1)
 Such a block could be anyone's, so every clear and any age limit covers it. It gives way to a
 block of a known scope at its address.
 """
+LARGE_SSD_TO_RAM = 4
+"""An SSD tier over this many times RAM can spare the room for copies of the blocks in RAM."""
 
 
 class Tier(enum.IntEnum):

@@ -15,6 +15,22 @@ class SsdState(enum.StrEnum):
     """It has recovered, and takes writes again once its blocks are back."""
 
 
+class Loss(enum.StrEnum):
+    """Why a node gave up the last copy of a block."""
+
+    RAM_FULL = "ram_full"
+    """There is no SSD tier."""
+    SSD_TOO_SLOW = "ssd_too_slow"
+    """Its room in RAM was needed before the SSD had written it."""
+    SSD_FULL = "ssd_full"
+    SSD_FAILED = "ssd_failed"
+    """The SSD could not write it or read it back, or was out of service."""
+    BROKEN_CHAIN = "broken_chain"
+    """It was of no use without an ancestor."""
+    EXPIRED = "expired"
+    CLEARED = "cleared"
+
+
 @attrs.define(kw_only=True)
 class Counters:
     """Totals since the daemon started, in blocks unless the name says bytes."""
@@ -44,6 +60,11 @@ class Counters:
     """Blocks whose copy on the SSD was missing, unreadable or damaged."""
     checksum_failures: int = 0
     """Blocks from the SSD or a peer whose bytes did not match their checksum."""
+    bytes_put: int = 0
+    bytes_written: int = 0
+    """Of `puts` and of `spills`, in whole pages. The second over the first is the SSD's wear."""
+    lost_bytes: dict[str, int] = attrs.field(factory=lambda: {cause.value: 0 for cause in Loss})
+    """Of the blocks that lost their last copy, by `Loss`."""
     bytes_pushed: int = 0
     bytes_pulled: int = 0
 
@@ -57,6 +78,10 @@ class Stats(Counters):
     ram_cap_bytes: int = 0
     ssd_used_bytes: int = 0
     ssd_cap_bytes: int = 0
+    held_bytes: int = 0
+    """Of the blocks in RAM or on the SSD, each counted once, in whole pages."""
+    usable_bytes: int = 0
+    """The part of them whose ancestors are all held too, here or by a peer."""
     hot_blocks: int = 0
     warm_blocks: int = 0
     cold_blocks: int = 0

@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_list("--ram-gib", _gibibytes, "GIB,...", "as kv.ram_gib, instead of --capacity-blocks")
     add_list("--ssd-gib", _gibibytes, "GIB,...", "as kv.ssd_gib (default: 0)")
     add = parser.add_argument
+    add("--ssd-gb-per-sec", type=_rate, metavar="GB", help="its write rate (default: it keeps up)")
     add("--bytes-per-token", type=_whole, metavar="N", help="of the model's keys and values")
     add("--packed", action="store_true", help="those bytes are bfloat16, and engines pack them")
     add("--block-tokens", type=_whole, metavar="N", help="where the trace does not show it")
@@ -51,6 +52,8 @@ def run(args: argparse.Namespace) -> int:
         raise InvalidRequest("give either --capacity-blocks, or --ram-gib and --ssd-gib")
     if (args.ssd_gib or args.ram_gib) and not all(args.ram_gib or [0]):
         raise InvalidRequest("--ram-gib must be given and above 0: every block passes through RAM")
+    if args.ssd_gb_per_sec and not any(args.ssd_gib or ()):
+        raise InvalidRequest("--ssd-gb-per-sec needs --ram-gib and --ssd-gib")
     if args.packed and not args.bytes_per_token:
         raise InvalidRequest(
             "--packed needs --bytes-per-token: a recorded trace has its blocks' stored size already"
@@ -64,6 +67,7 @@ def run(args: argparse.Namespace) -> int:
             is_packed=args.packed,
             block_tokens=args.block_tokens,
             watermark=args.watermark,
+            ssd_bytes_per_second=1e9 * (args.ssd_gb_per_sec or math.inf),
             options=dict(args.option or ()),
             progress=lambda label, share: shown.show(f"simulating {label}", share),
         )
@@ -106,6 +110,12 @@ def _gibibytes(text: str) -> int:
     if not 0 <= _number(text) < 2**32:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of GiB, such as 64 or 0.5")
     return int(_number(text) * 2**30)
+
+
+def _rate(text: str) -> float:
+    if not 1e-9 <= _number(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of GB a second, such as 2.5")
+    return _number(text)
 
 
 def _share(text: str) -> float:

@@ -13,13 +13,12 @@ import attrs
 
 from kvcached.abc import Use
 from kvcached.address import Address, Scope
-from kvcached.block import PAGE_BYTES, BlockMeta, Tier, check_shape, padded
+from kvcached.block import PAGE_BYTES, UNKNOWN_SCOPE, BlockMeta, Tier, check_shape, padded
 from kvcached.core.catalog import MIN_BULK_BLOCKS, NewChain, needs_ancestors
 from kvcached.core.memory.reclaim import Reclaimer
 from kvcached.core.series import PutSeries
 from kvcached.core.store import Store
 from kvcached.errors import InvalidRequest
-from kvcached.wire.legacy import LEGACY_SCOPE
 from kvcached.wire.local import HELD
 from kvcached.wire.table import IN_RAM, STORED
 
@@ -37,6 +36,8 @@ class Run:
     layer: int = 0
     layers: int = 1
     parent: bytes | None = None
+    any_size: bool = attrs.field(default=False, kw_only=True)
+    """Whether a block that is held counts as held whatever its size, as a packed one does."""
 
     @classmethod
     def of(cls, meta: BlockMeta) -> Self:
@@ -51,6 +52,8 @@ class Put(Run):
     """One piece of a put."""
 
     series: PutSeries = attrs.field(factory=PutSeries, eq=False)
+    caller: int = 0
+    """A number for the process that puts, which has a fair share of the SSD's writes."""
 
 
 class Admission:
@@ -62,7 +65,7 @@ class Admission:
         self._on_growth = on_growth
 
     def admit(
-        self, run: Run, now: float, *, count: int | None = None, replaces_legacy: bool = True
+        self, run: Run, now: float, *, count: int | None = None, replaces_unknown: bool = True
     ) -> dict[int, int] | None:
         """Decide on the first `count` blocks of `run`. None if they were cleared or are too old.
 
@@ -74,13 +77,13 @@ class Admission:
             return None
         held = {}
         for at in store.catalog.known_positions(run.digests[:count]):
-            shape = run.digests[at], run.layer, run.layers, run.sizes[at]
+            shape = run.digests[at], run.layer, run.layers, None if run.any_size else run.sizes[at]
             try:
                 held[at] = self._find_same(*shape)
             except InvalidRequest:
-                if not replaces_legacy or run.scope == LEGACY_SCOPE:
+                if not replaces_unknown or run.scope == UNKNOWN_SCOPE:
                     raise
-                self._remove_legacy_layers(run, at, now)
+                self._remove_unknown_layers(run, at, now)
                 held[at] = self._find_same(*shape)
         return held
 
@@ -91,7 +94,7 @@ class Admission:
         """
         store, catalog = self._store, self._store.catalog
         try:
-            held = self.admit(Run.of(meta), now, replaces_legacy=False)
+            held = self.admit(Run.of(meta), now, replaces_unknown=False)
         except InvalidRequest:
             return 0
         if held is None:
@@ -130,12 +133,14 @@ class Admission:
         wanted = [size for block, size in zip(held, put.sizes, strict=True) if not block]
         if sum(wanted) + len(wanted) * PAGE_BYTES > max_bytes:
             del wanted[bisect_left(list(accumulate(map(padded, wanted), initial=0)), max_bytes) :]
-        taken = iter(self._take_slots(wanted, now, lambda: self._lineage(put, held, earlier)))
+        taken = iter(self._take_slots(wanted, now, lambda: self._lineage(put, held, earlier, now)))
         slots = []
         for block in held:
             if (slot := HELD if block else next(taken, None)) is None:
                 break
             slots.append(slot)
+        if len(slots) < len(held):
+            store.broken.note_loss(put.digests[-1], now)
         self._on_growth()
         return slots
 
@@ -168,6 +173,7 @@ class Admission:
             or len({put.parent, *digests}) <= len(digests)
         ):
             start = len(digests)
+        held_before = store.held_bytes
         run, new = self._publish_singly(put, slots[:start], checksums, when)
         chain: list[int] = []
         if len(run) == start < len(digests):
@@ -183,6 +189,11 @@ class Admission:
         else:
             store.record_use(Use.PUT, run, len(put.digests) - len(run), now, when, fresh=len(chain))
             store.counters.puts += len(new) + len(chain)
+            store.counters.bytes_put += store.held_bytes - held_before
+        if store.limits.ssd_bytes:
+            store.priority.note_put(new + chain, put.caller)
+        if put.parent and run and run[0] in (*new[:1], *chain[:1]):
+            store.broken.wait_for_parent(run[0], put.parent, now)
         store.settle_in_ram(chain + new[::-1], now)
         return len(run)
 
@@ -277,32 +288,32 @@ class Admission:
         ):
             raise InvalidRequest("one digest appears twice in a put, with different sizes")
 
-    def _remove_legacy_layers(self, run: Run, position: int, now: float) -> None:
-        """Release 0.3.1 cuts a block into its layers, so their shape proves nothing."""
+    def _remove_unknown_layers(self, run: Run, position: int, now: float) -> None:
+        """Blocks of an unknown scope come as single layers, so their shape proves nothing."""
         catalog = self._store.catalog
         covered = [
             entry
             for entry in catalog.entries_of(run.digests[position])
             if 0 <= catalog.first_layers[entry] - run.layer < run.layers
             and catalog.tiers[entry] & STORED
-            and catalog.scope(entry) == LEGACY_SCOPE
+            and catalog.scope(entry) == UNKNOWN_SCOPE
         ]
         self._store.remove(covered, now)
 
-    def _find_same(self, digest: bytes, layer: int, layers: int, size: int) -> int:
+    def _find_same(self, digest: bytes, layer: int, layers: int, size: int | None) -> int:
         """The stored block of exactly this shape, or 0. Raises if another one is in its way."""
         catalog = self._store.catalog
         entries = catalog.entries_of(digest)
         for entry in entries:
             first, count = catalog.first_layers[entry], catalog.layer_counts[entry]
             if catalog.tiers[entry] & STORED and first < layer + layers and layer < first + count:
-                if (first, count, catalog.sizes[entry]) == (layer, layers, size):
+                if (first, count) == (layer, layers) and size in (None, catalog.sizes[entry]):
                     return entry
                 raise InvalidRequest(
                     f"digest {digest.hex()[:16]} already holds layers {first} to "
                     f"{first + count - 1} in {catalog.sizes[entry]} bytes, so it cannot take "
-                    f"layers {layer} to {layer + layers - 1} in {size}: blocks are immutable, "
-                    "and whatever changes their shape belongs in the scope"
+                    f"layers {layer} to {layer + layers - 1} in {size or 'any size'}: blocks are "
+                    "immutable, and whatever changes their shape belongs in the scope"
                 )
         if len(entries) >= MAX_RANGES_PER_DIGEST:
             raise InvalidRequest(
@@ -311,7 +322,9 @@ class Admission:
             )
         return 0
 
-    def _lineage(self, put: Put, held: list[int], earlier: Put | None) -> tuple[set[int], bool]:
+    def _lineage(
+        self, put: Put, held: list[int], earlier: Put | None, now: float
+    ) -> tuple[set[int], bool]:
         """The put's own blocks with their ancestors, and whether its chain is broken."""
         catalog, series = self._store.catalog, put.series
         series.protected.update(held)
@@ -323,4 +336,4 @@ class Admission:
         if not needs_ancestors(put.scope):
             return series.protected, False
         parent = series.first_open_parent if earlier else put.parent
-        return series.protected, series.extend(self._store, parent, (earlier or put).layer)
+        return series.protected, series.extend(self._store, parent, (earlier or put).layer, now)

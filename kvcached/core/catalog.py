@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from kvcached.address import DIGEST_BYTES, Address, Scope
-from kvcached.block import BlockMeta
+from kvcached.block import BlockMeta, padded
 from kvcached.core.flat import MIN_VECTOR_ITEMS, integers
 from kvcached.core.scopes import ScopeTable
 from kvcached.wire import table
@@ -83,8 +83,8 @@ class Catalog:
         """The block that each follows in its chain."""
         self.needs = integers("I", capacity)
         """Its parent if it is useless without it, or else 0: see `needs_ancestors`."""
-        self._first_children = integers("I", capacity)
-        self._next_siblings = integers("I", capacity)
+        self.first_children = integers("I", capacity)
+        self.next_siblings = integers("I", capacity)
         self._previous_siblings = integers("I", capacity)
         self._unused = array("I")
         self.flushes = 0
@@ -214,12 +214,12 @@ class Catalog:
         np.asarray(self.parents)[at[1:]] = at[:-1]
         if needs_ancestors(chain.scope):
             np.asarray(self.needs)[at[1:]] = at[:-1]
-        np.asarray(self._first_children)[at[:-1]] = at[1:]
+        np.asarray(self.first_children)[at[:-1]] = at[1:]
         return blocks
 
     def is_bare_tail(self, tail: Sequence[int]) -> bool:
         """Whether a block and these ancestors of it have no other children, and only RAM."""
-        tiers, first_children, siblings = self.tiers, self._first_children, self._next_siblings
+        tiers, first_children, siblings = self.tiers, self.first_children, self.next_siblings
         below = 0
         for block in tail:
             if tiers[block] != IN_RAM or first_children[block] != below or siblings[below]:
@@ -230,18 +230,18 @@ class Catalog:
     def discard_tail(self, tail: Sequence[int]) -> None:
         """For a tail that was bare, once no tier holds it."""
         if len(tail) < MIN_VECTOR_ITEMS:
-            parents, needs, first_children = self.parents, self.needs, self._first_children
+            parents, needs, first_children = self.parents, self.needs, self.first_children
             for block, above in pairwise(tail):
                 parents[block] = needs[block] = first_children[above] = 0
         else:
             at = np.fromiter(tail, np.intp, len(tail))
             np.asarray(self.parents)[at[:-1]] = np.asarray(self.needs)[at[:-1]] = 0
-            np.asarray(self._first_children)[at[1:]] = 0
+            np.asarray(self.first_children)[at[1:]] = 0
         self.disown(tail[-1])
         self._unlink(tail)
 
     def discard_if_unused(self, entry: int) -> None:
-        if not (self.tiers[entry] or self._first_children[entry]):
+        if not (self.tiers[entry] or self.first_children[entry]):
             self._unlink((entry,))
 
     def _buckets(self, digests: Sequence[bytes]) -> NDArray[np.int64]:
@@ -272,12 +272,12 @@ class Catalog:
 
     def adopt(self, parent: int, child: int) -> None:
         """Link `child` under `parent`, unless that closes a cycle: then it starts a chain."""
-        if parent == child or (self._first_children[child] and child in self.lineage(parent)):
+        if parent == child or (self.first_children[child] and child in self.lineage(parent)):
             return
-        sibling = self._first_children[parent]
-        self.parents[child], self._first_children[parent] = parent, child
+        sibling = self.first_children[parent]
+        self.parents[child], self.first_children[parent] = parent, child
         self.needs[child] = parent if needs_ancestors(self.scope(child)) else 0
-        self._previous_siblings[child], self._next_siblings[child] = 0, sibling
+        self._previous_siblings[child], self.next_siblings[child] = 0, sibling
         if sibling:
             self._previous_siblings[sibling] = child
 
@@ -285,22 +285,33 @@ class Catalog:
         parent = self.parents[child]
         if not parent:
             return
-        before, after = self._previous_siblings[child], self._next_siblings[child]
+        before, after = self._previous_siblings[child], self.next_siblings[child]
         if before:
-            self._next_siblings[before] = after
+            self.next_siblings[before] = after
         else:
-            self._first_children[parent] = after
+            self.first_children[parent] = after
         if after:
             self._previous_siblings[after] = before
         self.parents[child] = self.needs[child] = 0
-        self._previous_siblings[child] = self._next_siblings[child] = 0
+        self._previous_siblings[child] = self.next_siblings[child] = 0
         self.discard_if_unused(parent)
 
     def children(self, entry: int) -> Iterator[int]:
-        child = self._first_children[entry]
+        child = self.first_children[entry]
         while child:
             yield child
-            child = self._next_siblings[child]
+            child = self.next_siblings[child]
+
+    def is_needed(self, entry: int) -> bool:
+        """Whether a stored block, in any tier, would be useless without it."""
+        has_children = self.first_children[entry] != 0
+        return has_children and any(map(self.needs.__getitem__, self.children(entry)))
+
+    def bytes_of(self, run: Sequence[int]) -> int:
+        """What the blocks take, in whole pages."""
+        sizes = list(map(self.sizes.__getitem__, run))
+        is_uniform = sizes and sizes.count(sizes[0]) == len(sizes)
+        return len(sizes) * padded(sizes[0]) if is_uniform else sum(map(padded, sizes))
 
     def lineage(self, entry: int) -> Iterator[int]:
         """`entry`, then its ancestors, up to the chain's first block or the first absent one."""

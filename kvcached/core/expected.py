@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 
-from kvcached.abc import Use
-
 _EXPECT_SECONDS = 10.0
 
 
@@ -42,7 +40,3 @@ class Expected:
             self._older = self._newer if seconds < 2 * _EXPECT_SECONDS else {}
             self._newer, self._aged_at = {}, now
             self.size_bytes = sum(self._older.values())
-
-    def notice_use(self, use: Use, run: Sequence[int], missing: int, now: float) -> None:
-        if self.size_bytes and use == Use.GET:
-            self.discard(run)

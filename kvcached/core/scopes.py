@@ -1,5 +1,6 @@
 """The scopes in use, each kept once however many blocks it has."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from kvcached.address import Scope
@@ -13,7 +14,10 @@ class ScopeTable:
         self._scopes: dict[int, Scope] = {}
         self._blocks: dict[int, int] = {}
         self._unused: list[int] = []
+        self._ranks: Counter[int] = Counter()
         self.blocks_by_model: dict[str, int] = {}
+        self.families: dict[int, int] = {}
+        """For each scope with a `rank`, a hash of its other fields."""
 
     def __getitem__(self, number: int) -> Scope:
         return self._scopes[number]
@@ -25,12 +29,20 @@ class ScopeTable:
     def snapshot(self) -> list[Scope]:
         return list(self._scopes.values())
 
+    def ranks(self, number: int) -> int:
+        """How many scopes in use differ from this one, which has a `rank`, in nothing else."""
+        return self._ranks[self.families[number]]
+
     def acquire(self, scope: Scope, blocks: int = 1) -> int:
         number = self._numbers.get(scope.root)
         if number is None:
             number = self._unused.pop() if self._unused else len(self._scopes)
             self._numbers[scope.root] = number
             self._scopes[number], self._blocks[number] = scope, 0
+            if "rank" in scope.fields:
+                others = tuple(field for field in scope.fields.items() if field[0] != "rank")
+                family = self.families[number] = hash(others)
+                self._ranks[family] += 1
         self._blocks[number] += blocks
         self.blocks_by_model[scope.model] = self.blocks_by_model.get(scope.model, 0) + blocks
         return number
@@ -44,3 +56,7 @@ class ScopeTable:
         if not self._blocks[number]:
             del self._numbers[self._scopes.pop(number).root], self._blocks[number]
             self._unused.append(number)
+            if (family := self.families.pop(number, None)) is not None:
+                self._ranks[family] -= 1
+                if not self._ranks[family]:
+                    del self._ranks[family]

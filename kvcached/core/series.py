@@ -18,7 +18,6 @@ class PutSeries:
         self.protected: set[int] = set()
         """The put's own blocks and their ancestors, as far as anyone has needed them."""
         self._tip: bytes | None = None
-        self._root = 0
         self._used_at = -math.inf
         self._pieces = 0
         self._open_parents: deque[bytes | None] = deque(maxlen=_MAX_OPEN_PIECES)
@@ -42,18 +41,17 @@ class PutSeries:
             self._used_at = now
         return self._used_at
 
-    def extend(self, store: Store, parent: bytes | None, layer: int) -> bool:
+    def extend(self, store: Store, parent: bytes | None, layer: int, now: float) -> bool:
         """Add `parent` and its ancestors to `protected`. Returns whether their chain is broken."""
         catalog = store.catalog
         if parent is None:
             return False
         if not (entry := catalog.find(parent, layer)):
             on_gpu = any(catalog.tiers[entry] for entry in catalog.entries_of(parent))
-            return not on_gpu and not store.peer_holds(Address(parent, layer))
+            is_elsewhere = on_gpu or store.peer_holds(Address(parent, layer))
+            return not (is_elsewhere or store.broken.may_follow(parent, now))
         known = catalog.find(self._tip, layer) if self._tip else 0
-        fresh = list(takewhile(known.__ne__, catalog.lineage(entry)))
-        self.protected.update(fresh)
-        if fresh and not catalog.parents[fresh[-1]]:
-            self._root = fresh[-1]
+        self.protected.update(takewhile(known.__ne__, catalog.lineage(entry)))
         self._tip = parent
-        return store.is_absent(self._root)
+        store.broken.settle(now)
+        return bool(store.broken.is_broken[entry])

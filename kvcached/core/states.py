@@ -24,6 +24,8 @@ class RamState(IntEnum):
     """It is being written to the SSD, and will stay in RAM."""
     SPILLING = auto()
     """It is being written to the SSD in order to leave RAM. It is readable, and no victim."""
+    STANDBY = auto()
+    """It is a victim that the SSD holds. It stays readable until its room is needed."""
 
 
 class RamMove(IntEnum):
@@ -35,6 +37,8 @@ class RamMove(IntEnum):
     BEGIN_SAVE = auto()
     BEGIN_SPILL = auto()
     END_WRITE = auto()
+    STAND_BY = auto()
+    REVIVE = auto()
     EVICT = auto()
     REMOVE = auto()
 
@@ -48,9 +52,11 @@ RAM_MOVES = {
     RamMove.BEGIN_SAVE: {RamState.RESIDENT: RamState.SAVING},
     RamMove.BEGIN_SPILL: {RamState.RESIDENT: RamState.SPILLING},
     RamMove.END_WRITE: {RamState.SAVING: RamState.RESIDENT, RamState.SPILLING: RamState.RESIDENT},
-    RamMove.EVICT: {RamState.RESIDENT: RamState.ABSENT},
+    RamMove.STAND_BY: {RamState.RESIDENT: RamState.STANDBY},
+    RamMove.REVIVE: {RamState.STANDBY: RamState.RESIDENT},
+    RamMove.EVICT: dict.fromkeys((RamState.RESIDENT, RamState.STANDBY), RamState.ABSENT),
     RamMove.REMOVE: dict.fromkeys(
-        (RamState.RESIDENT, RamState.SAVING, RamState.SPILLING), RamState.ABSENT
+        (RamState.RESIDENT, RamState.SAVING, RamState.SPILLING, RamState.STANDBY), RamState.ABSENT
     ),
 }
 
@@ -138,9 +144,6 @@ class StateColumn(Generic[State, Move]):
         self._kind = kind
         self._array = np.asarray(self.states)
         self._tables = {move: _translation(table) for move, table in moves.items()}
-
-    def count(self, state: State, run: Sequence[int]) -> int:
-        return bytes(map(self.states.__getitem__, run)).count(state)
 
     def move(self, move: Move, run: Sequence[int]) -> None:
         """Make the same move for each of `run`, or raise `IllegalMove`."""

@@ -5,18 +5,23 @@ lists, the counters and the byte accounts right. A GPU may hold an address in an
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 
 import attrs
 
 from kvcached.abc import Lease, Policy, PolicySettings, Use
 from kvcached.address import Address, Scope
-from kvcached.block import PAGE_BYTES, Tier, padded
+from kvcached.block import LARGE_SSD_TO_RAM, PAGE_BYTES, Tier, padded
 from kvcached.core.catalog import Catalog, NewChain
-from kvcached.core.flat import BlockQueue, blank, integers, scatter
+from kvcached.core.eviction.broken import BrokenChains
+from kvcached.core.eviction.priority import WritePriority
+from kvcached.core.eviction.saved import SavedBlocks
+from kvcached.core.eviction.victims import Victims
+from kvcached.core.expected import Expected
+from kvcached.core.flat import blank, integers, scatter
 from kvcached.core.garbage import Garbage
 from kvcached.core.marks import ClearMarks
-from kvcached.core.memory.arena import Arena
+from kvcached.core.memory.arena import Arena, Carry
 from kvcached.core.recency import Recency
 from kvcached.core.states import (
     DISK_MOVES,
@@ -27,13 +32,14 @@ from kvcached.core.states import (
     RamState,
     StateColumn,
 )
-from kvcached.core.victims import Victims
-from kvcached.stats import Counters
+from kvcached.stats import Counters, Loss
 from kvcached.wire.local import MAX_GPU_ENTRIES
 from kvcached.wire.table import IN_GPU, IN_RAM, IN_SSD, STORED, Layout, nearest_tier
 
 MAX_TIER_BLOCKS = 1 << 24
 _SHARED_USE_SECONDS = 0.1
+_WRITING = (RamState.SAVING, RamState.SPILLING)
+_FOR_ROOM = (Loss.RAM_FULL, Loss.SSD_TOO_SLOW, Loss.SSD_FULL)
 
 Listener = Callable[[int, int, int], None]
 """Hears of an entry and its tiers before and after a change, while the entry can still be read."""
@@ -75,12 +81,13 @@ class Store:
         table: memoryview | None = None,
         footprint: Callable[[int], int] = padded,
         peer_holds: Callable[[Address], bool] = lambda address: False,
+        carry: Carry | None = None,
     ) -> None:
         """`ram` and `table` default to private memory that costs nothing until it is written."""
         self.limits = limits
         layout = limits.layout
         self.catalog = Catalog(layout, blank(layout.total_bytes) if table is None else table)
-        self.arena = Arena(blank(limits.ram_bytes) if ram is None else ram, self.catalog)
+        self.arena = Arena(blank(limits.ram_bytes) if ram is None else ram, self.catalog, carry)
         self.policy = policy(
             PolicySettings(self.catalog, limits.ram_bytes, limits.ssd_bytes, policy_options or {})
         )
@@ -88,10 +95,16 @@ class Store:
         self._ram = StateColumn(RamState, RAM_MOVES, layout.capacity)
         self._disk = StateColumn(DiskState, DISK_MOVES, layout.capacity)
         self.ram_states = self._ram.states.toreadonly()
-        self.ram_victims = Victims(Tier.RAM, self.catalog, self.policy, self.is_absent)
-        self.ssd_victims = Victims(Tier.SSD, self.catalog, self.policy, self.is_absent)
-        self.saved_in_ram = BlockQueue(layout.capacity)
-        """Blocks whose RAM can be taken at no loss, least recently used first."""
+        self.broken = BrokenChains(self.catalog, self.is_absent, self._requeue)
+        self.ram_victims = Victims(Tier.RAM, self.catalog, self.policy, self.broken.is_broken)
+        self.ssd_victims = Victims(Tier.SSD, self.catalog, self.policy, self.broken.is_broken)
+        self.saved = SavedBlocks(self.catalog)
+        self.expected = Expected(self.catalog.sizes)
+        self.priority = WritePriority(self.catalog)
+        self.can_spill = limits.ssd_bytes > 0
+        """False while the SSD is out of service."""
+        self.ssd_cap_bytes = limits.ssd_bytes
+        """Under the limit while the SSD's file system has no more room."""
         self.marks = ClearMarks()
         self.counters = Counters()
         self.footprint = footprint
@@ -103,8 +116,13 @@ class Store:
         """They hear of blocks that came into RAM from a lower tier, and from which."""
         self.use_listeners: list[Callable[[Use, Sequence[int], int, float], None]] = []
         """They hear what `Policy.used` hears."""
+        self.loss_listeners: list[Callable[[Sequence[int], Loss, float], None]] = []
+        """They hear of blocks that are about to lose their last copy."""
         self.peer_holds = peer_holds
         self.gpu_blocks = self.ram_blocks = self.ssd_blocks = self.ssd_bytes = 0
+        self.held_bytes = 0
+        self.writing_bytes = self.spilling_bytes = self.writing_footprint = 0
+        """RAM in all writes and in those of victims, and what all will take on the SSD."""
         self._gpu_holders = integers("I", layout.capacity)
 
     def is_absent(self, entry: int) -> bool:
@@ -114,6 +132,20 @@ class Store:
     def is_pinned(self, block: int) -> bool:
         """Whether the slot of a block in RAM is in use."""
         return self.arena.is_pinned(self.catalog.pages[block])
+
+    def is_writing(self, block: int) -> bool:
+        return self.ram_states[block] in _WRITING
+
+    def is_retained(self, block: int) -> bool:
+        return self._disk.states[block] == DiskState.RETAINED
+
+    @property
+    def has_large_ssd(self) -> bool:
+        return self.ssd_cap_bytes > LARGE_SSD_TO_RAM * self.limits.ram_bytes
+
+    def settle(self, now: float) -> bool:
+        """Spread uses up their chains and holes down them, for a bounded time. Says if done."""
+        return self.recency.settle() & self.broken.settle(now)
 
     def locate(self, address: Address) -> tuple[Tier, int] | None:
         """The nearest local tier that holds an address, and its entry. It counts as no use."""
@@ -150,10 +182,14 @@ class Store:
         """
         older = run[: len(run) - fresh + 1] if fresh else run
         self.recency.touch(older, now if when is None else when)
-        if self.saved_in_ram.first:
-            tiers = self.catalog.tiers
-            self.saved_in_ram.extend(b for b in reversed(older) if tiers[b] & STORED == STORED)
         self.policy.used(use, run, missing, now)
+        if self.saved.bytes:
+            tiers = self.catalog.tiers
+            self.revive([b for b in reversed(older) if tiers[b] & STORED == STORED], now)
+        if run and use is Use.GET:
+            self.priority.favour(run[-1])
+            if self.expected.size_bytes:
+                self.expected.discard(run)
         for listener in self.use_listeners:
             listener(use, run, missing, now)
 
@@ -179,6 +215,8 @@ class Store:
         catalog.touches[block], catalog.tokens[block] = last_used, block + catalog.next_serial()
         if parent:
             catalog.adopt(parent, block)
+        self.broken.note_arrival(block)
+        self.held_bytes += padded(size)
         self.marks.observe(first_put_ns)
         return block
 
@@ -191,7 +229,8 @@ class Store:
     def add_to_ram(self, run: Sequence[int], slots: Sequence[int]) -> None:
         """Make the bytes in reserved slots visible. `settle_in_ram` must follow."""
         self._ram.move(RamMove.ADD, run)
-        self.saved_in_ram.extend(block for block in run if self.catalog.tiers[block] & IN_SSD)
+        if saved := [block for block in run if self.catalog.tiers[block] & IN_SSD]:
+            self.saved.add(saved)
         self._enter_ram(run, slots)
 
     def add_chain(self, chain: NewChain, parent: int, now: float) -> list[int]:
@@ -200,7 +239,9 @@ class Store:
         self._ram.move(RamMove.ADD, run)
         self.arena.bind(chain.slots, run)
         self.marks.observe(chain.first_put_ns)
+        self.broken.note_arrival(run[0])
         self.ram_blocks += len(run)
+        self.held_bytes += self.catalog.bytes_of(run)
         for listener in self.listeners:
             for block in run:
                 listener(block, 0, IN_RAM)
@@ -222,7 +263,7 @@ class Store:
         shared = self.catalog.touches[self.catalog.parents[run[0]]]
         self.recency.touch(run, shared if 0 < now - shared < _SHARED_USE_SECONDS else now)
         self.counters.promotions += len(run)
-        self.saved_in_ram.extend(run[::-1])
+        self.saved.add(run[::-1])
         self._enter_ram(run, slots)
         self.record_fetch(run, Tier.SSD)
         self.ram_victims.add(run, now)
@@ -231,32 +272,54 @@ class Store:
         for listener in self.fetch_listeners:
             listener(run, origin)
 
-    def begin_save(self, run: Sequence[int]) -> None:
+    def begin_save(self, run: Sequence[int], now: float) -> None:
         """A write ends with `end_write`, or when its block is removed."""
         self._ram.move(RamMove.BEGIN_SAVE, run)
+        self._count_writes(run, 1)
+        self.priority.note_write(run, now)
 
     def begin_spill(self, run: Sequence[int], now: float) -> None:
-        """`begin_save` for victims that are to leave RAM once they are written."""
+        """`begin_save` for victims, which go on standby once they are written."""
         self._ram.move(RamMove.BEGIN_SPILL, run)
+        self._count_writes(run, 1)
+        self.priority.note_write(run, now)
         self.ram_victims.discard(run, now)
 
-    def end_write(self, staying: Sequence[int], leaving: Sequence[int], now: float) -> None:
-        """End writes, whether or not they reached the SSD, and evict the blocks that leave."""
-        spared = [block for block in staying if self.ram_states[block] == RamState.SPILLING]
-        self._ram.move(RamMove.END_WRITE, [*staying, *leaving])
-        self.ram_victims.add(spared, now)
-        self.evict(leaving, now)
+    def end_write(self, run: Sequence[int], used: Container[int], now: float) -> None:
+        """End writes, whether or not they reached the SSD. Those `used` meanwhile are kept."""
+        states, tiers = self.ram_states, self.catalog.tiers
+        spills = [block for block in run if states[block] == RamState.SPILLING]
+        self._count_writes(run, -1)
+        self._ram.move(RamMove.END_WRITE, run)
+        self.ram_victims.add([b for b in spills if b in used or not tiers[b] & IN_SSD], now)
+        self.stand_by([b for b in spills if b not in used and tiers[b] & IN_SSD], now)
 
-    def evict(self, run: Sequence[int], now: float) -> None:
+    def stand_by(self, run: Sequence[int], now: float) -> None:
+        """Line up victims that the SSD holds to be the next that give way."""
+        self._ram.move(RamMove.STAND_BY, run)
+        self.ram_victims.discard(run, now)
+        self.saved.stand_by(run)
+
+    def revive(self, run: Sequence[int], now: float) -> None:
+        """Of the blocks in both tiers, make these the last to give way, and end their standby."""
+        if revived := self.saved.use(run):
+            self._ram.move(RamMove.REVIVE, revived)
+            self.ram_victims.add(revived, now)
+
+    def evict(self, run: Sequence[int], now: float, cause: Loss | None = None) -> None:
         """Take blocks out of RAM for their room. Those that the SSD lacks count as dropped."""
         self._ram.move(RamMove.EVICT, run)
+        if not self.limits.ssd_bytes:
+            cause = Loss.RAM_FULL
+        cause = cause or (Loss.SSD_TOO_SLOW if self.can_spill else Loss.SSD_FAILED)
         self.counters.ram_evictions += len(run)
-        self.counters.dropped += self._leave_ram(run, now)
+        self.counters.dropped += self._leave_ram(run, now, cause)
 
-    def remove_from_ram(self, run: Sequence[int], now: float) -> None:
+    def remove_from_ram(self, run: Sequence[int], now: float, cause: Loss = Loss.CLEARED) -> None:
         """Take blocks out of RAM, even if they are pinned or being written."""
+        self._count_writes(run, -1)
         self._ram.move(RamMove.REMOVE, run)
-        self._leave_ram(run, now)
+        self._leave_ram(run, now, cause)
 
     def add_found(self, run: Sequence[int], locations: Sequence[int]) -> None:
         """List copies that start-up found on the SSD. `settle_found` must follow."""
@@ -288,27 +351,35 @@ class Store:
             self.recency.watch(block)
 
     def remove_from_ssd(
-        self, run: Sequence[int], now: float, cause: DiskMove = DiskMove.REMOVE
+        self,
+        run: Sequence[int],
+        now: float,
+        move: DiskMove = DiskMove.REMOVE,
+        cause: Loss = Loss.SSD_FAILED,
     ) -> None:
         """Forget copies and have them deleted, unless they are only taken offline."""
-        self._disk.move(cause, run)
+        self._disk.move(move, run)
         self.ssd_victims.discard(run, now)
-        if cause is DiskMove.EVICT:
+        if move is DiskMove.EVICT:
             self.counters.ssd_evictions += len(run)
-        elif cause is DiskMove.EXPIRE:
+            cause = Loss.SSD_FULL
+        elif move is DiskMove.EXPIRE:
             self.counters.expired += len(run)
-        catalog, deletes, loading = (
-            self.catalog,
-            cause is not DiskMove.TAKE_OFFLINE,
-            RamState.LOADING,
-        )
+            cause = Loss.EXPIRED
+        catalog, deletes, loading = self.catalog, move != DiskMove.TAKE_OFFLINE, RamState.LOADING
+        if in_ram := [block for block in run if catalog.tiers[block] & IN_RAM]:
+            self.revive(in_ram, now)
+            self.saved.discard(in_ram)
+            if move is DiskMove.EVICT and self.has_large_ssd:
+                self.priority.reject(in_ram, now)
+        if lost := [block for block in run if not catalog.tiers[block] & IN_RAM]:
+            self._lose(lost, now, cause, may_return=not deletes)
         for block in run:
             size = catalog.sizes[block]
             if deletes:
                 self.discard_copy(catalog.address(block), catalog.locations[block], size)
             if self.ram_states[block] == loading:
                 self._ram.move(RamMove.CANCEL_LOAD, (block,))
-            self.saved_in_ram.discard(block)
             self.recency.unwatch(block)
             self.ssd_blocks -= 1
             self.ssd_bytes -= self.footprint(size)
@@ -318,11 +389,11 @@ class Store:
         """Have a copy deleted that the store does not list."""
         self.garbage.add(address, location, self.footprint(size))
 
-    def remove(self, run: Sequence[int], now: float) -> None:
+    def remove(self, run: Sequence[int], now: float, cause: Loss = Loss.CLEARED) -> None:
         """Take blocks out of RAM and SSD, whatever they are doing."""
         tiers = self.catalog.tiers
-        self.remove_from_ram([block for block in run if tiers[block] & IN_RAM], now)
-        self.remove_from_ssd([block for block in run if tiers[block] & IN_SSD], now)
+        self.remove_from_ram([block for block in run if tiers[block] & IN_RAM], now, cause)
+        self.remove_from_ssd([block for block in run if tiers[block] & IN_SSD], now, cause=cause)
 
     def add_to_gpu(self, entry: int, size: int, now: float) -> None:
         """One more engine holds this address."""
@@ -334,6 +405,8 @@ class Store:
         if not before & IN_GPU:
             catalog.tiers[entry] = before | IN_GPU
             self.gpu_blocks += 1
+            if self.broken.bytes:
+                self.broken.note_change(entry)
             self._announce(entry, before)
 
     def remove_from_gpu(self, entry: int) -> None:
@@ -356,11 +429,34 @@ class Store:
             self.policy.forget(entry)
             catalog.scopes.release(catalog.scope_numbers[entry])
             catalog.disown(entry)
-        if not after:
-            for child in catalog.children(entry):
-                self.ram_victims.note_orphan(child)
-                self.ssd_victims.note_orphan(child)
+        if not after & STORED and catalog.first_children[entry]:
+            self.broken.note_change(entry)
+        elif not after:
             catalog.discard_if_unused(entry)
+
+    def _lose(
+        self, run: Sequence[int], now: float, cause: Loss, *, may_return: bool = False
+    ) -> None:
+        """Account for blocks whose last copy is about to go."""
+        if cause in _FOR_ROOM and self.broken.is_broken[run[0]]:
+            cause = Loss.BROKEN_CHAIN
+        self.held_bytes -= (size := self.catalog.bytes_of(run))
+        self.counters.lost_bytes[cause] += 0 if may_return else size
+        self.broken.note_departure(run, now)
+        for listener in self.loss_listeners:
+            listener(run, cause, now)
+
+    def _requeue(self, block: int) -> None:
+        self.ram_victims.requeue(block)
+        self.ssd_victims.requeue(block)
+
+    def _count_writes(self, run: Sequence[int], sign: int) -> None:
+        states, sizes = self.ram_states, self.catalog.sizes
+        for block in run:
+            if (state := states[block]) in _WRITING:
+                self.writing_bytes += (size := sign * padded(sizes[block]))
+                self.spilling_bytes += size * (state == RamState.SPILLING)
+                self.writing_footprint += sign * self.footprint(sizes[block])
 
     def _enter_ram(self, run: Sequence[int], slots: Sequence[int]) -> None:
         self.arena.bind(slots, run)
@@ -368,13 +464,14 @@ class Store:
         self.ram_blocks += len(run)
         self._toggle_ram(run)
 
-    def _leave_ram(self, run: Sequence[int], now: float) -> int:
+    def _leave_ram(self, run: Sequence[int], now: float, cause: Loss) -> int:
         """Returns how many of them had no other copy."""
         catalog = self.catalog
         self.ram_victims.discard(run, now)
         self.ram_blocks -= len(run)
         if len(run) > 1 and catalog.is_bare_tail(run):
             lost, forget = len(run), self.policy.forget
+            self._lose(run, now, cause)
             self._toggle_ram(run)
             for block in run:
                 forget(block)
@@ -382,14 +479,14 @@ class Store:
                 catalog.scopes.release(scope, blocks)
             catalog.discard_tail(run)
         else:
-            discard = self.saved_in_ram.discard
-            for block in run:
-                discard(block)
-            if lost := self._disk.count(DiskState.ABSENT, run):
-                for block in run:
-                    self._remove(block, IN_RAM)
-            else:
-                self._toggle_ram(run)
+            unsaved = [block for block in run if not catalog.tiers[block] & IN_SSD]
+            if (lost := len(unsaved)) < len(run):
+                self.saved.discard(saved := [b for b in run if catalog.tiers[b] & IN_SSD])
+                self._toggle_ram(saved)
+            if unsaved:
+                self._lose(unsaved, now, cause)
+            for block in unsaved:
+                self._remove(block, IN_RAM)
         # Only now that the generations have moved may the slots be reused.
         self.arena.unbind(list(map(catalog.pages.__getitem__, run)))
         return lost
@@ -411,11 +508,11 @@ class Store:
 
     def _settle_on_ssd(self, run: Sequence[int], now: float) -> None:
         self.ssd_victims.add(run, now)
+        tiers = self.catalog.tiers
+        self.saved.add([block for block in run if tiers[block] & IN_RAM])
         for block in run:
             self.recency.watch(block)
-            if (tiers := self.catalog.tiers[block]) & IN_RAM:
-                self.saved_in_ram.append(block)
-            self._announce(block, tiers ^ IN_SSD)
+            self._announce(block, tiers[block] ^ IN_SSD)
 
     def _announce(self, entry: int, before: int) -> None:
         after = self.catalog.tiers[entry]

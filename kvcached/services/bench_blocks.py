@@ -46,9 +46,9 @@ class BenchBlocks:
         if not saver:
             raise InvalidRequest("there is no SSD tier: kv.ssd_gib is 0")
         unsaved = [block for block in self._blocks(digests) if not tiers[block] & IN_SSD]
-        if fresh := [block for block in unsaved if not saver.is_saving(block)]:
+        if fresh := [block for block in unsaved if not store.is_writing(block)]:
             saver.save(fresh)
-        while any(saver.is_saving(b) for b in self._blocks(digests)):
+        while any(store.is_writing(b) for b in self._blocks(digests)):
             if not await saver.progress.within(_STALL_SECONDS):
                 raise KvcachedError(f"the SSD wrote nothing for {_STALL_SECONDS:g} s")
         for block in self._blocks(digests):

@@ -13,6 +13,7 @@ import trio
 
 from kvcached.core.store import Store
 from kvcached.services.runtime.pulse import Pulse
+from kvcached.stats import Loss
 from kvcached.wire.table import STORED
 
 # Blocks go at most this much early, and never before half their time.
@@ -134,7 +135,7 @@ class Expiry:
         due = np.flatnonzero(is_stored & (first_puts <= cutoff_ns))[:_REMOVALS_PER_STEP]
         if run := (first + due).tolist():
             self._on_expiring(run)
-            store.remove(run, now)
+            store.remove(run, now, Loss.EXPIRED)
         store.counters.expired += len(due)
         is_stored[due] = False
         self._oldest[group] = first_puts.min(where=is_stored, initial=_NONE)

@@ -7,7 +7,6 @@ from itertools import groupby
 import trio
 
 from kvcached.core.admission import Admission
-from kvcached.core.expected import Expected
 from kvcached.core.store import Store
 from kvcached.services.evictor import Evictor
 from kvcached.services.tiers.lower import Flight, LowerTier
@@ -23,7 +22,7 @@ class Fetches:
         self._arena = store.arena
         self._admission = admission
         self.make_room = evictor.make_room
-        self.expected = Expected(store.catalog.sizes)
+        self.expected = store.expected
         self.flights: dict[Hashable, Flight] = {}
         """By the keys of their copies."""
         self.waiting_reads = 0
@@ -32,7 +31,6 @@ class Fetches:
         """In flight from one tier. A stalled tier keeps its slots, so it gets only part of RAM."""
         self._bytes: Counter[LowerTier] = Counter()
         self._blocks: Counter[LowerTier] = Counter()
-        store.use_listeners.append(self.expected.notice_use)
 
     def capacity(self, tier: LowerTier, size: int) -> int:
         """How many more fetches of this size the tier may have in flight."""

@@ -1,21 +1,25 @@
-"""One pass of a trace through the daemon's store, victim rules and policy.
+"""One pass of a trace through the daemon's own admission, store, evictor and policy.
 
-No bytes move, and the evictor is taken to keep up: it runs to its end after every request.
+No bytes move. A request's blocks come all at once, and the disk writes at a steady rate.
 """
 
+import math
 from collections.abc import Callable, Mapping
-from contextlib import closing
 from itertools import takewhile
+from typing import cast
 
 import attrs
 
-from kvcached.abc import Policy, PolicySettings, Use
+from kvcached.abc import Blocks, Policy, PolicySettings, Use
 from kvcached.address import DIGEST_BYTES, Address, Scope
-from kvcached.block import PAGE_BYTES, padded
-from kvcached.core.states import DiskMove
+from kvcached.block import PAGE_BYTES, BlockMeta, padded
+from kvcached.core.admission import Admission
+from kvcached.core.eviction.dropping import trim_ssd
+from kvcached.core.eviction.spilling import Spiller
 from kvcached.core.store import Limits, Store
 from kvcached.simulator.trace import Request, Trace
-from kvcached.wire.table import IN_RAM, IN_SSD, STORED
+from kvcached.stats import Loss
+from kvcached.wire.table import IN_RAM, STORED
 
 PolicyFactory = Callable[[PolicySettings], Policy]
 
@@ -24,6 +28,10 @@ _TICK_SECONDS = 1.0
 _PROGRESS_REQUESTS = 64
 # Keeps requests with one timestamp in order for a policy that goes by time.
 _TIE_BREAK_SECONDS = 1e-6
+# Sizes are scaled down until the smallest block takes at most so many pages.
+_MAX_PAGES = 64
+_BATCH_BYTES = 8 << 20
+_TRIM_BLOCKS = 256
 
 
 @attrs.frozen
@@ -33,6 +41,10 @@ class Cache:
     ram_bytes: int
     ssd_bytes: int = 0
     block_bytes: Callable[[Request], int] = lambda request: PAGE_BYTES
+    headroom_bytes: int | None = None
+    """RAM above the watermark, where `ram_bytes` is what lies below. None is enough for any put."""
+    ssd_bytes_per_second: float = math.inf
+    """At this default the disk keeps up, even with one request."""
 
     @classmethod
     def of_blocks(cls, ram_blocks: int, ssd_blocks: int = 0) -> "Cache":
@@ -46,6 +58,10 @@ class Hits:
     ram: float
     ssd: float
     ratio: float
+    dropped: float = 0.0
+    """Of the bytes put, the share that left RAM before the SSD had written it."""
+    written: float = 0.0
+    """Bytes written to the SSD for each byte put."""
 
 
 def trace_number(address: Address) -> int:
@@ -68,72 +84,132 @@ def replay(
         if count % _PROGRESS_REQUESTS == 0:
             progress(count / len(trace.requests))
     ram, ssd, total = node.ram_hits, node.ssd_hits, trace.total_blocks
-    return Hits(ram / total, ssd / total, (ram + ssd) / total)
+    counters = node.store.counters
+    dropped, put = counters.lost_bytes[Loss.SSD_TOO_SLOW], max(counters.bytes_put, 1)
+    return Hits(
+        ram / total, ssd / total, (ram + ssd) / total, dropped / put, counters.bytes_written / put
+    )
+
+
+@attrs.frozen
+class _Unscaled:
+    """`Blocks` with the sizes that the trace's blocks really have."""
+
+    _blocks: Blocks
+    _scale: float
+
+    def size(self, block: int) -> int:
+        return round(self._blocks.size(block) * self._scale)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._blocks, name)
 
 
 class _Node:
-    """Every block takes one page of an arena that never fills; `_ram_bytes` has the real sizes."""
+    """A daemon with no tasks, whose evictor runs between requests."""
 
     def __init__(
         self, trace: Trace, policy: PolicyFactory, cache: Cache, options: Mapping[str, object]
     ) -> None:
-        def sized(settings: PolicySettings) -> Policy:
-            return policy(
-                PolicySettings(settings.blocks, cache.ram_bytes, cache.ssd_bytes, options)
-            )
-
-        everything = trace.unique_blocks * PAGE_BYTES
-        self._store = Store(Limits(everything, everything, gpu_blocks=0), sized)
-        self._store.listeners.append(self._notice_change)
+        sizes = [padded(cache.block_bytes(request)) for request in trace.requests]
+        self._scale = max(math.gcd(*sizes), min(sizes) // _MAX_PAGES) / PAGE_BYTES
         self._cache = cache
+        lengths = (len(request.blocks) for request in trace.requests)
+        longest = max(map(int.__mul__, lengths, map(self._scaled, sizes)))
+        everything = trace.unique_blocks * self._scaled(max(sizes))
+        self._watermark_bytes = cache.ram_bytes / self._scale
+        headroom = longest if cache.headroom_bytes is None else cache.headroom_bytes / self._scale
+        ram_bytes = max(self._watermark_bytes + headroom, longest)
+        # Room that the trace could never fill would only cost memory here.
+        shrink = min(1.0, 2 * everything / ram_bytes)
+        ssd_bytes = min(cache.ssd_bytes / self._scale * shrink, 16 * everything)
+        limits = Limits(padded(int(ram_bytes * shrink)), int(ssd_bytes), gpu_blocks=0)
+
+        def at_real_size(settings: PolicySettings) -> Policy:
+            blocks = cast(Blocks, _Unscaled(settings.blocks, self._scale))
+            return policy(PolicySettings(blocks, cache.ram_bytes, cache.ssd_bytes, options))
+
+        store = self.store = Store(limits, at_real_size, carry=lambda *_: None)
+        store.listeners.append(self._notice_change)
+        self._admission = Admission(store)
+        self._spiller = Spiller(store, overshoot=0)
+        self._batch_bytes = min(_BATCH_BYTES / self._scale, ram_bytes / 64, ssd_bytes / 32)
         self._usual_tokens = trace.block_tokens or DEFAULT_BLOCK_TOKENS
         self._scopes: dict[int, Scope] = {}
         self._entries: dict[int, int] = {}
         self._numbers: dict[int, int] = {}
-        self._ram_bytes = 0
-        self._next_tick = 0.0
+        self._writing: list[tuple[int, int]] = []
+        """The token and the slot of each block that the disk is writing."""
+        self._now = self._written_at = self._next_tick = 0.0
         self.ram_hits = self.ssd_hits = 0
 
     def serve(self, request: Request, now: float) -> None:
-        store, tiers = self._store, self._store.catalog.tiers
+        store, tiers = self.store, self.store.catalog.tiers
+        self._run_evictor(until=now)
+        self._now = now
         if now >= self._next_tick:
             self._next_tick = now + _TICK_SECONDS
             store.policy.tick(now)
         run = self._leading_run(request)
         store.record_use(Use.MATCH, run, len(request.blocks) - len(run), now)
-        promoted = [block for block in run if not tiers[block] & IN_RAM]
-        self.ram_hits += len(run) - len(promoted)
-        self.ssd_hits += len(promoted)
-        if promoted:
-            self._add_to_ram(promoted := list(dict.fromkeys(reversed(promoted))))
-            store.settle_in_ram(promoted, now)
+        cold = [block for block in run if not tiers[block] & IN_RAM]
+        self.ram_hits += len(run) - len(cold)
+        self.ssd_hits += len(cold)
+        if cold:
+            self._promote(cold, set(run))
             # The daemon makes room while it reads, before it hears that the read has ended.
-            self._evict(now)
+            self._run_evictor(until=now)
             run = self._leading_run(request)
         if run:
             store.record_use(Use.GET, run, 0, now)
-        self._put(request, now)
-        self._evict(now)
+        self._put(request)
+        self._run_evictor(until=now)
+
+    def _scaled(self, size: int) -> int:
+        return max(1, round(size / self._scale / PAGE_BYTES)) * PAGE_BYTES
 
     def _leading_run(self, request: Request) -> list[int]:
         held = takewhile(self._entries.__contains__, request.blocks)
         return [self._entries[number] for number in held]
 
-    def _put(self, request: Request, now: float) -> None:
-        store = self._store
-        size, scope = self._cache.block_bytes(request), self._scope(request)
+    def _promote(self, cold: list[int], keep: set[int]) -> None:
+        store, catalog = self.store, self.store.catalog
+        tokens = [catalog.tokens[block] for block in dict.fromkeys(cold)]
+        size = max(map(catalog.sizes.__getitem__, cold))
+        self._make_room(size * len(tokens))
+        run = list(filter(None, map(catalog.resolve, tokens)))
+        slots = self._admission.take_room(size, len(run), self._now, keep, may_drop=True)
+        store.add_to_ram(run := run[: len(slots)][::-1], slots)
+        store.settle_in_ram(run, self._now)
+        self._admission.abort(slots)
+
+    def _put(self, request: Request) -> None:
+        store, entries, now = self.store, self._entries, self._now
+        size = self._scaled(padded(self._cache.block_bytes(request)))
+        if self._cache.ssd_bytes_per_second == math.inf and self._cache.ssd_bytes:
+            self._make_room(size * len(set(request.blocks).difference(entries)))
+        keep = set(map(entries.get, request.blocks, [0] * len(request.blocks)))
+        wanted = len(set(request.blocks).difference(entries))
+        slots = self._admission.take_room(size, wanted, now, keep, may_drop=True)
+        scope = self._scope(request)
         run: list[int] = []
-        new, parent = [], 0
-        for number in request.blocks:
-            if not (block := self._entries.get(number, 0)):
-                address = Address(number.to_bytes(DIGEST_BYTES, "little"))
-                block = store.describe(address, 1, size, 0, parent, scope, 0, now)
-                self._entries[number], self._numbers[block] = block, number
+        new: list[int] = []
+        for position, number in enumerate(request.blocks):
+            if not (block := entries.get(number, 0)):
+                if len(new) == len(slots):
+                    break
+                parent = _digest(request.blocks[position - 1]) if position else None
+                meta = BlockMeta(Address(_digest(number)), 1, size, 0, parent, scope, 0)
+                block = entries[number] = self._admission.admit_copy(meta, IN_RAM, now, now)
+                self._numbers[block] = number
                 new.append(block)
-            run.append(parent := block)
-        self._add_to_ram(new)
+            run.append(block)
+        store.add_to_ram(new, slots)
         store.record_use(Use.PUT, run, 0, now)
+        store.counters.bytes_put += size * len(new)
+        store.priority.note_put(new, 0)
         store.settle_in_ram(new[::-1], now)
+        self._admission.abort(slots)
 
     def _scope(self, request: Request) -> Scope:
         tokens = request.block_tokens or self._usual_tokens
@@ -141,36 +217,55 @@ class _Node:
             self._scopes[tokens] = Scope(model="trace", dtype="", block_size=tokens)
         return self._scopes[tokens]
 
-    def _add_to_ram(self, run: list[int]) -> None:
-        store = self._store
-        slots = store.arena.allocate(PAGE_BYTES, len(run))
-        assert len(slots) == len(run), "the arena has a page for every block of the trace"
-        store.add_to_ram(run, slots)
-        store.arena.unpin_all(slots)
-        self._ram_bytes += sum(padded(store.catalog.sizes[block]) for block in run)
+    def _make_room(self, size: int) -> None:
+        """Wait for spills, as a read does. The disk is busy for that much longer."""
+        store = self.store
+        while (wanted := size - store.arena.free_bytes - store.saved.bytes) > 0:
+            if self._writing:
+                self._end_write()
+            elif not self._step(wanted + store.saved.standby_bytes, 0):
+                return
 
-    def _evict(self, now: float) -> None:
-        self._shed_ram(now)
-        self._trim_ssd(now)
+    def _run_evictor(self, until: float) -> None:
+        while True:
+            if self._writing and self._written_at <= until:
+                self._now = max(self._now, self._written_at)
+                self._end_write()
+            excess, ahead = self._spiller.demand(self._watermark_bytes)
+            if max(excess, ahead) <= 0 or not self._step(excess, ahead):  # noqa: SIM102
+                if not self._writing or self._written_at > until:
+                    return
 
-    def _shed_ram(self, now: float) -> None:
-        store, catalog = self._store, self._store.catalog
-        store.recency.settle()
-        with closing(store.ram_victims.in_order(now, lambda block: False)) as victims:
-            while self._ram_bytes > self._cache.ram_bytes:
-                block = next(victims)
-                self._ram_bytes -= padded(catalog.sizes[block])
-                if self._cache.ssd_bytes and not catalog.tiers[block] & IN_SSD:
-                    store.add_to_ssd([block], [0], now)
-                store.evict([block], now)
+    def _step(self, excess: float, ahead: float) -> bool:
+        store, catalog = self.store, self.store.catalog
+        batch_bytes = None if self._writing else self._batch_bytes
+        if batch := self._spiller.step(self._now, excess, ahead, batch_bytes):
+            self._writing = [(catalog.tokens[block], catalog.pages[block]) for block in batch]
+            for _, slot in self._writing:
+                store.arena.pin(slot)
+            seconds = catalog.bytes_of(batch) * self._scale / self._cache.ssd_bytes_per_second
+            self._written_at = max(self._written_at, self._now) + seconds
+        return batch is not None
 
-    def _trim_ssd(self, now: float) -> None:
-        store = self._store
-        with closing(store.ssd_victims.in_order(now, lambda block: False)) as victims:
-            while store.ssd_bytes > self._cache.ssd_bytes:
-                store.remove_from_ssd([next(victims)], now, DiskMove.EVICT)
+    def _end_write(self) -> None:
+        store, catalog, now = self.store, self.store.catalog, self._now
+        store.arena.unpin_all(slot for _, slot in self._writing)
+        run = list(filter(None, (catalog.resolve(token) for token, _ in self._writing)))
+        self._writing, size = [], catalog.bytes_of(run)
+        while (excess := store.ssd_bytes + size - store.ssd_cap_bytes) > 0:
+            if size > store.ssd_cap_bytes or not trim_ssd(store, now, excess, _TRIM_BLOCKS):
+                store.priority.reject(run, now)
+                break
+        else:
+            store.counters.bytes_written += size
+            store.add_to_ssd(run, run, now)
+        store.end_write(run, (), now)
         store.garbage.take(len(store.garbage))
 
     def _notice_change(self, block: int, before: int, after: int) -> None:
         if not after & STORED:
             del self._entries[self._numbers.pop(block)]
+
+
+def _digest(number: int) -> bytes:
+    return number.to_bytes(DIGEST_BYTES, "little")

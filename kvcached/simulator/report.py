@@ -94,7 +94,8 @@ class Report:
                 row["RAM"] = _size(result.ram_bytes)
             if has_ssd:
                 row["SSD"] = _size(result.ssd_bytes)
-            from_ssd = f" ({result.ssd_hit_ratio:.2%} SSD)" if has_ssd else ""
+            dropped = f", {result.dropped_share:.1%} dropped" if result.dropped_share else ""
+            from_ssd = f" ({result.ssd_hit_ratio:.2%} SSD{dropped})" if has_ssd else ""
             row[result.policy] = f"{result.hit_ratio:.2%}{from_ssd}"
         lines = [list(next(iter(rows.values()))), *(list(row.values()) for row in rows.values())]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

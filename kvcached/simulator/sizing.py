@@ -28,6 +28,9 @@ class Result:
     """As in the config, so with the room above the watermark. None if block sizes are unknown."""
     ssd_bytes: int = 0
     ssd_hit_ratio: float = 0.0
+    dropped_share: float = 0.0
+    """Of the bytes put, those that left RAM before the SSD had written them."""
+    written_per_byte_put: float = 0.0
 
 
 def policy_factory(name: str, trace: Trace) -> PolicyFactory:
@@ -50,6 +53,7 @@ class Study:
         is_packed: bool = False,
         block_tokens: int | None = None,
         watermark: float = 1.0,
+        ssd_bytes_per_second: float = math.inf,
         options: Mapping[str, object] | None = None,
         progress: Callable[[str, float], None] = lambda label, share: None,
     ) -> None:
@@ -57,6 +61,7 @@ class Study:
         self._bytes_per_token = bytes_per_token
         self._is_packed = is_packed
         self._watermark = watermark
+        self._ssd_bytes_per_second = ssd_bytes_per_second
         self._options = options
         self._progress = progress
         self._unique_bytes: int | None = None
@@ -79,10 +84,14 @@ class Study:
                 "the trace does not say how large its blocks are: add --bytes-per-token, which is "
                 "2 x layers x KV heads x head size x bytes a value"
             )
-        cache = Cache(int(ram_bytes * self._watermark), ssd_bytes, self._block_bytes)
+        below, rate = int(ram_bytes * self._watermark), self._ssd_bytes_per_second
+        headroom = None if rate == math.inf else ram_bytes - below
+        cache = Cache(below, ssd_bytes, self._block_bytes, headroom, rate)
         blocks = (cache.ram_bytes + ssd_bytes) * self.trace.unique_blocks // self._unique_bytes
         hits = self._replay(policy, cache, blocks)
-        return Result(policy, hits.ratio, blocks, ram_bytes, ssd_bytes, hits.ssd)
+        return Result(
+            policy, hits.ratio, blocks, ram_bytes, ssd_bytes, hits.ssd, hits.dropped, hits.written
+        )
 
     def size_for(self, policy: str, hit_ratio: float) -> Result | None:
         """A single tier that reaches `hit_ratio`, within 2% of the least. None if none does."""

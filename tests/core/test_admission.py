@@ -9,6 +9,7 @@ from kvcached import InvalidRequest, Scope
 from kvcached.abc import Use
 from kvcached.block import PAGE_BYTES
 from kvcached.core.admission import Admission, Put
+from kvcached.core.eviction.broken import PARENT_WAIT_SECONDS
 from kvcached.core.store import Limits, Store
 from kvcached.policies.lru import LruPolicy
 from kvcached.wire.local import HELD
@@ -84,6 +85,7 @@ def test_a_broken_chain_goes_before_colder_blocks():
     node = Node(4)
     node.put("a1 a2")
     node.put("b2 b3", parent="b1")
+    node.now += PARENT_WAIT_SECONDS
     node.put("c1 c2")
     assert node.held() == "a1 a2 c1 c2"
 
@@ -98,6 +100,7 @@ def test_a_chain_is_not_broken_if_its_parent_is_held(holder):
         node.put("x1")
     else:
         node.put("b1")
+    node.now += PARENT_WAIT_SECONDS
     node.put("c1")
     assert node.block("b2")
     assert not node.block("a1")
@@ -107,8 +110,26 @@ def test_a_put_with_a_broken_chain_drops_only_broken_chains():
     node = Node(3)
     node.put("a1 a2")
     node.put("b2", parent="b1")
+    node.now += PARENT_WAIT_SECONDS
+    assert node.put("b3 b4", parent="b2") == 0
+    assert node.put("c1", pages=3, parent="b2") == 0
     assert node.put("c2 c3", parent="c1") == 1
     assert node.held() == "a1 a2 c2"
+
+
+def test_the_pieces_of_a_prompt_may_come_in_any_order():
+    node = Node(6)
+    node.put("x1 x2 x3 x4 x5 x6")
+    assert [node.put("a5 a6", "a4"), node.put("a1 a2"), node.put("a3 a4", "a2")] == [2, 2, 2]
+    assert node.held() == "a1 a2 a3 a4 a5 a6"
+
+
+def test_a_piece_whose_parent_was_just_dropped_drops_nothing():
+    node = Node(4)
+    node.put("a1 a2")
+    node.put("b1 b2 b3 b4")
+    assert node.put("a3 a4", parent="a2") == 0
+    assert node.held() == "b1 b2 b3 b4"
 
 
 def test_a_put_spares_its_own_ancestors_and_stores_fewer():
@@ -129,14 +150,28 @@ def test_room_comes_first_from_blocks_that_the_ssd_has():
     assert node.store.counters.dropped == 0
 
 
-def test_behind_a_pinned_leaf_the_rest_can_go():
-    node = Node(3)
+def test_no_hole_is_cut_above_a_pinned_leaf():
+    node = Node(4)
     node.put("a1 a2 a3")
+    node.put("x1")
     lease = node.store.lease(node.block("a3"))
-    assert node.put("b1 b2 b3") == 2
-    assert node.held() == "a3 b1 b2"
+    assert node.put("big", pages=2) == 0
+    assert node.held() == "a1 a2 a3 x1"
+    assert node.put("b1 b2 b3") == 1
+    assert node.held() == "a1 a2 a3 b1"
     node.store.release(lease)
-    assert node.put("b3", parent="b2") == 1
+    assert node.put("b2 b3", parent="b1") == 2
+
+
+def test_a_put_that_fits_in_one_stretch_only_drops_just_its_own_size():
+    node, names = Node(256), [f"s{number}" for number in range(256)]
+    for name in names:
+        node.put(name)
+    for name in names[:216:12]:
+        node.store.lease(node.block(name))
+    assert node.put("big", pages=32) == 1
+    assert node.store.counters.dropped == 32
+    assert len(node.held().split()) == 225
 
 
 def test_a_put_that_cannot_fit_beside_the_pins_drops_nothing():

@@ -7,6 +7,7 @@ import pytest
 
 from kvcached.block import PAGE_BYTES
 from kvcached.core.catalog import Catalog
+from kvcached.core.eviction.broken import PARENT_WAIT_SECONDS
 from kvcached.core.store import Store
 from tests.core.test_admission import Node, digest
 
@@ -61,6 +62,7 @@ def test_both_ways_agree(seed, monkeypatch):
         parent = chain[skipped - 1] if skipped else None
         on_gpu = pick.random() < 0.1 and step < 15
         for node in nodes:
+            node.now += PARENT_WAIT_SECONDS  # They remember different blocks as just lost.
             if on_gpu:
                 node.store.add_to_gpu(node.store.catalog.entry_at(digest(chain[-1]), 0), 0, 0)
         assert len({node.put(" ".join(chain[skipped:]), parent) for node in nodes}) == 1

@@ -31,8 +31,11 @@ ILLEGAL = {
     "loading what RAM holds": (save, lambda s, run: s.begin_load(run)),
     "listing a copy twice": (save, save),
     "evicting a retained copy": (retain, lambda s, run: s.remove_from_ssd(run, 1, DiskMove.EVICT)),
-    "evicting during a write": (lambda s, run: s.begin_save(run), lambda s, run: s.evict(run, 1)),
-    "ending no write": (nothing, lambda s, run: s.end_write([], run, 1)),
+    "evicting during a write": (
+        lambda s, run: s.begin_save(run, 1),
+        lambda s, run: s.evict(run, 1),
+    ),
+    "ending no write": (nothing, lambda s, run: s.end_write(run, (), 1)),
     "giving a slot two owners": (
         nothing,
         lambda s, run: s.arena.bind([s.catalog.pages[block] for block in run], run),

@@ -19,6 +19,7 @@ from kvcached.plugins import POLICY, load_plugin
 from kvcached.policies.lru import LruPolicy
 from kvcached.services.evictor import Evictor
 from kvcached.services.tiers.disk.saver import Saver
+from kvcached.stats import Loss
 from kvcached.testing import eviction_machine
 from kvcached.testing._machine.blocks import CHAINS
 from kvcached.testing._machine.node import Config
@@ -152,6 +153,10 @@ async def do_nothing(*_, **__):
     pass
 
 
+def evict_uncounted(store, run, now, cause=None):
+    store.remove_from_ram(run, now, Loss.SSD_TOO_SLOW)
+
+
 async def claim_anything(saver, size, blocks):
     return True
 
@@ -161,7 +166,7 @@ async def claim_anything(saver, size, blocks):
     [
         (Store, "is_pinned", lambda *_: False, "pinned, but"),
         (Store, "release", lambda *_: None, "a pin leaked"),
-        (Store, "evict", Store.remove_from_ram, "were dropped, but"),
+        (Store, "evict", evict_uncounted, "were dropped, but"),
         (Reclaimer, "take_from_victims", lambda *_, **__: None, "could take room"),
         (Evictor, "_hold_watermark", do_nothing, "above the watermark"),
         (Saver, "_claim", claim_anything, "over its cap"),

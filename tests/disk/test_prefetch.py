@@ -30,7 +30,7 @@ async def for_each(call, ranks, *args):
             nursery.start_soon(call, addresses, *args)
 
 
-@pytest.mark.parametrize("policy", ["lru"])
+@POLICIES
 @pytest.mark.parametrize("blocks_per_rank", [60, 100])
 async def test_prefetches_do_not_evict_each_other(policy, blocks_per_rank, autojump_clock):
     """The larger prompt is more than prefetches may hold, and the reads bring the rest."""

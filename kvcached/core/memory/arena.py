@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvcached.block import PAGE_BYTES
 from kvcached.core.catalog import Catalog
@@ -22,11 +23,14 @@ _COMPACTION_STARTS = 16
 _COMPACTION_SLOTS = 512
 _COMPACTION_PAGES = (64 << 20) // PAGE_BYTES
 
+Carry = Callable[[int, int, int], None]
+"""Moves a block's bytes from one slot to the one that it now owns, given their length in pages."""
+
 
 class Arena:
     """The allocator of the RAM tier. It knows blocks only as the owners of slots."""
 
-    def __init__(self, memory: memoryview, catalog: Catalog) -> None:
+    def __init__(self, memory: memoryview, catalog: Catalog, carry: Carry | None = None) -> None:
         self.memory = memory
         self._catalog = catalog
         self._pages = len(memory) // PAGE_BYTES
@@ -38,8 +42,7 @@ class Arena:
         self._residue: Residue | None = None
         self.capacity_bytes = self._pages * PAGE_BYTES
         self.slots = self.pinned_bytes = 0
-        self.carry: Callable[[int, int, int], None] = self.copy_pages
-        """Moves a block's bytes to the slot that it now owns. A warm arena also records that."""
+        self.carry = carry or self.copy_pages
 
     @property
     def free_bytes(self) -> int:
@@ -58,6 +61,9 @@ class Arena:
     def is_pinned(self, slot: int) -> bool:
         return slot in self._pins
 
+    def pins(self, slot: int) -> int:
+        return self._pins.get(slot, 0)
+
     def could_fit(self, size: int, count: int) -> int:
         """How many of `count` slots would fit between the pinned ones if all else were evicted."""
         length, pins = -(-size // PAGE_BYTES), len(self._pins)
@@ -65,10 +71,7 @@ class Arena:
         # Each stretch between two pins wastes less than one slot.
         if unpinned - (pins + 1) * (length - 1) >= count * length:
             return count
-        starts = np.sort(np.fromiter(self._pins, np.intp, pins))
-        ends = starts + np.asarray(self._lengths)[starts]
-        stretches = np.concatenate((starts, [self._pages])) - np.concatenate(([0], ends))
-        return min(count, int((stretches // length).sum()))
+        return min(count, int((self._stretches()[1] // length).sum()))
 
     def unowned_slots(self) -> set[int]:
         """Those of reservations, and of blocks that were removed under a reader."""
@@ -152,7 +155,7 @@ class Arena:
         self._free(unpinned)
 
     def compact(self, size: int) -> bool:
-        """Slide a few blocks together to open a gap of `size` bytes. False if that costs too much.
+        """Move a few blocks to open a gap of `size` bytes. False if that costs too much.
 
         This is what lets room move between block sizes without evicting warm neighbours.
         """
@@ -165,11 +168,21 @@ class Arena:
                 best = start, end
         if best:
             self._slide(*best)
-        return best is not None
+            return True
+        starts, lengths = self._stretches()
+        widest = int(starts[lengths.argmax()])
+        gaps = islice(self._extents.largest_first(), _COMPACTION_STARTS)
+        return any(self._evacuate(start, wanted) for start in [*gaps, widest])
 
     def copy_pages(self, source: int, target: int, length: int) -> None:
         moving = self.memory[source * PAGE_BYTES : (source + length) * PAGE_BYTES]
         self.memory[target * PAGE_BYTES : (target + length) * PAGE_BYTES] = moving
+
+    def _stretches(self) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """The first page and the length of each stretch between pinned slots."""
+        pinned = np.sort(np.fromiter(self._pins, np.intp, len(self._pins)))
+        starts = np.concatenate(([0], pinned + np.asarray(self._lengths)[pinned]))
+        return starts, np.concatenate((pinned, [self._pages])) - starts
 
     def _open(self, slots: list[int], length: int) -> None:
         self._states.move(SlotMove.RESERVE, slots)
@@ -215,22 +228,50 @@ class Arena:
         return None
 
     def _slide(self, start: int, end: int) -> None:
-        catalog = self._catalog
         source = target = start
         while source < end:
             if self._extents.length_at(source):
                 source += self._extents.take_whole(source)
-                continue
-            block, length = self._owners[source], self._lengths[source]
-            self._states.move(SlotMove.SLIDE_OUT, (source,))
-            self._states.move(SlotMove.SLIDE_IN, (target,))
-            self._owners[source] = 0
-            self._owners[target], self._lengths[target] = block, length
-            catalog.generations[block] += 1
-            self.carry(source, target, length)
-            catalog.pages[block] = target
-            catalog.generations[block] += 1
-            source, target = source + length, target + length
-        if self._residue:
-            self._residue.discard(start, target - start)
+            else:
+                length = self._move(source, target)
+                source, target = source + length, target + length
         self._give(target, end - target)
+
+    def _evacuate(self, start: int, wanted: int) -> bool:
+        """Empty `wanted` pages from `start` into gaps elsewhere, which pins cannot hinder."""
+        extents, end = self._extents, start
+        gaps, slots = [], []
+        while end - start < wanted:
+            if end == self._pages or end in self._pins or len(slots) == _COMPACTION_SLOTS:
+                return False
+            (gaps if (gap := extents.length_at(end)) else slots).append(end)
+            end += gap or self._lengths[end]
+        if sum(map(self._lengths.__getitem__, slots)) > _COMPACTION_PAGES:
+            return False
+        taken = [(gap, extents.take_whole(gap)) for gap in gaps]
+        targets: list[tuple[int, int]] = []
+        for slot in slots:
+            if not (target := extents.take(self._lengths[slot], 1)):
+                for extent in taken + targets:
+                    extents.give(*extent)
+                return False
+            targets.append((target.start, target.step))
+        for slot, (target_page, _) in zip(slots, targets, strict=True):
+            self._move(slot, target_page)
+        self._give(start, end - start)
+        return True
+
+    def _move(self, source: int, target: int) -> int:
+        """Move a block to pages that are out of the free extents, and return its length."""
+        catalog, block, length = self._catalog, self._owners[source], self._lengths[source]
+        self._states.move(SlotMove.SLIDE_OUT, (source,))
+        self._states.move(SlotMove.SLIDE_IN, (target,))
+        self._owners[source] = 0
+        self._owners[target], self._lengths[target] = block, length
+        if self._residue:
+            self._residue.discard(target, length)
+        catalog.generations[block] += 1
+        self.carry(source, target, length)
+        catalog.pages[block] = target
+        catalog.generations[block] += 1
+        return length

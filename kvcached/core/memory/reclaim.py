@@ -4,6 +4,7 @@ from collections.abc import Container
 from contextlib import closing
 
 from kvcached.block import padded
+from kvcached.core.eviction.dropping import drop_from_ram
 from kvcached.core.store import Store
 
 
@@ -25,7 +26,7 @@ class Reclaimer:
         if self._is_over:
             return
         sizes, spare, short_bytes = store.catalog.sizes, [], self._short_bytes
-        for block in store.saved_in_ram:
+        for block in store.saved:
             if block not in keep and not store.is_pinned(block):
                 spare.append(block)
                 short_bytes -= padded(sizes[block])
@@ -45,15 +46,17 @@ class Reclaimer:
         """Drop victims, except `keep`."""
         if self._is_over:
             return
-        store, victims = self._store, self._store.ram_victims
-
-        def spared(block: int) -> bool:
-            return block in keep or store.is_pinned(block)
-
-        store.recency.settle()
-        with closing(victims.choices(now, spared, broken_only=broken_only)) as choices:
-            for choice in choices:
-                store.evict(victims.tail(choice, self._short_bytes, spared), now)
+        store = self._store
+        drops = drop_from_ram(
+            store,
+            now,
+            lambda: self._short_bytes,
+            keep,
+            least_bytes=lambda: self._size - store.arena.free_bytes,
+            broken_only=broken_only,
+        )
+        with closing(drops):
+            for _ in drops:
                 self._take_free()
                 if self._is_over:
                     return

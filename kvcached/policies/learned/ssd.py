@@ -4,11 +4,10 @@ Such doubles go first, because that loses no block, but last during a flush, whi
 """
 
 from kvcached.abc import PolicySettings
+from kvcached.block import LARGE_SSD_TO_RAM
 from kvcached.policies.learned.candidates import Candidates
 from kvcached.policies.learned.scores import Scores
 
-# On a larger SSD, the room that doubles take is not worth writing them again when they leave RAM.
-_MAX_SSD_TO_RAM = 4
 # Each takes a few microseconds.
 _MAX_LOOKED_AT_PER_CHOICE = 512
 
@@ -19,7 +18,8 @@ class SsdCandidates(Candidates):
     def __init__(self, scores: Scores, rows: int, settings: PolicySettings) -> None:
         super().__init__(scores, rows)
         self._blocks = settings.blocks
-        self._doubles_go_first = settings.ssd_bytes <= _MAX_SSD_TO_RAM * settings.ram_bytes
+        # On a large SSD, the room that doubles take is not worth writing them again.
+        self._doubles_go_first = settings.ssd_bytes <= LARGE_SSD_TO_RAM * settings.ram_bytes
         self._suspects: dict[int, None] = {}
         """Candidates that may be in RAM."""
         self._is_holding = False

@@ -10,8 +10,6 @@ from kvcached.address import Address
 from kvcached.core.delivery import Meter
 from kvcached.services.runtime.pulse import Pulse
 
-BATCH_BLOCKS = 32
-"""Starting this many writes holds the event loop, and so a put, for under a millisecond."""
 NOT_KNOWN_YET = 0
 """The size of a copy that a tier may or may not hold: only a fetch would tell.
 
@@ -80,24 +78,19 @@ class TierWriter(Protocol):
     """The writing side of a lower tier that takes RAM's victims."""
 
     batch_bytes: int
-    """About as much as one `spill` should be given."""
-    leaving_bytes: int
-    """RAM that will be free once the spills in flight have ended."""
+    """About as much as one `write` should be given."""
     progress: Pulse
     """Fires whenever a write or a deletion ends, or the tier's health changes."""
 
     @property
-    def is_usable(self) -> bool: ...
-
-    @property
     def has_capacity(self) -> bool:
-        """Whether another `spill` may start."""
+        """Whether another `write` may start."""
 
     @property
     def is_writing(self) -> bool: ...
 
-    def spill(self, run: Sequence[int]) -> None:
-        """Start to write blocks after `Store.begin_spill`. The writer calls `Store.end_write`."""
+    def write(self, run: Sequence[int]) -> None:
+        """Start to write blocks whose write the store has begun. The writer ends it there."""
 
     async def trim(self) -> None:
         """Evict from the tier until it is within its cap."""

@@ -185,6 +185,8 @@ class TierManager:
             ram_cap_bytes=store.arena.capacity_bytes,
             ssd_used_bytes=store.ssd_bytes,
             ssd_cap_bytes=store.limits.ssd_bytes,
+            held_bytes=store.held_bytes,
+            usable_bytes=store.held_bytes - store.broken.bytes,
             hot_blocks=store.gpu_blocks,
             warm_blocks=store.ram_blocks,
             cold_blocks=store.ssd_blocks,

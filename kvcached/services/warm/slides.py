@@ -7,9 +7,9 @@ from kvcached.wire.ledger import BlockCell, SlideCell
 
 
 def slide(arena: Arena, cells: CellFile, number: int, block: BlockCell, target: int) -> None:
-    """Move the block of cell `number` down to `target`."""
+    """Move the block of cell `number` to `target`, which is lower if the two overlap."""
     move = SlideCell(block.slot, target, padded(block.size) // PAGE_BYTES, 0)
-    if target + move.length <= move.source:
+    if abs(move.source - target) >= move.length:
         arena.copy_pages(move.source, target, move.length)
         cells.replace(number, block._replace(slot=target).pack())
     else:

@@ -3,12 +3,16 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 import attrs
 import trio
 
 from kvcached.abc import Tier, checksum
 from kvcached.block import PAGE_BYTES, padded
+from kvcached.core.eviction.broken import PARENT_WAIT_SECONDS
+from kvcached.core.states import RamState
+from kvcached.stats import Loss
 from kvcached.testing._machine.blocks import BY_ADDRESS, Block
 from kvcached.testing._machine.node import Node
 from kvcached.wire.table import IN_RAM, IN_SSD, STORED
@@ -16,6 +20,7 @@ from kvcached.wire.table import IN_RAM, IN_SSD, STORED
 TIER_BITS = {Tier.RAM: IN_RAM, Tier.SSD: IN_SSD}
 # Ages pass through nanoseconds of wall time at a restart.
 _CLOCK_ERROR = 1e-3
+_FOR_ROOM = {IN_RAM: (Loss.RAM_FULL, Loss.SSD_TOO_SLOW), IN_SSD: (Loss.SSD_FULL,)}
 
 
 @attrs.frozen
@@ -37,6 +42,8 @@ class Departure:
     may_be_expired: bool
     ssd_may_be_full: bool
     may_be_set_aside: bool
+    cause: Loss | None
+    """As the store gave it, for a last copy."""
 
 
 class Ledger:
@@ -48,6 +55,11 @@ class Ledger:
         self.departures: list[Departure] = []
         """Those since the last `check`."""
         self.on_gpu: set[Block] = set()
+        self.in_use: set[Block] = set()
+        """Those of the put or the read under way, with their ancestors."""
+        self._causes: dict[int, Loss] = {}
+        self._came_at: dict[Block, float] = {}
+        self._faults: list[str] = []
         # When each block was last used lies between these two.
         self.used_since: dict[Block, float] = defaultdict(lambda: -math.inf)
         self.unused_since: dict[Block, float] = defaultdict(lambda: -math.inf)
@@ -58,6 +70,10 @@ class Ledger:
         self.tiers = self._contents()
         self.holds, self.departures, self.on_gpu = [], [], set()
         self._counted = attrs.evolve(store.counters)
+        self._causes, self._came_at = {}, {}
+        store.loss_listeners.append(
+            lambda run, cause, _: self._causes.update(dict.fromkeys(run, cause))
+        )
         store.listeners.append(self._observe)
 
     def payload(self, block: Block) -> bytes:
@@ -90,13 +106,33 @@ class Ledger:
 
     def leaves(self, tier: Tier) -> set[Block]:
         held = self.held_in(TIER_BITS[tier])
+        if tier is Tier.RAM:
+            held = {block for block in held if self._ram_state(block) != RamState.STANDBY}
         return held - {block.parent for block in held}
 
+    def orphan_above(self, block: Block) -> Block | None:
+        """The block, or the nearest of its ancestors, whose parent is absent."""
+        while block.parent in self.tiers:
+            block = block.parent
+        return block if block.parent and block.parent not in self.on_gpu else None
+
+    def needed_by_pins(self) -> set[Block]:
+        """The unsaved blocks in RAM that a block which is pinned or being read needs."""
+        store, needed = self._node.store, set()
+        for block, tiers in self.tiers.items():
+            is_pinned = tiers & IN_RAM and store.is_pinned(store.catalog.find(*block.address))
+            if is_pinned or self._ram_state(block) == RamState.LOADING:
+                needed.update(takewhile(self.tiers.__contains__, block.lineage()))
+        return {block for block in needed if self.tiers[block] == IN_RAM}
+
     def check(self) -> None:
+        faults, self._faults = self._faults, []
+        assert not faults, faults[0]
         assert self.tiers == self._contents(), "a block came or went unannounced"
         self._check_bytes()
         self._check_holds()
         self._check_counters()
+        self._check_usable_bytes()
         self._check_departures()
 
     def _contents(self) -> dict[Block, int]:
@@ -111,7 +147,12 @@ class Ledger:
         store = self._node.store
         block = BY_ADDRESS[store.catalog.address(entry)]
         self.tiers[block] = after & STORED
+        if after & STORED and not before & STORED:
+            self._came_at[block] = trio.current_time()
         if lost := before & ~after & STORED:
+            cause = None if after & STORED else self._causes.pop(entry)
+            if cause in _FOR_ROOM[lost] and not self.orphan_above(block):
+                self._judge_eviction(block, lost)
             # Whatever RAM holds may be on its way to the SSD, in pages of any footprint.
             coming = store.arena.used_bytes // PAGE_BYTES * store.footprint(PAGE_BYTES)
             needed = store.ssd_bytes + store.footprint(block.size) + coming
@@ -122,8 +163,9 @@ class Ledger:
                     was_last_copy=not after & STORED,
                     is_cleared=store.catalog.checksums[entry] != checksum(self.payload(block)),
                     may_be_expired=self.may_be_expired(block),
-                    ssd_may_be_full=needed > 0.95 * store.limits.ssd_bytes,
+                    ssd_may_be_full=needed > 0.95 * store.ssd_cap_bytes,
                     may_be_set_aside=lost == IN_SSD and self._node.is_ssd_away,
+                    cause=cause,
                 )
             )
         if after & ~before & IN_RAM:  # a promotion is a use, however long after its read it lands
@@ -132,6 +174,37 @@ class Ledger:
         if not after & STORED:
             del self.tiers[block]
             self.used_since.pop(block, None)
+
+    def _ram_state(self, block: Block) -> int:
+        store = self._node.store
+        return store.ram_states[store.catalog.find(*block.address)]
+
+    def _is_surely_useless(self, block: Block) -> bool:
+        orphan = self.orphan_above(block)
+        waited = trio.current_time() - self._came_at.get(orphan or block, -math.inf)
+        return orphan is not None and waited > PARENT_WAIT_SECONDS
+
+    def _judge_eviction(self, block: Block, tier: int) -> None:
+        """A usable block is losing its last copy for the sake of room."""
+        store = self._node.store
+        if children := [other for other in self.tiers if other.parent is block]:
+            self._faults.append(f"evicting {block} cut a hole above {children}")
+        for other, tiers in self.tiers.items():
+            if tiers == tier and other not in self.in_use and self._is_surely_useless(other):  # noqa: SIM102
+                if tier == IN_SSD or not store.is_pinned(store.catalog.find(*other.address)):
+                    self._faults.append(f"{block} was evicted, and the useless {other} was kept")
+
+    def _check_usable_bytes(self) -> None:
+        store = self._node.store
+        while not store.broken.settle(trio.current_time()):
+            pass
+        stats = self._node.tiers.stats()
+        held, least, most = (
+            sum(padded(block.size) for block in self.tiers if not is_left_out(block))
+            for is_left_out in (lambda _: False, self.orphan_above, self._is_surely_useless)
+        )
+        assert stats.held_bytes == held, "the bytes held are miscounted"
+        assert least <= stats.usable_bytes <= most, "the usable bytes are miscounted"
 
     def _check_bytes(self) -> None:
         catalog, arena = self._node.store.catalog, self._node.store.arena
@@ -176,7 +249,11 @@ class Ledger:
         departures, self.departures, self._counted = self.departures, [], now
 
         def check_counted(count: int, gone: list[Departure], what: str) -> None:
-            owed = [each.block for each in gone if not (each.is_cleared or each.may_be_set_aside)]
+            owed = [
+                each.block
+                for each in gone
+                if not (each.is_cleared or each.may_be_set_aside or each.cause is Loss.BROKEN_CHAIN)
+            ]
             assert len(owed) <= count <= len(gone), f"{owed} {what}, but {count} were counted"
 
         dropped = [gone for gone in departures if gone.tier == IN_RAM and gone.was_last_copy]
@@ -187,6 +264,8 @@ class Ledger:
         check_counted(expired + failed + evicted, from_ssd, "left the SSD")
         names, harmed = [gone.block for gone in from_ssd], self._node.disk.harmed
         assert expired <= sum(gone.may_be_expired for gone in from_ssd), f"{names} expired early"
+        early = [g.block for g in departures if g.cause is Loss.EXPIRED and not g.may_be_expired]
+        assert not early, f"{early} expired early"
         assert evicted <= sum(gone.ssd_may_be_full for gone in from_ssd), (
             f"{names} were evicted from an SSD with room"
         )

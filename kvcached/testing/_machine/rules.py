@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
+from itertools import compress
 from typing import Any, ClassVar
 
 import attrs
@@ -14,6 +15,7 @@ from kvcached.abc import Policy, PolicySettings, Use, checksum
 from kvcached.block import PAGE_BYTES, padded
 from kvcached.core.admission import Put
 from kvcached.errors import FlushError
+from kvcached.stats import Loss
 from kvcached.testing._machine.blocks import BY_ADDRESS, CHAIN_BLOCKS, CHAINS, LAYERS, MODELS, Block
 from kvcached.testing._machine.ledger import TIER_BITS, Hold, Ledger
 from kvcached.testing._machine.node import Config, Node, Plugins
@@ -108,15 +110,20 @@ class EvictionMachine(RuleBasedStateMachine):
     async def put(self, run: list[Block]) -> None:
         ledger = self._ledger
         largest, counters = self._largest_unpinned(), self._node.store.counters
-        is_owed_room = run[0].parent is None and largest >= padded(run[0].size)
         is_hopeless, evictions = largest < min(b.size for b in run), counters.ram_evictions
+        largest = self._largest_unpinned(also=ledger.needed_by_pins())
+        is_owed_room = run[0].parent is None and largest >= padded(run[0].size)
+        was_unpinned, dropped = not self._node.store.arena.pinned_bytes, counters.dropped
         own = [block for block in run if block in ledger.tiers]
         for ancestor in run[0].lineage()[1:]:
             if ancestor not in ledger.tiers:
                 break
             own.append(ancestor)
         # With no `await` here, neither the evictor nor the disk can have had a turn.
-        stored = self._commit(self._reserve(run))
+        reservation = self._reserve(run)
+        if was_unpinned and counters.dropped > dropped:
+            self._check_room_was_used(reservation)
+        stored = self._commit(reservation)
         assert stored or not is_owed_room, "a put stored nothing, although it could take room"
         assert not is_hopeless or counters.ram_evictions == evictions, "a put evicted in vain"
         assert all(block in ledger.tiers for block in own), "a put dropped its own chain"
@@ -162,16 +169,18 @@ class EvictionMachine(RuleBasedStateMachine):
         node, ledger = self._node, self._ledger
         is_quick = self._is_quick()
         overdue = {block for block in ledger.held_in(IN_SSD) if ledger.is_expired(block)}
-        dropped = node.store.counters.dropped
         await node.tiers.evictor.tick()
         overdue -= {gone.block for gone in ledger.departures if gone.tier == IN_SSD}
         assert not overdue, f"{overdue} outlived their time on the SSD"
         if is_quick:
             arena = node.store.arena
-            limit = max(node.config.watermark * node.config.ram_bytes, arena.pinned_bytes)
+            kept = arena.pinned_bytes + node.store.expected.size_bytes
+            kept += sum(padded(block.size) for block in ledger.needed_by_pins())
+            limit = max(node.config.watermark * node.config.ram_bytes, kept)
             assert arena.used_bytes <= limit, "a tick ended above the watermark"
             if node.config.ssd_bytes == _AMPLE_BYTES:
-                assert node.store.counters.dropped == dropped, "a tick dropped what it could spill"
+                lost = {gone.cause for gone in ledger.departures} - {None, Loss.EXPIRED}
+                assert lost <= {Loss.BROKEN_CHAIN}, "a tick dropped what it could spill"
 
     @rule(seconds=st.sampled_from([0.45 * _TTL_SECONDS, 0.9 * _TTL_SECONDS, 1e7]))
     @_step
@@ -276,6 +285,16 @@ class EvictionMachine(RuleBasedStateMachine):
                 offered = set(self._policy.candidates[tier].values())
                 assert offered == self._ledger.leaves(tier), "the candidates are not the leaves"
 
+    def _check_room_was_used(self, reservation: _Reservation) -> None:
+        """What is left over is less than the largest victim, with the blocks that needed it."""
+        assert reservation.holds, "a put dropped blocks, and took no room"
+        gone = [each for each in self._ledger.departures if each.tier == IN_RAM]
+        sizes = [padded(each.block.size) for each in gone]
+        is_dependant = [each.cause in (None, Loss.BROKEN_CHAIN) for each in gone]
+        allowed = max(sizes) + sum(compress(sizes, is_dependant))
+        if len(reservation.run) == 1:  # The first slots of a longer one may split the room.
+            assert self._node.store.arena.free_bytes < allowed, "a put dropped more than it took"
+
     def _is_quick(self) -> bool:
         return self._disk.is_healthy and self._node.is_at_rest and not self._node.is_ssd_away
 
@@ -283,11 +302,12 @@ class EvictionMachine(RuleBasedStateMachine):
         held = sorted(self._ledger.held_in(tiers), key=lambda block: block.address)
         return held[pick % len(held)] if held else None
 
-    def _largest_unpinned(self) -> int:
-        arena = self._node.store.arena
+    def _largest_unpinned(self, also: Iterable[Block] = ()) -> int:
+        arena, catalog = self._node.store.arena, self._node.store.catalog
+        fixed = {catalog.pages[catalog.find(*block.address)] for block in also}
         largest = start = 0
         for page in range(arena.capacity_bytes // PAGE_BYTES):
-            if arena.is_pinned(page):
+            if arena.is_pinned(page) or page in fixed:
                 start = page * PAGE_BYTES + len(arena.view(page))
             largest = max(largest, (page + 1) * PAGE_BYTES - start)
         return largest
@@ -303,6 +323,7 @@ class EvictionMachine(RuleBasedStateMachine):
             parent=first.parent.address.digest if first.parent else None,
         )
         ledger.note_possible_use(run, trio.current_time())
+        ledger.in_use = set(run[-1].lineage())
         slots = node.tiers.admission.reserve(put, trio.current_time())
         clears = ledger.clears[first.scope.model]
         holds = [
@@ -334,6 +355,7 @@ class EvictionMachine(RuleBasedStateMachine):
         was_free = self._is_quick() and not ledger.holds
         deadline = trio.current_time() + _PATIENCE_SECONDS
         ledger.note_possible_use(run, math.inf)
+        ledger.in_use = set(run[-1].lineage())
         pins = await reader.pin([block.address for block in run], deadline=deadline)
         now = trio.current_time()
         assert now <= deadline + 0.001, "a read outlasted its deadline"

@@ -6,13 +6,13 @@ from collections.abc import Awaitable, Callable, Iterator
 import trio
 
 from kvcached.address import Scope
+from kvcached.core.eviction.spilling import BATCH_BLOCKS
 from kvcached.core.store import Store
 from kvcached.errors import FlushError
 from kvcached.services.sweep import sweep
 from kvcached.services.tiers.disk.health import SsdHealth
 from kvcached.services.tiers.disk.indexer import Indexer
 from kvcached.services.tiers.disk.saver import Saver
-from kvcached.services.tiers.lower import BATCH_BLOCKS
 from kvcached.stats import SsdState
 from kvcached.wire.table import IN_RAM, IN_SSD, STORED
 
@@ -129,7 +129,7 @@ class Flusher:
             batch: list[int] = []
             batch_bytes, is_exhausted = 0, True
             for count, (block, tiers) in enumerate(blocks, 1):
-                if tiers == IN_RAM and not saver.is_saving(block):
+                if tiers == IN_RAM and not self._store.is_writing(block):
                     batch.append(block)
                     batch_bytes += sizes[block]
                 is_full = len(batch) == BATCH_BLOCKS or batch_bytes > saver.batch_bytes
@@ -140,7 +140,7 @@ class Flusher:
                 saver.save(batch)
             await trio.lowlevel.checkpoint()
         for count, (block, tiers) in enumerate(snapshot, 1):
-            while tiers == IN_RAM and saver.is_saving(block):
+            while tiers == IN_RAM and self._store.is_writing(block):
                 await self._await_progress(stall_seconds)
             if count % _SCAN_BATCH == 0:
                 await trio.lowlevel.checkpoint()

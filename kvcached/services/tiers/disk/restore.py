@@ -3,7 +3,6 @@
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import closing
 from itertools import islice
 
 import trio
@@ -11,7 +10,7 @@ import trio
 from kvcached.abc import Index, SsdStorage, StoredBlock
 from kvcached.address import ADDRESS_BYTES
 from kvcached.core.admission import Admission
-from kvcached.core.states import DiskMove
+from kvcached.core.eviction.dropping import trim_ssd
 from kvcached.core.store import Store
 from kvcached.errors import FormatError, NewerFormat, StartupError
 from kvcached.services.tiers.disk.indexer import Indexer, is_on_ssd
@@ -94,19 +93,13 @@ async def restore(
                 del unsettled[:]
             if store.ssd_blocks > max_blocks:
                 # The cap was lowered so far that the catalog cannot even list the old contents.
-                indexer.remove(_evict_one(store, now))
+                for address in trim_ssd(store, now, 1, 1):
+                    indexer.remove(address.pack())
         await trio.lowlevel.checkpoint()
     store.settle_found(unsettled, now)
     for key in records.unconfirmed():
         if not is_on_ssd(store, key):
             indexer.remove(key)
-
-
-def _evict_one(store: Store, now: float) -> bytes:
-    with closing(store.ssd_victims.in_order(now, lambda block: False)) as victims:
-        key = store.catalog.address(block := next(victims)).pack()
-        store.remove_from_ssd([block], now, DiskMove.EVICT)
-    return key
 
 
 def _read_record(key: bytes, record: bytes) -> StoredBlock | None:

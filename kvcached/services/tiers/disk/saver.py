@@ -1,25 +1,27 @@
 """Writing blocks to the SSD, deleting those that are no longer wanted, and holding its cap."""
 
+import math
 from collections.abc import Sequence
-from contextlib import closing
 from typing import NamedTuple
 
 import trio
 
 from kvcached.abc import Lease
+from kvcached.core.eviction.dropping import TRIM_SLACK, trim_ssd
 from kvcached.core.flat import integers
-from kvcached.core.states import DiskMove, RamState
 from kvcached.core.store import Store
 from kvcached.services.runtime.pulse import Pulse
 from kvcached.services.tiers.disk.health import SsdHealth
+from kvcached.stats import SsdState
 from kvcached.wire.table import IN_SSD
 
 _MAX_BLOCKS_IN_FLIGHT = 128
 _MAX_BYTES_IN_FLIGHT = 64 << 20
 _DELETE_BATCH = 64
 _TRIM_BATCH = 32
-# Trimming a little past the cap lets the next writes start without waiting for a deletion.
-_TRIM_SLACK = 0.01
+_LOWERED_CAP_SECONDS = 30.0
+# If deleting files makes no room this often in a row, the trouble is not the room.
+_MAX_VAIN_LOWERINGS = 3
 
 
 class _Save(NamedTuple):
@@ -28,7 +30,6 @@ class _Save(NamedTuple):
     token: int
     lease: Lease
     last_used: float
-    is_spill: bool
 
 
 class Saver:
@@ -51,9 +52,9 @@ class Saver:
             _MAX_BYTES_IN_FLIGHT, store.limits.ram_bytes // 8, store.limits.ssd_bytes // 4
         )
         self.batch_bytes = self._max_bytes // 8
-        self.leaving_bytes = 0
+        self._lowered_at, self._vain_lowerings = -math.inf, 0
         self.progress = Pulse()
-        health.listeners += [self.progress.fire, self._garbage_arrived.fire]
+        health.listeners += [self._notice_health]
 
     @property
     def is_usable(self) -> bool:
@@ -76,9 +77,6 @@ class Saver:
     def is_writing(self) -> bool:
         return self._blocks_in_flight > 0
 
-    def is_saving(self, block: int) -> bool:
-        return self._store.ram_states[block] in (RamState.SAVING, RamState.SPILLING)
-
     def is_unsynced(self, block: int) -> bool:
         return self._first_syncs[block] > self._health.syncs_passed
 
@@ -97,48 +95,36 @@ class Saver:
     def save(self, run: Sequence[int]) -> None:
         """Begin to write RAM blocks that are neither on the SSD nor on their way there."""
         run = list(dict.fromkeys(run))  # A client may have named a block twice.
-        self._store.begin_save(run)
-        self._start(run, is_spill=False)
+        self._store.begin_save(run, trio.current_time())
+        self.write(run)
 
-    def spill(self, run: Sequence[int]) -> None:
-        self._start(run, is_spill=True)
-
-    def _start(self, run: Sequence[int], *, is_spill: bool) -> None:
-        store, tokens, touches = (
-            self._store,
-            self._store.catalog.tokens,
-            self._store.catalog.touches,
-        )
-        batch = [_Save(tokens[b], store.lease(b), touches[b], is_spill) for b in run]
-        for _, lease, _, _ in batch:
-            size = len(lease.pages)
+    def write(self, run: Sequence[int]) -> None:
+        store, catalog = self._store, self._store.catalog
+        batch = [_Save(catalog.tokens[b], store.lease(b), catalog.touches[b]) for b in run]
+        for _, lease, _ in batch:
             # The file takes whole pages, and their end may hold a part of some earlier block.
-            lease.pages[lease.meta.size :] = bytes(size - lease.meta.size)
-            self._bytes_in_flight += size
-            self.leaving_bytes += size * is_spill
+            lease.pages[lease.meta.size :] = bytes(len(lease.pages) - lease.meta.size)
+            self._bytes_in_flight += len(lease.pages)
         self._blocks_in_flight += len(batch)
         self._nursery.start_soon(self._save, batch)
 
     async def trim(self, extra_bytes: int = 0, extra_blocks: int = 0) -> None:
         """Evict from the SSD until its blocks, the writes in flight and these extras fit."""
-        store, limits = self._store, self._store.limits
+        store = self._store
+        if trio.current_time() > self._lowered_at + _LOWERED_CAP_SECONDS:
+            store.ssd_cap_bytes = store.limits.ssd_bytes
 
-        def is_over(slack: float) -> bool:
+        def excess(slack: float) -> float:
             total_bytes = store.ssd_bytes + self._claimed_bytes + extra_bytes
             total_blocks = store.ssd_blocks + self._claimed_blocks + extra_blocks
-            return total_bytes > limits.ssd_bytes * (1 - slack) or total_blocks > limits.ssd_blocks
+            too_many = total_blocks - store.limits.ssd_blocks
+            return max(total_bytes - store.ssd_cap_bytes * (1 - slack), too_many)
 
-        if not is_over(0):
-            return
-        while is_over(_TRIM_SLACK):
-            now = trio.current_time()
-            store.recency.settle()
-            with closing(store.ssd_victims.in_order(now, lambda block: False)) as victims:
-                for _ in range(_TRIM_BATCH):
-                    if not is_over(_TRIM_SLACK) or (block := next(victims, None)) is None:
-                        return
-                    store.remove_from_ssd((block,), now, DiskMove.EVICT)
-            await trio.lowlevel.checkpoint()
+        if excess(0) > 0:
+            while (wanted := excess(TRIM_SLACK)) > 0:
+                if not trim_ssd(store, trio.current_time(), wanted, _TRIM_BATCH):
+                    return
+                await trio.lowlevel.checkpoint()
 
     async def await_deletions(self, stall_seconds: float) -> None:
         """Wait until the copies discarded so far are gone, or the disk stops making progress."""
@@ -148,22 +134,44 @@ class Saver:
                 return
 
     async def _save(self, batch: list[_Save]) -> None:
-        store = self._store
-        room = store.limits.ssd_bytes
-        fitting = []
-        for save in batch:
-            if (footprint := store.footprint(save.lease.meta.size)) <= room:
-                fitting.append(save)
-                room -= footprint
-        claim = store.limits.ssd_bytes - room
+        store, leases = self._store, [save.lease for save in batch]
         locations: dict[int, int | None] = {}
-        if fitting and await self._claim(claim, len(fitting)):
-            written = await self._health.write([save.lease for save in fitting])
-            locations = {save.lease.offset: at for save, at in zip(fitting, written, strict=True)}
-            self._claimed_bytes -= claim
-            self._claimed_blocks -= len(fitting)
+        cap_bytes = store.ssd_cap_bytes
+        await self._write_what_fits(leases, locations)
+        if failed := [lease for lease in leases if locations.get(lease.offset, 0) is None]:
+            await self._health.check()
+            if self._health.state is SsdState.FULL and self._lower_cap(cap_bytes):
+                await self._write_what_fits(failed, locations)
         self._finish(batch, locations)
         self.progress.fire()
+
+    async def _write_what_fits(self, leases: list[Lease], locations: dict[int, int | None]) -> None:
+        """Note the location of each lease that is tried, by its offset. None means it failed."""
+        claim, fitting = 0, []
+        for lease in leases:
+            footprint = self._store.footprint(lease.meta.size)
+            if claim + footprint <= self._store.ssd_cap_bytes:
+                fitting.append(lease)
+                claim += footprint
+        if fitting and await self._claim(claim, len(fitting)):
+            written = await self._health.write(fitting)
+            locations.update(zip((lease.offset for lease in fitting), written, strict=True))
+            self._claimed_bytes -= claim
+            self._claimed_blocks -= len(fitting)
+            if None not in written:
+                self._vain_lowerings = 0
+
+    def _lower_cap(self, cap_at_failure: int) -> bool:
+        """Keep to what the full file system holds now, so that old blocks give way to new."""
+        store = self._store
+        if store.ssd_cap_bytes < cap_at_failure:
+            return True  # Another write has just done so.
+        if self._vain_lowerings == _MAX_VAIN_LOWERINGS:
+            return False
+        self._lowered_at, self._vain_lowerings = trio.current_time(), self._vain_lowerings + 1
+        on_disk = store.ssd_bytes + store.garbage.bytes + self._deleting_bytes
+        store.ssd_cap_bytes = min(store.ssd_cap_bytes, on_disk)
+        return True
 
     async def _claim(self, size: int, blocks: int) -> bool:
         """Wait until `size` more bytes keep the files under the cap. False if they never will."""
@@ -173,7 +181,7 @@ class Saver:
                 await self.trim(size, blocks)
                 if not self._health.is_writable:
                     return False
-                over = store.ssd_bytes + self._claimed_bytes + size - store.limits.ssd_bytes
+                over = store.ssd_bytes + self._claimed_bytes + size - store.ssd_cap_bytes
                 if over + self._deleting_bytes + store.garbage.bytes <= 0:
                     self._claimed_bytes += size
                     self._claimed_blocks += blocks
@@ -183,44 +191,47 @@ class Saver:
                 await self.progress.wait()
 
     def _finish(self, batch: list[_Save], locations: dict[int, int | None]) -> None:
-        """List what was written. A spilled block stays in RAM if it was used meanwhile."""
+        """List what was written, and note why the rest was not."""
         store, catalog, now = self._store, self._store.catalog, trio.current_time()
         store.recency.settle()
         is_kept = self._health.is_readable  # If not, the other blocks are offline.
         written: dict[int, int] = {}
-        current = []
-        for save in batch:
-            lease, block = save.lease, catalog.resolve(save.token)
-            location = locations.get(lease.offset)
+        current, used = [], set()
+        for token, lease, last_used in batch:
+            block, location = catalog.resolve(token), locations.get(lease.offset)
             self._bytes_in_flight -= len(lease.pages)
-            self.leaving_bytes -= len(lease.pages) * save.is_spill
             store.release(lease)
             store.counters.write_failures += location is None or not is_kept
-            if block:
-                current.append((block, save))
-            if location is None:
-                continue
-            if block and is_kept and not catalog.tiers[block] & IN_SSD:
+            if location is not None and block and is_kept and not catalog.tiers[block] & IN_SSD:
                 self._note_written(block)
                 written[block] = location
-            else:
+            elif location is not None:
                 store.discard_copy(lease.meta.address, location, lease.meta.size)
                 self._garbage_arrived.fire()
+            elif block and lease.offset not in locations and self._health.is_writable:
+                store.priority.reject([block], now)
+            elif block:
+                store.priority.note_failure([block], now)
+            if block:
+                current.append(block)
+                if store.is_pinned(block) or catalog.touches[block] != last_used:
+                    used.add(block)
         self._blocks_in_flight -= len(batch)
         store.counters.spills += len(written)
+        store.counters.bytes_written += catalog.bytes_of(list(written))
         store.add_to_ssd(list(written), list(written.values()), now)
-        staying: list[int] = []
-        leaving: list[int] = []
-        for block, save in current:
-            is_idle = not store.is_pinned(block) and catalog.touches[block] == save.last_used
-            (leaving if save.is_spill and is_idle else staying).append(block)
-        store.end_write(staying, leaving, now)
+        store.end_write(current, used, now)
 
     def _note_written(self, block: int) -> None:
         sync = self._first_syncs[block] = self._health.syncs_begun + 1
         if sync not in self._written_by_sync:
             self._written_by_sync = {sync - 1: self.unsynced_blocks, sync: 0}
         self._written_by_sync[sync] += 1
+
+    def _notice_health(self) -> None:
+        self._store.can_spill = self._health.is_writable
+        self.progress.fire()
+        self._garbage_arrived.fire()
 
     def _notice_garbage(self, block: int, before: int, after: int) -> None:
         if before & ~after & IN_SSD:

@@ -6,10 +6,10 @@ from itertools import takewhile
 import numpy as np
 import trio
 
+from kvcached.core.eviction.spilling import BATCH_BLOCKS
 from kvcached.core.flat import integers
 from kvcached.core.store import Store
 from kvcached.services.tiers.disk.saver import Saver
-from kvcached.services.tiers.lower import BATCH_BLOCKS
 from kvcached.wire.table import IN_RAM, IN_SSD, STORED
 
 
@@ -32,7 +32,7 @@ async def save_ram(store: Store, saver: Saver) -> None:
                 return
             batch, batch_bytes, is_over = [], 0, True
             for block in blocks:
-                if catalog.tiers[block] & STORED != IN_RAM or saver.is_saving(block):
+                if catalog.tiers[block] & STORED != IN_RAM or store.is_writing(block):
                     continue
                 if store.recency.is_expired(block, trio.current_time()):
                     continue  # It is past the SSD's time to live.

@@ -1,0 +1,185 @@
+"""The order in which a tier gives blocks up: those of broken chains, then the policy's leaves.
+
+Here a block's parent is only the one that it needs, so a block that needs none is a leaf wherever
+it lies.
+"""
+
+import math
+from collections.abc import Callable, Generator, Sequence
+from itertools import filterfalse, takewhile
+
+from kvcached.abc import Policy, Tier
+from kvcached.block import padded
+from kvcached.core.catalog import Catalog
+from kvcached.core.eviction.ranks import RankIndex
+from kvcached.core.flat import BlockQueue, integers
+from kvcached.wire.table import STORED
+
+Predicate = Callable[[int], bool]
+
+MAX_TAIL_BLOCKS = 256
+MAX_DEFERRED_LEAVES = 32
+_ABSENT, _INNER, _OFFERED = range(3)
+
+
+class Victims:
+    """One tier's blocks that could be evicted. A block on its way out is not among them."""
+
+    def __init__(self, tier: Tier, catalog: Catalog, policy: Policy, is_broken: memoryview) -> None:
+        self._tier = tier
+        self._catalog = catalog
+        self._policy = policy
+        self._is_broken = is_broken
+        self._states = integers("B", catalog.capacity)
+        self._children = integers("I", catalog.capacity)
+        self._broken = BlockQueue(catalog.capacity)
+        self._ranks = RankIndex(catalog)
+
+    def __contains__(self, block: int) -> bool:
+        return self._states[block] != _ABSENT
+
+    def add(self, blocks: Sequence[int], now: float) -> None:
+        """They may come in any order. The policy is offered only those that end up as leaves."""
+        states, children, needs = self._states, self._children, self._catalog.needs
+        for block in blocks:
+            states[block] = _INNER
+            if parent := needs[block]:
+                children[parent] += 1
+                if states[parent] == _OFFERED:
+                    self._withdraw(parent)
+        self._broken.extend(filter(self._is_broken.__getitem__, blocks))
+        for block in filterfalse(children.__getitem__, blocks):
+            self._offer_if_leaf(block, now)
+
+    def discard(self, blocks: Sequence[int], now: float) -> None:
+        states, children, needs = self._states, self._children, self._catalog.needs
+        has_broken, parents = self._broken.first, []
+        for block in filter(states.__getitem__, blocks):
+            if states[block] == _OFFERED:
+                self._withdraw(block)
+            states[block] = _ABSENT
+            if has_broken:
+                self._broken.discard(block)
+            if parent := needs[block]:
+                children[parent] -= 1
+                parents.append(parent)
+        for parent in filter(states.__getitem__, parents):
+            self._offer_if_leaf(parent, now)
+
+    def requeue(self, block: int) -> None:
+        """The block's chain has been broken, or mended."""
+        if block in self and self._is_broken[block]:
+            self._broken.append(block)
+        else:
+            self._broken.discard(block)
+
+    def choices(
+        self,
+        now: float,
+        spared: Predicate,
+        deferred: Predicate | None = None,
+        *,
+        broken_only: bool = False,
+        past_spared: bool = False,
+    ) -> Generator[int, None, None]:
+        """Yield victims, each of which the caller discards. Close this before any other change.
+
+        A few `deferred` leaves let others go first, if those are at least half as old. With
+        `past_spared`, the ancestors of spared leaves come last, for a caller that loses none.
+        """
+        skipped: list[int] = []
+        waiting: list[int] = []
+        last_used = self._catalog.touches
+        try:
+            while (block := self._broken.first) or not broken_only:
+                if block:
+                    if spared(block):
+                        self._broken.discard(block)
+                        skipped.append(block)
+                    else:
+                        yield block
+                    continue
+                block = self._next_leaf(now)
+                if waiting and (
+                    not block
+                    or len(waiting) == MAX_DEFERRED_LEAVES
+                    or 2 * last_used[block] > last_used[waiting[0]] + now
+                ):
+                    self._put_back(waiting, now)
+                    deferred = None
+                elif not block:
+                    break
+                elif (is_spared := spared(block)) or (deferred and deferred(block)):
+                    self._withdraw(block)
+                    (skipped if is_spared else waiting).append(block)
+                else:
+                    yield block
+            for block in self._ancestors_coldest_first(skipped) if past_spared else ():
+                if block in self and not spared(block):
+                    yield block
+        finally:
+            self._put_back(skipped + waiting, now)
+
+    def tails(
+        self, choice: int, wanted_bytes: float, spared: Predicate, limit: int = MAX_TAIL_BLOCKS
+    ) -> list[list[int]]:
+        """One of `choices` with the ancestors that would follow it, and as much of each other rank.
+
+        Each list starts at a leaf, and its blocks have one size and lie in the same tiers. Together
+        they end as soon as they reach `wanted_bytes` or `limit`.
+        """
+        if self._states[choice] != _OFFERED or self._is_broken[choice]:
+            return [[choice]]
+        leaves = [choice, *filterfalse(spared, self._ranks.others(choice))]
+        row_bytes = sum(padded(self._catalog.sizes[leaf]) for leaf in leaves)
+        length = math.ceil(min(wanted_bytes / row_bytes, limit / len(leaves)))
+        if length > 1 and self._children[self._catalog.needs[choice]] == 1:
+            length = self._policy.streak(self._tier, choice, length)
+        else:
+            length = 1
+        return [self._tail(leaf, length, spared) for leaf in leaves]
+
+    def _tail(self, leaf: int, length: int, spared: Predicate) -> list[int]:
+        catalog, states = self._catalog, self._states
+        needs, sizes, tiers = catalog.needs, catalog.sizes, catalog.tiers
+        first_children, siblings = catalog.first_children, catalog.next_siblings
+        tail, child, size, held = [leaf], leaf, sizes[leaf], tiers[leaf] & STORED
+        for _ in range(length - 1):
+            block = needs[child]
+            if not states[block] or first_children[block] != child or siblings[child]:
+                break
+            if sizes[block] != size or tiers[block] & STORED != held or spared(block):
+                break
+            tail.append(child := block)
+        return tail
+
+    def _next_leaf(self, now: float) -> int:
+        block = self._policy.choose(self._tier, now)
+        if block is not None and self._states[block] != _OFFERED:
+            raise RuntimeError(f"{type(self._policy).__name__} chose a block that was not offered")
+        return block or 0
+
+    def _ancestors_coldest_first(self, leaves: list[int]) -> list[int]:
+        found: dict[int, None] = {}
+        for leaf in leaves:
+            above = self._catalog.requirements(self._catalog.needs[leaf])
+            for block in takewhile(lambda block: block in self and block not in found, above):
+                found[block] = None
+        return sorted(found, key=self._catalog.last_used)
+
+    def _put_back(self, passed_over: list[int], now: float) -> None:
+        for block in passed_over:
+            self.requeue(block)
+            self._offer_if_leaf(block, now)
+        passed_over.clear()
+
+    def _offer_if_leaf(self, block: int, now: float) -> None:
+        if self._states[block] == _INNER and not self._children[block]:
+            self._states[block] = _OFFERED
+            self._policy.offer(self._tier, block, now)
+            self._ranks.add(block)
+
+    def _withdraw(self, block: int) -> None:
+        self._states[block] = _INNER
+        self._policy.withdraw(self._tier, block)
+        self._ranks.discard(block)
