@@ -132,6 +132,8 @@ class Locate(Message, tag=8):
 
     digests: Digests
     layer: Layer
+    with_peers: bool = False
+    """Answer `Tier.REMOTE` for an address that only a peer holds."""
 
 
 class Prefetch(Message, tag=9):

@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
+from kvcached import Tier
 from kvcached.address import Address
+from kvcached.client.finding import find
 from kvcached.proto.kv_pb2 import BlockInfo, Hash, PullSpec, PushSpec, StatsRequest, Status
 from tests.cluster.helpers import PATIENT_MS, chain, join, service
 from tests.support import clock, free_port, wait_until
@@ -49,6 +51,15 @@ def test_a_run_may_lie_on_several_nodes_and_have_holes(caches):
             cache.put(data.scope, [data.digests[position]], [data.blocks[position]], layers=4)
     wait_until(lambda: (b.match(data.digests), b.match(data.digests[6:])) == (5, 2))
     assert b.get(data.digests) == [*data.blocks[:5], None, *data.blocks[6:]]
+
+
+def test_find_sees_past_holes_and_on_peers(caches):
+    a, b, _ = caches
+    data = chain("scattered", count=3)
+    for position, cache in [(1, a), (2, b)]:
+        cache.put(data.scope, [data.digests[position]], [data.blocks[position]], layers=4)
+    wait_until(lambda: find(b, data.digests) == [None, Tier.REMOTE, Tier.RAM])
+    assert b.locate(data.digests) == [None, None, Tier.RAM]
 
 
 def test_concurrent_reads_share_one_fetch(nodes, caches):

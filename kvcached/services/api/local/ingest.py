@@ -9,7 +9,7 @@ import trio
 
 from kvcached.abc import Use
 from kvcached.address import Address, Scope
-from kvcached.block import PAGE_BYTES, padded
+from kvcached.block import PAGE_BYTES, Tier, padded
 from kvcached.errors import InvalidRequest
 from kvcached.services.api.local.changes import ChangeLog
 from kvcached.services.api.local.session import Purpose, Session, Ticket
@@ -143,8 +143,12 @@ class Ingest:
         return local.Numbers(self._cache.match(_addresses(request.digests, request.layer)))
 
     async def _locate(self, session: Session, request: local.Locate) -> local.Numbers:
-        places = map(self._cache.locate, _addresses(request.digests, request.layer))
-        return local.Numbers([place[0] if place else 0 for place in places])
+        def tier(address: Address) -> int:
+            if place := self._cache.locate(address):
+                return place[0]
+            return Tier.REMOTE if request.with_peers and self._cache.match([address]) else 0
+
+        return local.Numbers(list(map(tier, _addresses(request.digests, request.layer))))
 
     async def _prefetch(self, session: Session, request: local.Prefetch) -> None:
         share, queued = session.share, self._to_prefetch.statistics().current_buffer_used
