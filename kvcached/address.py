@@ -139,6 +139,15 @@ class Scope:
         return f"Scope({', '.join(f'{name}={text!r}' for name, text in self._fields.items())})"
 
 
+def with_salt(scope: Scope, salt: str | None) -> Scope:
+    """The same scope with another salt, or with none."""
+    if scope.fields.get("salt") == salt:
+        return scope
+    fields = {name: text for name, text in scope.fields.items() if name != "salt"}
+    del fields["block_size"]
+    return Scope(block_size=scope.block_size, **fields, **({} if salt is None else {"salt": salt}))
+
+
 def _field(text: str) -> bytes:
     try:
         raw = text.encode()

@@ -33,6 +33,7 @@ from kvcached.services.runtime.layers import Service, running
 from kvcached.services.runtime.reload import Appliers, reload_on_signal
 from kvcached.services.runtime.systemd import feed_watchdog, notify_ready
 from kvcached.services.tiers.manager import TierManager
+from kvcached.services.tiers.peers.service import PeerService
 from kvcached.services.warm.recovery import Recovery
 from kvcached.services.warm.wiper import Wiper
 from kvcached.stats import Stats
@@ -108,7 +109,7 @@ async def serve(config: Config) -> None:
         methods = [*kv_methods(cache), *router_methods(cache)]
         methods = [_behind_expiry(tiers.expiry, method) for method in methods]
         listening = await start(grpc.serve, with_health(methods), config, gate)
-        await start(reload_on_signal, config, _appliers(tiers, gate))
+        await start(reload_on_signal, config, _appliers(tiers, cache.cluster, gate))
         await start(feed_watchdog)
         await start(node.table.run, lambda: tiers.expiry.safe_until)
         # What exists by now lives as long as the daemon, so the collector need never walk it.
@@ -131,7 +132,7 @@ def _behind_expiry(expiry: Expiry, method: Method) -> Method:
     return attrs.evolve(method, handler=handler)
 
 
-def _appliers(tiers: TierManager, gate: AddressGate) -> Appliers:
+def _appliers(tiers: TierManager, cluster: PeerService, gate: AddressGate) -> Appliers:
     def evictor(new: Config) -> None:
         tiers.evictor.configure(new.kv.ram_high_watermark, new.kv.evict_interval_ms / 1000)
 
@@ -145,6 +146,7 @@ def _appliers(tiers: TierManager, gate: AddressGate) -> Appliers:
         "kv.max_age_secs": lambda new: tiers.expiry.configure(new.kv.max_age_secs),
         "kv.log_level": log,
         "kv.log_format": log,
+        "cluster.peers": lambda new: cluster.set_peers(new.cluster.peers),
         "security.allow": lambda new: gate.set_allow(new.security.allow),
     }
 

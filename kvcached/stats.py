@@ -131,6 +131,8 @@ class Stats(Counters):
     directory_entries: int = 0
     directory_bytes: int = 0
     directory_forgotten: int = 0
+    directory_unlisted: int = 0
+    """Blocks that peers were not told of, because this node had too many kinds of block."""
     strangers_refused: int = 0
     """Calls that were refused because nobody had named their address."""
     refused_addresses: list[str] = attrs.field(factory=list)

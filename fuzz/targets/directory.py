@@ -77,6 +77,7 @@ def _check_updates(choices: Choices) -> None:
         for kind in listing.kinds.values():
             packed = [scope.pack() for scope in directory.scopes(kind.model)]
             assert not kind.packed_scope or kind.packed_scope in packed
+            assert not kind.packed_scope or directory.unsalted.of(kind.model)
     for listing in listings:
         directory.drop(listing)
     assert (len(directory), directory.used_bytes) == (0, 0), "a dropped listing left something"

@@ -1,25 +1,34 @@
 """What the other nodes hold, within a fixed amount of memory. Synchronous, with no I/O."""
 
-from collections import Counter
+import logging
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import attrs
 import numpy as np
 
 from kvcached.address import Scope
 from kvcached.block import Tier
+from kvcached.cluster.kinds import of_any_salt, of_any_scope
 from kvcached.cluster.records import Records
+from kvcached.core.scopes import UnsaltedScopes
 from kvcached.wire.directory import BUCKETS, RECORD_BYTES, Cursor, Kind, Update, unpack_record
+
+log = logging.getLogger(__name__)
 
 # What Python and malloc add to the records themselves; bench/directory.py checks the sum.
 _BUCKET_OVERHEAD_BYTES = 56
 _KIND_OVERHEAD_BYTES = 400
+_NUMBER_OVERHEAD_BYTES = 80
 _FRAGMENTATION = 1.15
 
 _TIME_STEP_NS = 1 << 14
 _CHANGES_PER_STEP = 256
+_KINDS_PER_STEP = 64
 _BUCKETS_PER_TRIM = 64
 _TIERS = {tier.value: tier for tier in (Tier.GPU, Tier.RAM, Tier.SSD)}
+# Shared by the listings of all the peers that have not answered, and never written.
+_NO_RECORDS = Records()
 
 
 class Entry(NamedTuple):
@@ -35,7 +44,7 @@ class Listing:
 
     def __init__(self) -> None:
         self.cursor = Cursor()
-        self.records = Records()
+        self.records = _NO_RECORDS
         self.kinds: dict[int, Kind] = {}
         self.next_trim = 0
         self.latest_ns = 0
@@ -52,6 +61,12 @@ class Listing:
         return entries
 
 
+@attrs.define
+class _SharedKind:
+    kind: Kind
+    uses: int = 0
+
+
 class Directory:
     """Listings that share a budget. Past it, the largest loses its least recently changed entries.
 
@@ -63,7 +78,9 @@ class Directory:
         self.forgotten = 0
         self._listings: set[Listing] = set()
         self._kind_bytes = 0
-        self._scopes: dict[str, Counter[bytes]] = {}
+        self._kinds: dict[Kind, _SharedKind] = {}
+        self._has_warned = False
+        self.unsalted = UnsaltedScopes()
 
     def __len__(self) -> int:
         return sum(len(listing.records) for listing in self._listings)
@@ -77,7 +94,8 @@ class Directory:
 
     def scopes(self, model: str) -> Iterator[Scope]:
         """The scopes in which some other node holds blocks of `model`."""
-        return map(Scope.unpack, list(self._scopes.get(model, ())))
+        packed = {kind.packed_scope for kind in self._kinds if kind.model == model}
+        return map(Scope.unpack, packed - {b""})
 
     def apply(self, listing: Listing, update: Update) -> Iterator[None]:
         """Bring `listing` up to the update's cursor, in steps of about a millisecond.
@@ -86,9 +104,13 @@ class Directory:
         """
         if update.cursor.epoch != listing.cursor.epoch:
             self.drop(listing)
-        self._listings.add(listing)
-        for number, kind in update.kinds:
+        if listing not in self._listings:
+            listing.records = Records()
+            self._listings.add(listing)
+        for count, (number, kind) in enumerate(update.kinds, 1):
             self._define(listing, number, kind)
+            if not count % _KINDS_PER_STEP:
+                yield
         changes, step = update.changes, _CHANGES_PER_STEP * RECORD_BYTES
         for first in range(0, len(changes), step):
             for start in range(first, min(first + step, len(changes)), RECORD_BYTES):
@@ -107,26 +129,45 @@ class Directory:
         """Empty a listing. Its next poll starts from nothing."""
         for number in list(listing.kinds):
             self._define(listing, number, None)
-        listing.cursor, listing.records, listing.latest_ns = Cursor(), Records(), 0
+        listing.cursor, listing.records, listing.latest_ns = Cursor(), _NO_RECORDS, 0
         self._listings.discard(listing)
 
     def _define(self, listing: Listing, number: int, kind: Kind | None) -> None:
         if earlier := listing.kinds.pop(number, None):
             self._count_kind(earlier, -1)
-        # Kinds are never trimmed, so they get only a part of the budget.
-        if kind and self._kind_bytes + _cost(kind) <= self.budget_bytes // 4:
-            listing.kinds[number] = kind
-            self._count_kind(kind, 1)
+        if kind is None:
+            return
+        # Kinds are never trimmed, so they get a quarter of the budget, and grow vaguer as it fills.
+        if self._has_room(kind, self.budget_bytes // 16):
+            listing.kinds[number] = self._count_kind(kind, 1)
+        elif self._has_room(vague := of_any_salt(kind), self.budget_bytes // 8) or self._has_room(
+            vague := of_any_scope(kind), self.budget_bytes // 4
+        ):
+            listing.kinds[number] = self._count_kind(vague, 1)
+        else:
+            self.forgotten += 1
+            if not self._has_warned:
+                self._has_warned = True
+                log.warning("some of the peers' blocks are unknown: raise cluster.directory_mib")
 
-    def _count_kind(self, kind: Kind, change: int) -> None:
-        self._kind_bytes += change * _cost(kind)
-        if kind.packed_scope:
-            scopes = self._scopes.setdefault(kind.model, Counter())
-            scopes[kind.packed_scope] += change
-            if not scopes[kind.packed_scope]:
-                del scopes[kind.packed_scope]
-            if not scopes:
-                del self._scopes[kind.model]
+    def _has_room(self, kind: Kind, limit_bytes: int) -> bool:
+        if kind in self._kinds:
+            return self._kind_bytes + _NUMBER_OVERHEAD_BYTES <= self.budget_bytes // 4
+        return self._kind_bytes + _NUMBER_OVERHEAD_BYTES + _cost(kind) <= limit_bytes
+
+    def _count_kind(self, kind: Kind, change: int) -> Kind:
+        """Returns the one copy of `kind` that all listings share."""
+        shared = self._kinds.setdefault(kind, _SharedKind(kind))
+        was_used = shared.uses > 0
+        shared.uses += change
+        self._kind_bytes += change * _NUMBER_OVERHEAD_BYTES
+        if was_used != (shared.uses > 0):
+            self._kind_bytes += change * _cost(kind)
+            if kind.packed_scope:
+                self.unsalted.count(Scope.unpack(kind.packed_scope), change)
+        if not shared.uses:
+            del self._kinds[kind]
+        return shared.kind
 
     def _trim(self, listing: Listing) -> None:
         records, first = listing.records, listing.next_trim

@@ -10,6 +10,7 @@ from kvcached.backoff import BackOff
 from kvcached.cluster.directory import Directory
 from kvcached.cluster.peers import Contact, Peer, Peers
 from kvcached.cluster.publisher import Publisher
+from kvcached.cluster.retries import RetryQueue
 from kvcached.endpoint import Endpoint
 from kvcached.errors import FormatError, PeerError
 from kvcached.wire.directory import Poll, Update, pack_poll, unpack_update
@@ -23,6 +24,7 @@ _LONGEST_RETRY_SECONDS = 2.0
 _RECHECK_SECONDS = 10.0
 _KEEP_SILENT_LISTING_SECONDS = 60.0
 _TIMING_SECONDS = 5.0
+_TASKS_PER_TURN = 32
 
 
 def poll_seconds(stall_seconds: float) -> float:
@@ -59,65 +61,93 @@ class Followers:
         self._own = own
         self._wait_ms = int(1000 * poll_seconds(stall_seconds))
         self._listed: dict[Endpoint, str] = {}
+        self._dismissed: set[Endpoint] = set()
         self._list_changed = trio.Event()
-        self._newcomer = trio.Event()
+        self._newcomers = 0
+        self._answering = 0
+        self._retries = RetryQueue()
         # Every runnable task runs once a turn of the loop, so steps must not all share one.
         self._applying = trio.Lock()
 
-    def set_members(self, members: Sequence[tuple[str, Endpoint]]) -> None:
+    def set_members(
+        self, members: Sequence[tuple[str, Endpoint]], dismissed: Collection[Endpoint] = ()
+    ) -> None:
+        """Those in `dismissed` are dropped even if they still answer, unless they are listed."""
         self._listed = {endpoint: node_id for node_id, endpoint in members}
+        self._dismissed.update(self._peers.by_endpoint.keys() & dismissed)
+        self._dismissed -= self._listed.keys()
+        self._retries.put_first(peer for peer in self._peers if not self._is_member(peer))
         self._list_changed.set()
         self._announce()
 
     def retry_now(self) -> None:
         """A node has made its first contact, and it may be one that was not answering."""
-        self._newcomer.set()
-        self._newcomer = trio.Event()
+        self._newcomers += 1
+        # This node's poll of itself is a first contact too, and must not cause the next.
+        waiting = (peer for peer in self._peers if peer.contact is not Contact.DUPLICATE)
+        self._retries.hasten(waiting, _FIRST_RETRY_SECONDS)
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._retries.run)
             while True:
                 self._list_changed = trio.Event()
                 known = self._peers.by_endpoint
-                fresh = [endpoint for endpoint in self._listed if endpoint not in known]
+                fresh = [item for item in self._listed.items() if item[0] not in known]
                 room = MAX_PEERS - len(known)
                 if len(fresh) > room:
                     log.warning("following only %d of the cluster's nodes", MAX_PEERS)
-                for endpoint in fresh[:room]:
-                    self._peers.add(Peer(endpoint, self._listed[endpoint]))
+                for count, (endpoint, node_id) in enumerate(fresh[:room], 1):
+                    self._peers.add(Peer(endpoint, node_id))
                     nursery.start_soon(self._follow, known[endpoint])
+                    if not count % _TASKS_PER_TURN:
+                        await trio.lowlevel.checkpoint()
                 await self._list_changed.wait()
 
+    def _is_member(self, peer: Peer) -> bool:
+        if peer.endpoint in self._listed:
+            return True
+        return peer.contact is Contact.FOLLOWED and peer.endpoint not in self._dismissed
+
     def _announce(self) -> None:
-        self._changed({*self._listed, *(peer.endpoint for peer in self._peers.answering())})
+        self._changed({*self._listed, *(p.endpoint for p in self._peers if self._is_member(p))})
 
     async def _follow(self, peer: Peer) -> None:
-        retries = BackOff(_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS)
-        last_heard = trio.current_time()
-        while peer.endpoint in self._listed or peer.contact is Contact.FOLLOWED:
-            newcomer = self._newcomer
-            update = await self._poll(peer)
-            if update:
-                retries.reset()
-                last_heard = trio.current_time()
+        pauses = BackOff(_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS)
+        last_heard, failures = trio.current_time(), 0
+        await self._retries.wait(peer, 0, failures)
+        while self._is_member(peer):
+            newcomers = self._newcomers
+            if update := await self._poll(peer):
+                pauses.reset()
+                last_heard, failures = trio.current_time(), 0
                 if not update.more:
-                    await trio.sleep(pause_seconds(len(self._peers.by_endpoint)))
+                    await trio.sleep(pause_seconds(self._answering))
                 continue
             silent_seconds = trio.current_time() - last_heard
             if peer.contact is not Contact.SILENT or silent_seconds > _KEEP_SILENT_LISTING_SECONDS:
                 self._directory.drop(peer.listing)
-            if peer.contact is Contact.DUPLICATE:
-                # This node's poll of itself is a first contact too, and must not cause the next.
-                newcomer = trio.Event()
-            retry_seconds = retries.next_pause(trio.current_time())
-            may_change = peer.contact in (Contact.SILENT, Contact.REFUSING)
-            delay = retry_seconds if may_change else _RECHECK_SECONDS
-            await trio.sleep(_FIRST_RETRY_SECONDS)
-            with trio.move_on_after(delay - _FIRST_RETRY_SECONDS):
-                await newcomer.wait()
+            seconds = pauses.next_pause(trio.current_time())
+            if newcomers != self._newcomers and peer.contact is not Contact.DUPLICATE:
+                seconds = _FIRST_RETRY_SECONDS
+            elif peer.contact not in (Contact.SILENT, Contact.REFUSING):
+                seconds = _RECHECK_SECONDS
+            failures += 1
+            if self._is_member(peer):
+                await self._retries.wait(peer, seconds, failures)
+        self._forget(peer)
+
+    def _forget(self, peer: Peer) -> None:
         log.info("peer %s has left", peer.node_id)
         self._directory.drop(peer.listing)
         self._peers.remove(peer)
+        self._dismissed.discard(peer.endpoint)
+        if peer.contact is Contact.FOLLOWED:
+            self._answering -= 1
+            # The node may still be listed under another address.
+            self._retries.put_first(p for p in self._peers if p.contact is Contact.DUPLICATE)
+        if len(self._peers.by_endpoint) == MAX_PEERS - 1:
+            self._list_changed.set()
 
     async def _poll(self, peer: Peer) -> Update | None:
         began = trio.current_time()
@@ -170,6 +200,7 @@ class Followers:
             trouble = contact in (Contact.SILENT, Contact.REFUSING, Contact.FOREIGN)
             level = logging.WARNING if trouble else logging.INFO
             log.log(level, "peer %s: %s (%s)", peer.node_id, contact.value, detail)
+            self._answering += (contact is Contact.FOLLOWED) - (peer.contact is Contact.FOLLOWED)
             peer.contact, peer.problem = contact, detail if trouble else ""
             if peer.endpoint not in self._listed:
                 self._announce()

@@ -1,6 +1,5 @@
 """Keeps the gate told of the addresses from which this host and the members call."""
 
-import socket
 from collections.abc import Collection
 from contextlib import suppress
 
@@ -9,12 +8,12 @@ import trio
 from kvcached.abc import Transport
 from kvcached.cluster.advertise import own_addresses, source_towards
 from kvcached.cluster.gate import AddressGate
+from kvcached.cluster.names import resolve
 from kvcached.endpoint import Endpoint, IpAddress, ip_address_of
 from kvcached.errors import FormatError, PeerError
 from kvcached.wire.addresses import MAX_ADDRESSES, pack_addresses, unpack_addresses
 
 REFRESH_SECONDS = 30.0
-_RESOLVE_SECONDS = 2.0
 _CALLS_AT_ONCE = 8
 # However many strangers call, they cause no more lookups or questions than this.
 _MEMBERS_PER_SECOND = 20
@@ -94,16 +93,10 @@ class MemberAddresses:
             await self._pause(self._resolve_now)
 
     async def _resolve(self, member: Endpoint, limiter: trio.CapacityLimiter) -> None:
-        found = None
         async with limiter:
-            with trio.move_on_after(_RESOLVE_SECONDS):
-                try:
-                    entries = await trio.socket.getaddrinfo(*member, type=socket.SOCK_DGRAM)
-                    found = {ip_address_of(str(entry[4][0])) for entry in entries}
-                except (OSError, UnicodeError) as error:
-                    # An outage of DNS shuts nobody out, but a name that is gone does.
-                    if getattr(error, "errno", 0) in (socket.EAI_NONAME, socket.EAI_NODATA):
-                        found = set()
+            hosts = await resolve(member)
+        # An outage of DNS shuts nobody out, but a name that is gone does.
+        found = None if hosts is None else set(map(ip_address_of, hosts))
         if found is not None and self._listed.get(member, found) != found:
             self._listed[member] = found
             self._publish()

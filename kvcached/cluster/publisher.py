@@ -1,10 +1,12 @@
 """This node's listing, as its followers read it. Synchronous, with no state for any follower."""
 
+import logging
 import secrets
-from itertools import takewhile
+from itertools import accumulate, takewhile
 
 import attrs
 
+from kvcached.cluster.kinds import of_any_salt, of_any_scope
 from kvcached.cluster.records import Records
 from kvcached.wire.directory import (
     BUCKETS,
@@ -17,12 +19,21 @@ from kvcached.wire.directory import (
     Poll,
     Update,
     bucket_of,
+    fingerprint,
     pack_record,
+    unpack_record,
 )
+
+log = logging.getLogger(__name__)
 
 LOG_CHANGES = 1 << 17
 """A follower that falls further behind than this is sent a snapshot."""
-_KINDS_PER_UPDATE = 64
+MAX_SALTED_KINDS = 1 << 10
+"""With this many kinds, a further salt is listed as "any salt"."""
+MAX_SCOPED_KINDS = 1 << 13
+"""With this many, a further scope is listed by its model, type and block size alone."""
+_KINDS_PER_UPDATE = 1 << 10
+_SCOPE_BYTES_PER_UPDATE = 1 << 15
 _CHANGES_PER_UPDATE = 1 << 13
 _PAGE_BYTES = 1 << 18
 
@@ -40,7 +51,10 @@ class Publisher:
         self.epoch = secrets.randbits(63) + 1
         self.complete = False
         """Set once `preload` has seen every block. Snapshots wait for that."""
+        self.unlisted = 0
+        """Blocks that were left out because even the vaguest kinds were used up."""
         self._records = Records()
+        self._vague_numbers: set[int] = set()
         self._log = bytearray()
         self._log_changes = log_changes
         self._log_start = 0
@@ -97,21 +111,51 @@ class Publisher:
 
     def _set(self, digest: bytes, kind: Kind, tier: int, first_put_ns: int) -> bytes:
         """Returns the record if it changed anything, else b""."""
+        exact, kind = kind, self._listed_kind(digest, kind)
         use = self._kinds.get(kind)
         if use is None:
-            if tier == GONE or len(self._kinds) == MAX_KINDS:
+            if tier == GONE:
+                return b""
+            if len(self._kinds) == MAX_KINDS:
+                self._leave_out(kind)
                 return b""
             number = self._free_numbers.pop() if self._free_numbers else len(self._kinds)
             use = self._kinds[kind] = _KindUse(number)
             self._define(number, kind)
+        if kind != exact:
+            self._vague_numbers.add(use.number)
         record = pack_record(digest, use.number, tier, first_put_ns)
         earlier = self._records.apply(record)
         use.blocks += (record[KEY_BYTES] != GONE) - bool(earlier)
         if not use.blocks:
             del self._kinds[kind]
             self._free_numbers.append(use.number)
+            self._vague_numbers.discard(use.number)
             self._define(use.number, None)
         return b"" if earlier == record or (tier == GONE and not earlier) else record
+
+    def _listed_kind(self, digest: bytes, kind: Kind) -> Kind:
+        """The kind under which a block is listed already, or else the most exact that has room."""
+        if self._vague_numbers and (records := self._records.find(fingerprint(digest))):
+            numbers = {unpack_record(record)[0] for record in records}
+            for vague in (of_any_salt(kind), of_any_scope(kind)):
+                if (use := self._kinds.get(vague)) and use.number in numbers:
+                    return vague
+        if kind in self._kinds or len(self._kinds) < MAX_SALTED_KINDS:
+            return kind
+        if (vague := of_any_salt(kind)) in self._kinds or len(self._kinds) < MAX_SCOPED_KINDS:
+            return vague
+        return of_any_scope(kind)
+
+    def _leave_out(self, kind: Kind) -> None:
+        if not self.unlisted:
+            log.warning(
+                "peers are not told of some blocks of %.200r, because this node lists %d kinds "
+                "of block (models, layer ranges and sizes): clear the models that are not in use",
+                kind.model,
+                MAX_KINDS,
+            )
+        self.unlisted += 1
 
     def _define(self, number: int, kind: Kind | None) -> None:
         self._kinds_version += 1
@@ -123,6 +167,8 @@ class Publisher:
             lambda item: item[1][0] > version, reversed(self._definitions.items())
         )
         batch = list(newest_first)[: -_KINDS_PER_UPDATE - 1 : -1]
+        sizes = accumulate(len(kind.packed_scope) if kind else 0 for _, (_, kind) in batch)
+        del batch[sum(size <= _SCOPE_BYTES_PER_UPDATE for size in sizes) :]
         reached = batch[-1][1][0] if batch else self._kinds_version
         return reached, [(number, kind) for number, (_, kind) in batch]
 

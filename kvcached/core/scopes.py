@@ -3,7 +3,26 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from kvcached.address import Scope
+from kvcached.address import Scope, with_salt
+
+
+class UnsaltedScopes:
+    """For each model, its scopes with the salt left out. They are few, however many salts exist."""
+
+    def __init__(self) -> None:
+        self._by_model: dict[str, Counter[Scope]] = {}
+
+    def of(self, model: str) -> list[Scope]:
+        return list(self._by_model.get(model, ()))
+
+    def count(self, scope: Scope, change: int) -> None:
+        """A scope has come (1) or gone (-1)."""
+        counts, unsalted = self._by_model.setdefault(scope.model, Counter()), with_salt(scope, None)
+        counts[unsalted] += change
+        if not counts[unsalted]:
+            del counts[unsalted]
+        if not counts:
+            del self._by_model[scope.model]
 
 
 class ScopeTable:
@@ -18,6 +37,7 @@ class ScopeTable:
         self.blocks_by_model: dict[str, int] = {}
         self.families: dict[int, int] = {}
         """For each scope with a `rank`, a hash of its other fields."""
+        self.unsalted = UnsaltedScopes()
 
     def __getitem__(self, number: int) -> Scope:
         return self._scopes[number]
@@ -43,6 +63,7 @@ class ScopeTable:
                 others = tuple(field for field in scope.fields.items() if field[0] != "rank")
                 family = self.families[number] = hash(others)
                 self._ranks[family] += 1
+            self.unsalted.count(scope, 1)
         self._blocks[number] += blocks
         self.blocks_by_model[scope.model] = self.blocks_by_model.get(scope.model, 0) + blocks
         return number
@@ -54,6 +75,7 @@ class ScopeTable:
             del self.blocks_by_model[model]
         self._blocks[number] -= blocks
         if not self._blocks[number]:
+            self.unsalted.count(self._scopes[number], -1)
             del self._numbers[self._scopes.pop(number).root], self._blocks[number]
             self._unused.append(number)
             if (family := self.families.pop(number, None)) is not None:

@@ -28,7 +28,7 @@ class Selector(NamedTuple):
         """From what a user gave. Raises `InvalidRequest`."""
         if not (isinstance(value, str) and value):
             raise InvalidRequest(f"nothing was cleared: the {field} must be text, and not empty")
-        return cls(model, field, _fingerprint(value))
+        return cls(model, field, fingerprint_of(value))
 
     @property
     def is_well_formed(self) -> bool:
@@ -59,11 +59,11 @@ def selectors_of(scope: Scope, fields: Container[str]) -> Iterator[Selector]:
     yield Selector(scope.model)
     for name, value in scope.fields.items():
         if name in fields:
-            for fingerprint in (value, _fingerprint(value)):
+            for fingerprint in (value, fingerprint_of(value)):
                 yield Selector(None, name, fingerprint)
                 yield Selector(scope.model, name, fingerprint)
 
 
-def _fingerprint(value: str) -> str:
+def fingerprint_of(value: str) -> str:
     """What the connectors store in place of a salt."""
     return blake3(json.dumps(value).encode()).hexdigest(FINGERPRINT_CHARS // 2)

@@ -148,7 +148,36 @@ def test_countless_scopes_stay_within_the_bound():
         source.note(digest(salt), kind(scope), Tier.RAM, 0)
     directory, listing = follow(source, Directory(1 << 20))
     assert directory.used_bytes <= 1 << 20
-    assert held(listing, 0)
+    assert all(held(listing, salt) for salt in range(2000))
+
+
+@pytest.mark.parametrize("field", ["salt", "user"])
+def test_more_scopes_than_kinds_hide_nothing(field, monkeypatch):
+    for name, limit in (("MAX_SALTED_KINDS", 8), ("MAX_SCOPED_KINDS", 32), ("MAX_KINDS", 64)):
+        monkeypatch.setattr(f"kvcached.cluster.publisher.{name}", limit)
+    kinds = [kind(Scope(model="m", dtype="d", block_size=1, **{field: n})) for n in range(200)]
+    source = publisher()
+    for number, each in enumerate([*kinds, kind()]):
+        source.note(digest(number), each, Tier.RAM, 0)
+    directory, listing = follow(source)
+    assert all(held(listing, number) for number in range(201))
+    # Blocks that share a kind move and go as themselves, also once there is room again.
+    for number, each in enumerate(kinds):
+        source.note(digest(number), each, Tier.SSD, 0)
+        assert len(source) == 201 - number
+        source.note(digest(number), each, GONE, 0)
+    follow(source, directory, listing)
+    assert [number for number in range(201) if held(listing, number)] == [200]
+    assert (list(listing.kinds.values()), directory.unsalted.of("m")) == ([kind()], [])
+
+
+def test_blocks_that_cannot_be_listed_are_counted_and_logged_once(monkeypatch, caplog):
+    monkeypatch.setattr("kvcached.cluster.publisher.MAX_KINDS", 4)
+    source = publisher()
+    for number in range(10):
+        source.note(digest(number), kind(size=number + 1), Tier.RAM, 0)
+    assert (len(source), source.unlisted) == (4, 6)
+    assert caplog.text.count("peers are not told") == 1
 
 
 def test_followers_can_split_a_listing_between_them():

@@ -3,9 +3,10 @@
 import grpc
 import pytest
 
+from kvcached.connectors._shared.identity import fingerprint
 from kvcached.proto import router_pb2 as pb
 from kvcached.proto.health_pb2 import HealthCheckRequest, HealthCheckResponse
-from tests.cluster.helpers import chain, service
+from tests.cluster.helpers import chain, join, service
 from tests.support import wait_until
 
 ROUTER = "kvcached.v1.Router"
@@ -38,9 +39,49 @@ def test_scopes_are_listed_across_the_cluster_and_narrowed_by_fields(nodes, cach
         (data.scope.root, dict(data.scope.fields)) for data in (here, there)
     ]
     request = {"model": "scoped", "token_ids": here.tokens}
-    matches = router.MatchPrefix(pb.MatchPrefixRequest(**request)).matches
-    assert [(m.node_id, m.scope.fields["adapter"]) for m in matches] == [("b", "y"), ("a", "x")]
+    assert prefixes(router, **request) == []
     assert prefixes(router, **request, fields={"adapter": "x"}) == [("a", 3, 3, 0, 12)]
+    assert prefixes(router, **request, fields={"adapter": "y"}) == [("b", 8, 8, 0, 32)]
+
+
+def test_a_request_matches_only_what_its_raw_salt_and_adapter_could_use(nodes, caches):
+    lora = {"adapter": "0f" * 16, "adapter_name": "sql"}
+    chain("owned").put(caches[0], 1)
+    chain("owned", salt="by hand").put(caches[0], 2)
+    chain("owned", salt=fingerprint("tenant-1")).put(caches[1], 3)
+    chain("owned", **lora).put(caches[1], 4)
+    data = chain("owned", salt=fingerprint("tenant-1"), **lora).put(caches[1]).seen_by(caches[2])
+    router = service(nodes[2], ROUTER)
+
+    def blocks(**fields):
+        found = prefixes(router, model="owned", token_ids=data.tokens, fields=fields)
+        return [match[:2] for match in found]
+
+    wait_until(lambda: blocks(salt="by hand") == [("a", 2)])
+    assert blocks() == blocks(salt="", adapter="") == [("a", 1)]
+    assert blocks(salt="tenant-1") == blocks(salt=fingerprint("tenant-1")) == [("b", 3)]
+    assert blocks(adapter="sql") == blocks(adapter="0f" * 16) == [("b", 4)]
+    assert blocks(salt="tenant-1", adapter="sql") == [("b", 8)]
+    assert blocks(salt="tenant-2") == blocks(salt="x" * 5000) == blocks(adapter="other") == []
+
+
+def test_the_number_of_salts_does_not_matter(make_daemon):
+    daemons = [make_daemon(start=False, cluster={"node_id": name}) for name in "ab"]
+    holder, other = join(daemons)
+    for user in range(140):
+        for rank in range(8):
+            data = chain("busy", count=1, size=4, salt=fingerprint(f"user-{user}"), rank=rank)
+            data.put(holder)
+    data.seen_by(other)
+    assert other.get(data.digests) == data.blocks
+    for daemon in daemons:
+        router = service(daemon, ROUTER)
+        for salt in ("user-0", "user-138"):
+            found = prefixes(router, model="busy", token_ids=data.tokens, fields={"salt": salt})
+            assert found == [("a", 1, 1, 0, 4)] * 8
+        assert prefixes(router, model="busy", token_ids=data.tokens) == []
+        scopes = router.ListScopes(pb.ListScopesRequest(model="busy")).scopes
+        assert [scope.fields["salt"] for scope in scopes] == ["*"] * 8
 
 
 @pytest.mark.parametrize(

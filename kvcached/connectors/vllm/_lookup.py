@@ -63,7 +63,8 @@ class Lookups:
                 if (identity := _adapters.identify(request.lora_request)) is None:
                     return Found()
                 adapter = Adapter(request.lora_request.lora_int_id, identity)
-                own["adapter"] = identity
+                # The name is all that a router knows of it.
+                own |= {"adapter": identity, "adapter_name": request.lora_request.lora_name[:256]}
             scopes = {rank: Scope(**fields, **own) for rank, fields in rank_fields.items()}
             chains = Chains(scopes, self._media.items(request.mm_features, trusted=trusts_media))
             # The last token must be computed, to give the next one.

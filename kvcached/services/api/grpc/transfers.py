@@ -100,7 +100,7 @@ class Transfers:
         except ValueError as error:
             problem = error if endpoint else f"give {role}_node_id or {role}_endpoint"
             return Status(code=Status.INVALID_ARGUMENT, message=str(problem)[:500])
-        member = peers.by_endpoint.get(parsed)
+        member = self.cache.cluster.member_at(parsed)
         if member and member.contact is not Contact.FOREIGN:
             return member
         if caller.is_trusted:

@@ -1,7 +1,7 @@
 """Assembles a node's part in the cluster. It knows its transport only as a `Transport`."""
 
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
 
 import trio
@@ -14,7 +14,8 @@ from kvcached.cluster.directory import Directory
 from kvcached.cluster.followers import Followers, poll_seconds
 from kvcached.cluster.gate import AddressGate
 from kvcached.cluster.member_addresses import MemberAddresses
-from kvcached.cluster.peers import Contact
+from kvcached.cluster.names import ConfiguredPeers
+from kvcached.cluster.peers import Contact, Peer
 from kvcached.cluster.publisher import Publisher
 from kvcached.config import Config
 from kvcached.endpoint import Endpoint
@@ -63,13 +64,18 @@ class PeerService:
         self.directory = Directory(config.cluster.directory_mib << 20)
         self._gate = gate or AddressGate(config.security.allow)
         self._addresses = MemberAddresses(self._gate, transport)
+        self._configured = ConfiguredPeers(
+            config.cluster.peers, config.kv.quic_listen, self._update_members
+        )
+        self._registered: Sequence[tuple[str, Endpoint]] = ()
+        self._last_configured: set[Endpoint] = set()
         self._followers = Followers(
             transport,
             self.peers,
             self.directory,
             self._publisher,
             stall_seconds,
-            self._addresses.set_members,
+            self._admit,
         )
         self.answerers: dict[bytes, Callable[[bytes], Awaitable[bytes]]] = {
             addresses.MAGIC: self._addresses.answer
@@ -83,6 +89,15 @@ class PeerService:
     def node_id(self) -> str:
         """Known once `run` has started."""
         return self._publisher.node_id
+
+    def set_peers(self, peers: Sequence[Endpoint]) -> None:
+        """Put a new `cluster.peers` into effect."""
+        self._configured.replace(peers)
+
+    def member_at(self, endpoint: Endpoint) -> Peer | None:
+        """The peer with that address, or else one that is listed under that name."""
+        found = [at for at, entry in self._configured.members.items() if entry == endpoint]
+        return next(filter(None, map(self.peers.by_endpoint.get, [endpoint, *found])), None)
 
     def rows(self) -> list[dict[str, object]]:
         """One for each peer, for operators. Until measured, the rate is 0 and the latency None."""
@@ -120,11 +135,14 @@ class PeerService:
         kv, cluster = self._config.kv, self._config.cluster
         etcds = [Endpoint.parse(url.partition("://")[2]) for url in cluster.etcd_endpoints]
         reachable = await advertised_endpoint(kv.quic_listen, [*etcds, *cluster.peers])
-        self._set_members([])
         serve: Service = partial(self.transport.serve, self.host)
         if not (self._config.security.require_mtls or self.transport.checks_callers):
             serve = GuardedHost(self.host, self.transport, self._gate).serve
-        async with running(serve) as bound, running(self.fetcher.run):
+        async with (
+            running(self._configured.run),
+            running(serve) as bound,
+            running(self.fetcher.run),
+        ):
             me = kv.quic_advertise or reachable._replace(port=bound.port)
             # Unlike a host's or a certificate's name, an address that works is one node's alone.
             self._publisher.node_id = cluster.node_id or str(me)
@@ -158,12 +176,22 @@ class PeerService:
             log.warning("only this host can reach %s: for others, change kv.quic_listen", me)
         member = Member(self.node_id, me)
         return EtcdMembership(
-            cluster.etcd_endpoints, tls, cluster.name, member, self._set_members
+            cluster.etcd_endpoints, tls, cluster.name, member, self._set_registered
         ).run
 
-    def _set_members(self, registered: Sequence[tuple[str, Endpoint]]) -> None:
-        static = [(str(endpoint), endpoint) for endpoint in self._config.cluster.peers]
-        self._followers.set_members([*static, *registered])
+    def _set_registered(self, registered: Sequence[tuple[str, Endpoint]]) -> None:
+        self._registered = registered
+        self._update_members()
+
+    def _update_members(self) -> None:
+        configured = self._configured.members
+        dismissed, self._last_configured = self._last_configured - configured.keys(), {*configured}
+        listed = [(str(endpoint), endpoint) for endpoint in configured]
+        self._followers.set_members([*listed, *self._registered], dismissed)
+
+    def _admit(self, members: Collection[Endpoint]) -> None:
+        # With the names, the gate looks one up as soon as a stranger calls, in either family.
+        self._addresses.set_members({*members, *self._configured.names})
 
     async def _answer(self, message: bytes) -> bytes:
         if answerer := self.answerers.get(bytes(message[:4])):
@@ -171,6 +199,7 @@ class PeerService:
         poll = unpack_poll(message)
         if poll.cluster == self._publisher.cluster and not poll.cursor.epoch:
             self._followers.retry_now()
+            self._configured.resolve_soon()
         return await self._announcer.answer(poll)
 
     def _report(self, stats: Stats) -> None:
@@ -189,3 +218,4 @@ class PeerService:
         stats.directory_entries = len(self.directory)
         stats.directory_bytes = self.directory.used_bytes
         stats.directory_forgotten = self.directory.forgotten
+        stats.directory_unlisted = self._publisher.unlisted
