@@ -49,18 +49,23 @@ def seeds() -> Iterator[bytes]:
         ledger.pack_header(len(_ARENA)),
         *ledger.pack_scope(SCOPE),
         *ledger.pack_scope(LONG_SCOPE),
-        ledger.pack_block(1, sample_meta(1)),
-        ledger.pack_block(2, sample_meta(2, PAGE_BYTES)),
-        ledger.pack_block(5, sample_meta(5, 8, LONG_SCOPE)),
+        _pack_block(1, sample_meta(1)),
+        _pack_block(2, sample_meta(2, PAGE_BYTES)),
+        _pack_block(5, sample_meta(5, 8, LONG_SCOPE)),
         *ledger.pack_lease(_LIVE_SESSION, [(2, PAGE_BYTES), (6, 2 * PAGE_BYTES)]),
         *ledger.pack_lease(_LIVE_SESSION + 1, [(3, PAGE_BYTES)]),
     ]
     two_pages = checksum(_ARENA[6 * PAGE_BYTES :])
     sliding = attrs.evolve(sample_meta(6), size=2 * PAGE_BYTES, checksum=two_pages)
-    slide = ledger.pack_block(6, sliding), ledger.SlideCell(6, 5, 2, 0).pack()
+    slide = _pack_block(6, sliding), ledger.SlideCell(6, 5, 2, 0).pack()
     for each in (cells, [*cells[:2], *slide]):
         yield bytes([_LEDGER]) + b"".join(b"\0" + cell[:_BODY_BYTES] for cell in each)
     yield bytes([_TABLE]) + table.Layout.for_entries(100).pack()
+
+
+def _pack_block(slot: int, meta: BlockMeta) -> bytes:
+    shape = meta.address, meta.layers, meta.size, meta.checksum, meta.first_put_ns
+    return ledger.BlockCell(slot, ledger.scope_key(meta.scope), *shape, meta.parent).pack()
 
 
 def check(data: bytes) -> None:

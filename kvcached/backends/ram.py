@@ -8,7 +8,13 @@ from pathlib import Path
 from kvcached.abc import RamStorage, StorageSettings
 from kvcached.block import PAGE_BYTES
 from kvcached.errors import StartupError
-from kvcached.libc import fill_with_huge_pages, map_for_huge_pages, memory_file, populate
+from kvcached.libc import (
+    HUGE_PAGE_BYTES,
+    fill_with_huge_pages,
+    map_for_huge_pages,
+    memory_file,
+    populate,
+)
 
 _MIB = 1 << 20
 # Slower than this, the kernel is defragmenting memory, and the start would wait too long.
@@ -16,6 +22,8 @@ _HUGE_PAGE_BYTES_PER_SECOND = 512 * _MIB
 
 
 class SharedMemory(RamStorage):
+    """A nameless file, or the start of the file at `ram_path`, whose bytes it keeps."""
+
     def __init__(self, settings: StorageSettings) -> None:
         size, path = settings.capacity_bytes, settings.path
         missing = size - (path.stat().st_blocks * 512 if path and os.path.exists(path) else 0)
@@ -28,12 +36,15 @@ class SharedMemory(RamStorage):
             _open_lasting(path, size, missing) if path else memory_file("kvcached-arena", size)
         )
         try:
-            os.ftruncate(self._fd, size)
+            # Never shorter: that would kill whichever client of the last daemon reads past the end.
+            if (length := os.fstat(self._fd).st_size) < size:
+                os.ftruncate(self._fd, size)
             self._buffer = map_for_huge_pages(self._fd, size)
-            if missing == size:
-                fill_with_huge_pages(self._buffer, 1 + size / _HUGE_PAGE_BYTES_PER_SECOND)
+            if missing >= HUGE_PAGE_BYTES:
+                new = self._buffer[(size - missing) // HUGE_PAGE_BYTES * HUGE_PAGE_BYTES :]
+                fill_with_huge_pages(new, 1 + missing / _HUGE_PAGE_BYTES_PER_SECOND)
             # Claiming every page now turns a later SIGBUS into an error here.
-            if missing > 0:
+            if missing > 0 or length != size:
                 os.posix_fallocate(self._fd, 0, size)
         except OSError as error:
             if path and missing == size:

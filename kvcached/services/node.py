@@ -73,7 +73,8 @@ def open_node(config: Config, gate: AddressGate, stack: ExitStack) -> Node:
         ssd = open_plugin(SsdStorage, plugins.STORAGE, "ssd_backend", settings)
     cells = None
     if kv.ram_path:
-        cells = stack.enter_context(closing(CellFile(kv.ram_path, kv.ram_bytes)))
+        cells = CellFile(kv.ram_path, kv.ram_bytes, may_resize=kv.ram_backend == "shm")
+        stack.callback(cells.close)
     settings = StorageSettings(kv.ram_bytes, kv.ram_path, options(kv.ram_backend))
     ram: RamStorage = open_plugin(RamStorage, plugins.STORAGE, "ram_backend", settings)
     index = open_plugin(

@@ -39,7 +39,7 @@ class _Entry(NamedTuple):
 class ReadAhead:
     """A window that slides along one read's addresses. What enters it is fetched.
 
-    It starts at one piece and doubles with each piece that is read, up to an equal share among
+    It starts at one piece and quadruples with each that is read, up to an equal share among
     the waiting reads. So an engine's ranks, which can use only what they all have, advance
     together. A `position` is an index into the addresses, and only moves forward.
     """
@@ -124,7 +124,7 @@ class ReadAhead:
 
     def pause(self, position: int) -> None:
         """The caller leaves with a piece. The tiers work on while it copies."""
-        self._limit_bytes = min(2 * self._limit_bytes, _MAX_WINDOW_BYTES)
+        self._limit_bytes = min(4 * self._limit_bytes, _MAX_WINDOW_BYTES)
         self._refill(position)
         ahead = self._addresses[position : position + len(self._window) + 1]
         self._resumable = dict(zip(ahead, itertools.count(position)))

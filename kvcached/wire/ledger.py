@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kvcached.address import Address, Scope
-from kvcached.block import BlockMeta, check_shape, checksum
+from kvcached.block import check_shape, checksum
 from kvcached.errors import FormatError, InvalidRequest, NewerFormat
 from kvcached.wire.stamps import check_stored_stamp
 
@@ -21,8 +21,9 @@ UNUSED = bytes(CELL_BYTES)
 _MAGIC = b"KVCARENA"
 _SEALED = struct.Struct("<120sQ")
 _HEADER = struct.Struct("<8sIQ")  # magic, version, the arena's size
-# kind, first page, scope key, digest, layer, layers, size, checksum, first put, has parent, parent
-_BLOCK = struct.Struct("<BI8s32sIIIQq?32s")
+# kind, first page, scope key, digest, layer, layers, size, checksum, first put, has parent, parent,
+# last use
+_BLOCK = struct.Struct("<BI8s32sIIIQq?32sq")
 _SCOPE = struct.Struct("<B8sBB")  # kind, scope key, part number, length; then the part
 _LEASE = struct.Struct("<BQB")  # kind, session, count; then that many extents
 _EXTENT = struct.Struct("<II")  # first page, bytes
@@ -41,11 +42,18 @@ class BlockCell(NamedTuple):
     checksum: int
     first_put_ns: int
     parent: bytes | None
+    last_used_ns: int = 0
+    """Unix time, or 0 if it was not recorded."""
+
+    @property
+    def latest_ns(self) -> int:
+        """When it was last known to be put or used."""
+        return max(self.first_put_ns, self.last_used_ns)
 
     def pack(self) -> bytes:
-        slot, key, address, *shape, parent = self
-        has_parent, parent = parent is not None, parent or b""
-        return _seal(_BLOCK.pack(_BLOCK_KIND, slot, key, *address, *shape, has_parent, parent))
+        slot, key, address, *shape, parent, last_used_ns = self
+        rest = parent is not None, parent or b"", last_used_ns
+        return _seal(_BLOCK.pack(_BLOCK_KIND, slot, key, *address, *shape, *rest))
 
 
 class ScopeCell(NamedTuple):
@@ -107,11 +115,6 @@ def unpack_header(cell: bytes) -> int:
     return int(arena_bytes)
 
 
-def pack_block(slot: int, meta: BlockMeta) -> bytes:
-    shape = meta.layers, meta.size, meta.checksum, meta.first_put_ns
-    return BlockCell(slot, scope_key(meta.scope), meta.address, *shape, meta.parent).pack()
-
-
 def pack_scope(scope: Scope) -> Iterator[bytes]:
     packed = scope.pack()
     for part, start in enumerate(range(0, len(packed), _PART_BYTES)):
@@ -132,7 +135,7 @@ def unpack_cell(cell: bytes) -> Cell | None:
     if len(cell) != CELL_BYTES or checksum(cell[:120]) != int.from_bytes(cell[120:], "little"):
         raise FormatError("a cell is damaged")
     if cell[0] == _BLOCK_KIND:
-        _, slot, key, digest, layer, layers, size, check, first_put_ns, has_parent, parent = (
+        _, slot, key, digest, layer, layers, size, check, first_put_ns, has_parent, parent, used = (
             _BLOCK.unpack_from(cell)
         )
         try:
@@ -141,7 +144,7 @@ def unpack_cell(cell: bytes) -> Cell | None:
             raise FormatError(str(error)) from None
         check_stored_stamp(first_put_ns)
         address, parent = Address(digest, layer), parent if has_parent else None
-        return BlockCell(slot, key, address, layers, size, check, first_put_ns, parent)
+        return BlockCell(slot, key, address, layers, size, check, first_put_ns, parent, used)
     if cell[0] == _SCOPE_KIND:
         _, key, part, length = _SCOPE.unpack_from(cell)
         return ScopeCell(key, part, cell[_SCOPE.size : 120][:length])

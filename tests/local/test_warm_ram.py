@@ -97,16 +97,14 @@ def test_a_damaged_block_is_not_served(warm, arena):
     assert "2 blocks recovered, 1 damaged" in warm.log
 
 
-@pytest.mark.parametrize("trouble", ["has changed", "is damaged", "cut short"])
+@pytest.mark.parametrize("trouble", ["is damaged", "cut short"])
 def test_an_arena_that_does_not_fit_is_replaced_under_its_old_clients(warm, arena, trouble):
     cache = warm.client(timeout=30)
     scope, digests, blocks = chain("m", 2)
     cache.put(scope, digests, blocks)
     with cache.view(digests) as views:
         warm.kill()
-        if trouble == "has changed":
-            warm.configure(ram_gib=1 / 1024)
-        elif trouble == "is damaged":
+        if trouble == "is damaged":
             overwrite(f"{arena}.ledger", 300, b"damage")
         else:
             os.truncate(arena, MIB)
@@ -115,6 +113,48 @@ def test_an_arena_that_does_not_fit_is_replaced_under_its_old_clients(warm, aren
         assert cache.get(digests) == [None, None]
         assert cache.put(*chain("other", 256)) == 256
         assert views == blocks
+
+
+def test_a_new_size_keeps_the_most_recently_used_prefixes(warm, arena):
+    cache, talks = warm.client(timeout=30), [chain("m", 8, 128 * KIB, n) for n in range(4)]
+    for talk in talks:
+        cache.put(*talk)
+    cache.get(talks[0][1])
+    cache.stats()
+    warm.configure(ram_gib=2.5 / 1024)
+    warm.restart()
+    assert [cache.match(digests) for _, digests, _ in talks] == [8, 0, 4, 8]
+    assert cache.stats().warm_blocks == 20
+    assert arena.stat().st_blocks * 512 == 2.5 * MIB
+
+    warm.configure(ram_gib=6 / 1024)
+    warm.restart(kill=True)
+    assert cache.put(*chain("more", 28, 128 * KIB)) == 28
+    for (_, digests, blocks), held in zip(talks, [8, 0, 4, 8], strict=True):
+        assert cache.get(digests) == blocks[:held] + [None] * (8 - held)
+
+
+def test_a_smaller_size_leaves_old_clients_what_they_hold(warm, arena):
+    old, new = warm.client(timeout=30), warm.client(timeout=30)
+    first, viewed, unfinished = (chain(name, 1, MIB) for name in ("first", "viewed", "unfinished"))
+    old.put(*first)
+    old.put(*chain("cold", 1, MIB))
+    # The reservation straddles the new end, and the view lies past it.
+    with old.reserve(*unfinished[:2], [MIB]) as room:
+        old.put(*viewed)
+        old.get(first[1])
+        with old.view(viewed[1]) as views:
+            old.stats()
+            warm.configure(ram_gib=2.5 / 1024)
+            warm.restart()
+            assert new.stats().ram_used_bytes == 2.5 * MIB
+            room.buffers[0][:] = unfinished[2][0]
+            assert new.get(first[1] + viewed[1]) == first[2] + viewed[2]
+            later = chain("later", 5, 512 * KIB)
+            assert new.put(*later) == 4
+            assert (views, room.buffers[0]) == (viewed[2], unfinished[2][0])
+    wait_until(lambda: arena.stat().st_blocks * 512 == 2.5 * MIB, "the old leases to end")
+    assert new.put(*later) == 5
 
 
 def test_an_idle_client_gives_up_its_leases_by_itself(warm):

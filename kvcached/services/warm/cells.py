@@ -28,8 +28,11 @@ class CellFile:
     Removing the arena, unlike emptying it, leaves the last daemon's clients a file of their own.
     """
 
-    def __init__(self, arena_path: Path, arena_bytes: int) -> None:
-        self._arena_path, self._path = arena_path, Path(f"{arena_path}{SUFFIX}")
+    def __init__(self, arena_path: Path, arena_bytes: int, *, may_resize: bool = False) -> None:
+        """`may_resize` says that the RAM plugin keeps what its file holds, and never shortens it."""
+        self.recorded_bytes = arena_bytes
+        """The size of the arena that the cells describe."""
+        self.arena_path, self._path = arena_path, Path(f"{arena_path}{SUFFIX}")
         self._unused = array("I")
         self._end = 1
         self.found: Found = []
@@ -43,7 +46,7 @@ class CellFile:
             arena_path.parent.mkdir(parents=True, exist_ok=True)
             self.fd = self._open_locked()
             try:
-                self._adopt(arena_path, arena_bytes)
+                self._adopt(arena_path, arena_bytes, may_resize)
                 # Set aside now, so that a full file system cannot cost a moving block its safety.
                 self._slide_cell = self._slide_cell or self.add([ledger.UNUSED])[0]
             except BaseException:
@@ -72,11 +75,11 @@ class CellFile:
             is_same = os.path.samestat(self._path.lstat(), os.fstat(self.fd))
         except OSError:
             return False
-        return is_same and os.path.exists(self._arena_path)
+        return is_same and os.path.exists(self.arena_path)
 
     def arena_status(self) -> os.stat_result | None:
         with contextlib.suppress(OSError):
-            return self._arena_path.lstat()
+            return self.arena_path.lstat()
         return None
 
     def remove_orphaned_arena(self, ours: os.stat_result | None) -> None:
@@ -84,7 +87,7 @@ class CellFile:
         found = self.arena_status()
         if ours and found and os.path.samestat(ours, found):
             with contextlib.suppress(OSError):
-                self._arena_path.unlink()
+                self.arena_path.unlink()
 
     def add(self, cells: Iterable[bytes]) -> list[int]:
         """Write cells and return their numbers; or write none and raise `OSError`."""
@@ -108,6 +111,12 @@ class CellFile:
         with contextlib.suppress(OSError):
             os.pwrite(self.fd, cell, number * CELL_BYTES)
 
+    def record_size(self, arena_bytes: int) -> None:
+        """Call once the arena has this size, and no block lies past it."""
+        if arena_bytes != self.recorded_bytes:
+            self.replace(0, ledger.pack_header(arena_bytes))
+            self.recorded_bytes = arena_bytes
+
     def record_slide(self, slide: SlideCell | None) -> None:
         self.replace(self._slide_cell, slide.pack() if slide else ledger.UNUSED)
 
@@ -126,7 +135,7 @@ class CellFile:
             raise
         return fd
 
-    def _adopt(self, arena_path: Path, arena_bytes: int) -> None:
+    def _adopt(self, arena_path: Path, arena_bytes: int, may_resize: bool) -> None:
         try:
             arena = arena_path.lstat()
             _check_is_ours(arena_path, arena)
@@ -135,13 +144,13 @@ class CellFile:
         self._refuse_others_files(arena)
         try:
             recorded_bytes = ledger.unpack_header(os.pread(self.fd, CELL_BYTES, 0))
-            if recorded_bytes != arena_bytes:
+            if recorded_bytes != arena_bytes and not may_resize:
                 raise FormatError(f"kv.ram_gib has changed from {recorded_bytes / 2**30:g}")
-            if arena is None or arena.st_size != arena_bytes:
+            if arena is None or arena.st_size < recorded_bytes:
                 raise FormatError("the arena is missing or cut short")
             with collector_paused():
                 self.found = list(self._read())
-            self.is_reused = True
+            self.is_reused, self.recorded_bytes = True, recorded_bytes
         except NewerFormat:
             raise
         except FormatError as error:
@@ -160,7 +169,7 @@ class CellFile:
         if arena and arena.st_size and not start:
             self._path.unlink()
             raise StartupError(
-                f"{self._arena_path} is not an arena with its ledger: remove it if it was one, "
+                f"{self.arena_path} is not an arena with its ledger: remove it if it was one, "
                 "or change kv.ram_path"
             )
 

@@ -1,9 +1,11 @@
 """Recording what the arena holds and who may still touch it, before anyone is told."""
 
 import logging
+import time
 from collections.abc import Sequence
 
 import attrs
+import numpy as np
 
 from kvcached.core.flat import integers
 from kvcached.core.store import Store
@@ -14,6 +16,9 @@ from kvcached.wire import ledger
 from kvcached.wire.table import IN_RAM
 
 logger = logging.getLogger(__name__)
+
+# Writing so many takes about half a second of a stop.
+_MAX_USES_RECORDED = 1 << 16
 
 
 @attrs.define
@@ -55,6 +60,24 @@ class Ledger:
         except OSError as error:
             self._complain(error)
             raise Unavailable(f"cannot write beside kv.ram_path: {error.strerror}") from None
+
+    def record_uses(self, now: float) -> None:
+        """Note the latest uses, so that the next daemon knows what to keep.
+
+        Using a block counts as using those that it needs, so only the ends of prefixes are noted.
+        """
+        catalog, wall_ns = self._catalog, time.time_ns()
+        blocks = np.asarray(self._block_cells)[: catalog.end].nonzero()[0]
+        # Clients write these times, so they may be anything.
+        ages = np.nan_to_num(now - np.asarray(catalog.touches)[blocks]).clip(0, wall_ns / 1e9)
+        youngest_child = np.full(catalog.end, np.inf)
+        np.minimum.at(youngest_child, np.asarray(catalog.needs)[blocks], ages)
+        (ends,) = (ages < youngest_child[blocks]).nonzero()
+        ends = ends[ages[ends].argsort()[:_MAX_USES_RECORDED]]
+        for block, age in zip(blocks[ends].tolist(), ages[ends].tolist(), strict=True):
+            cell = self._describe(block, catalog.pages[block])
+            cell = cell._replace(last_used_ns=wall_ns - int(age * 1e9))
+            self.cells.replace(self._block_cells[block], cell.pack())
 
     def _notice_change(self, block: int, before: int, after: int) -> None:
         if after & ~before & IN_RAM:

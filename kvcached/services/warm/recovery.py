@@ -4,6 +4,7 @@ import logging
 import os
 import time
 from collections import defaultdict
+from itertools import chain
 from typing import NamedTuple
 
 import trio
@@ -11,12 +12,14 @@ import trio
 from kvcached.address import Scope
 from kvcached.block import PAGE_BYTES, BlockMeta, checksum, padded
 from kvcached.core.admission import Admission
+from kvcached.core.memory.arena import Arena
 from kvcached.core.store import Store
 from kvcached.errors import FormatError
 from kvcached.services.runtime.locks import SessionLocks
 from kvcached.services.runtime.process import collector_paused
 from kvcached.services.warm.cells import Found
 from kvcached.services.warm.ledger import Ledger
+from kvcached.services.warm.shrink import Extent, map_whole, release_pages, shrink
 from kvcached.services.warm.slides import resume_slide
 from kvcached.wire.ledger import BlockCell, LeaseCell, ScopeCell, scope_key
 from kvcached.wire.table import IN_RAM
@@ -55,6 +58,8 @@ class Recovery:
         self._admission = admission
         self._ledger = ledger
         self._locks = locks
+        self._leased: dict[int, list[Extent]] = {}
+        """What clients of earlier daemons still hold, by the lease's cell."""
 
     async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """It has started once every block is verified and in the store."""
@@ -65,8 +70,11 @@ class Recovery:
             for session, held in leases.items():
                 nursery.start_soon(self._hold, session, held)
             task_status.started()
-            while self._ledger.cells.is_in_place():
-                await trio.sleep(_WATCH_SECONDS)
+            try:
+                while self._ledger.cells.is_in_place():
+                    await trio.sleep(_WATCH_SECONDS)
+            finally:
+                self._ledger.record_uses(trio.current_time())
             self._ledger.cells.remove_orphaned_arena(arena_file)
             logger.warning(
                 "kv.ram_path or its ledger was removed: serving goes on, but the next start will "
@@ -75,20 +83,27 @@ class Recovery:
 
     async def _recover(self) -> dict[int, list[_HeldLease]]:
         cells, arena = self._ledger.cells, self._store.arena
-        resume_slide(arena, cells)
-        found, cells.found = cells.found, []
-        blocks = [(number, cell) for number, cell in found if isinstance(cell, BlockCell)]
         live = [
             (number, cell)
-            for number, cell in found
+            for number, cell in cells.found
             if isinstance(cell, LeaseCell) and self._locks.is_held(cell.session)
         ]
+        self._leased = {number: lease.extents for number, lease in live}
+        await self._resize()
+        found, cells.found = cells.found, []
+        blocks = [(number, cell) for number, cell in found if isinstance(cell, BlockCell)]
         extents = [(cell.slot, padded(cell.size)) for _, cell in blocks]
-        slots = arena.claim({*extents, *(extent for _, cell in live for extent in cell.extents)})
+        # A lease from a larger arena may reach past this one's end.
+        end = arena.capacity_bytes
+        held = {
+            number: [(slot, min(size, end - slot * PAGE_BYTES)) for slot, size in lease.extents]
+            for number, lease in live
+        }
+        slots = arena.claim({*extents, *chain.from_iterable(held.values())})
 
         leases = defaultdict(list)
         for number, lease in live:
-            pinned = [slot for slot, size in lease.extents if (slot, size) in slots]
+            pinned = [slot for slot, size in held[number] if (slot, size) in slots]
             for slot in pinned:
                 arena.pin(slot)
             leases[lease.session].append(_HeldLease(number, pinned))
@@ -112,6 +127,19 @@ class Recovery:
             )
         return leases
 
+    async def _resize(self) -> None:
+        """Finish the last daemon's slide, and bring its blocks within this daemon's size."""
+        cells, arena = self._ledger.cells, self._store.arena
+        if cells.recorded_bytes <= arena.capacity_bytes:
+            resume_slide(arena, cells)
+        else:
+            old = Arena(memoryview(map_whole(cells.arena_path)), self._store.catalog)
+            resume_slide(old, cells)
+            leased = chain.from_iterable(self._leased.values())
+            await shrink(old, cells, arena.capacity_bytes // PAGE_BYTES, leased)
+        cells.record_size(arena.capacity_bytes)
+        self._release_excess()
+
     async def _restore(
         self, blocks: _Blocks, scopes: dict[bytes, _FoundScope]
     ) -> tuple[set[int], int]:
@@ -120,8 +148,8 @@ class Recovery:
         restored, kept_cells, recovered = [], set(), 0
         for count, (number, cell) in enumerate(blocks, 1):
             if (found := scopes.get(cell.scope_key)) and not store.arena.owner(cell.slot):
-                # Uses are not recorded. So all count as used just now, the later put the later.
-                age = max(0, wall_ns - cell.first_put_ns) / 1e9
+                # Only a clean stop records uses. So all count as used just now, in their order.
+                age = max(0, wall_ns - cell.latest_ns) / 1e9
                 shape = cell.address, cell.layers, cell.size, cell.checksum
                 meta = BlockMeta(*shape, cell.parent, found.scope, cell.first_put_ns)
                 if block := self._admission.admit_copy(meta, IN_RAM, now - age / (1 + age), now):
@@ -142,6 +170,14 @@ class Recovery:
         for cell, slots in leases:
             self._ledger.cells.remove([cell])
             self._store.arena.unpin_all(slots)
+            del self._leased[cell]
+        self._release_excess()
+
+    def _release_excess(self) -> None:
+        """Give back the memory that a larger arena had, as far as no old client holds it."""
+        cells, leased = self._ledger.cells, chain.from_iterable(self._leased.values())
+        if cells.is_in_place():
+            release_pages(cells.arena_path, self._store.arena.capacity_bytes, leased)
 
 
 async def _keep_intact(memory: memoryview, blocks: _Blocks) -> _Blocks:
