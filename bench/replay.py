@@ -34,11 +34,10 @@ def daemon_settings(policy: str, ram_blocks: int, ssd_blocks: int) -> dict[str, 
     }
 
 
-def live_hit_ratio(cache: Client, trace: Trace, speed: float, *, burst: bool = False) -> float:
-    """As an engine would: match, get what matched, put the rest. Pauses shrink by `speed`.
+def live_hit_ratio(cache: Client, trace: Trace, speed: float) -> float:
+    """As an engine would: match, get what matched, and put the rest, a chunk at a time.
 
-    An engine computes each chunk before it puts it, and the evictor works meanwhile. Here the
-    client waits for the evictor instead, unless `burst`.
+    Pauses shrink by `speed`, and the client never waits for the evictor.
     """
     scope = Scope(model="replay", dtype="", block_size=trace.block_tokens or DEFAULT_BLOCK_TOKENS)
     longest = max(len(request.blocks) for request in trace.requests)
@@ -53,22 +52,11 @@ def live_hit_ratio(cache: Client, trace: Trace, speed: float, *, burst: bool = F
         found = cache.get_into(digests[:matched], buffers[:matched])
         if buffers[:found] != list(map(_content, digests[:found])):
             raise AssertionError("the daemon returned wrong bytes")
-        step = len(digests) if burst else _CHUNK_BLOCKS
-        for start in range(found, len(digests), step):
-            chunk, parent = digests[start : start + step], digests[start - 1] if start else None
-            cache.put(scope, chunk, list(map(_content, chunk)), parent=parent)
-            if not burst:
-                _await_evictor(cache)
+        for start in range(found, len(digests), _CHUNK_BLOCKS):
+            chunk, parent = digests[start : start + _CHUNK_BLOCKS], digests[start - 1]
+            cache.put(scope, chunk, list(map(_content, chunk)), parent=parent if start else None)
         hits += found
     return hits / trace.total_blocks
-
-
-def _await_evictor(cache: Client) -> None:
-    deadline = time.monotonic() + 60
-    while (stats := cache.stats()).ram_used_bytes > _WATERMARK * stats.ram_cap_bytes:
-        if time.monotonic() > deadline:
-            raise TimeoutError("RAM stayed above the watermark for a minute")
-        time.sleep(0.001)
 
 
 def _content(digest: bytes) -> bytes:
@@ -84,7 +72,7 @@ def main() -> int:
     parser.add_argument("--ssd-blocks", type=int, default=1113)
     parser.add_argument("--speed", type=float, default=300, help="how much to compress time")
     parser.add_argument("--at-least", type=float, default=0, metavar="PERCENT")
-    parser.add_argument("--burst", action="store_true", help="put without waiting for spills")
+    parser.add_argument("--dir", type=Path, default=Path("."), help="a folder on the SSD")
     parser.add_argument("--requests", type=int, help="replay only this many")
     args = parser.parse_args()
     first = read_trace(str(args.folder / FILES[args.trace])).requests[: args.requests]
@@ -93,9 +81,10 @@ def main() -> int:
     )
     missed = 0
     for policy in args.policies:
-        with Daemon(**daemon_settings(policy, args.ram_blocks, args.ssd_blocks)) as daemon:
+        settings = daemon_settings(policy, args.ram_blocks, args.ssd_blocks)
+        with Daemon(parent_dir=args.dir.absolute(), **settings) as daemon:
             cache = daemon.client(timeout=60)
-            live = 100 * live_hit_ratio(cache, trace, args.speed, burst=args.burst)
+            live = 100 * live_hit_ratio(cache, trace, args.speed)
             stats = cache.stats()
         sizes = Cache.of_blocks(args.ram_blocks, args.ssd_blocks)
         simulated = 100 * replay(trace, policy_factory(policy, trace), sizes).ratio
@@ -104,7 +93,8 @@ def main() -> int:
         print(
             "ok    " if is_met else "MISSED",
             f"{args.trace}, {policy}, {args.ram_blocks} + {args.ssd_blocks} blocks: live "
-            f"{live:.2f}, simulated {simulated:.2f}; {stats.dropped} dropped unsaved",
+            f"{live:.2f}, simulated {simulated:.2f}; {stats.dropped} dropped unsaved, "
+            f"{stats.bytes_written / stats.bytes_put:.2f} bytes written for each put",
             flush=True,
         )
     return min(missed, 1)

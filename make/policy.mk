@@ -1,9 +1,13 @@
-.PHONY: bench-eviction bench-replay
+.PHONY: bench-eviction bench-full bench-replay
 
 _traces = $(or $(TRACES),$(error set TRACES to the folder of traces that docs/performance.md lists))
 
 bench-eviction: $(VENV_READY) ## Simulate the eviction policies on TRACES=FOLDER, against their targets
 	$(PY) -m bench.eviction $(_traces)
+
+bench-full: $(VENV_READY) native ## Measure what a full cache keeps under bursts and overload (needs root)
+	$(call need,fio,fio)
+	$(PY) -m bench.full
 
 bench-replay: $(VENV_READY) ## Replay TRACES=FOLDER against a live daemon, and compare the simulator
 	$(PY) -m bench.replay $(_traces) --trace coding --at-least 55

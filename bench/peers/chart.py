@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from bench.peers.contenders import PLAIN_COPY, PURE_PYTHON, SYSTEMS, US
+from bench.peers.contenders import FULL, PLAIN_COPY, PURE_PYTHON, SYSTEMS, US
 from bench.peers.results import Case, Results, best, digits
 
 _PANELS = (
@@ -14,13 +14,13 @@ _PANELS = (
     ("batched get", "gb_per_second", "Batched get, GB/s\n(longer is better)"),
     ("batched put", "gb_per_second", "Batched put, GB/s\n(longer is better)"),
 )
-_COLOURS = {US: "#1f6fb5", PURE_PYTHON: "#9cc3e4", PLAIN_COPY: "#c9c9c9"}
+_COLOURS = {US: "#1f6fb5", FULL: "#1f6fb5", PURE_PYTHON: "#9cc3e4", PLAIN_COPY: "#c9c9c9"}
 _PEER_COLOUR = "#e0913a"
 
 
 def draw(results: Results, path: Path) -> None:
     sizes, clients = sorted({case.size for case in results}), min(c.clients for c in results)
-    picture = Figure(figsize=(12, 0.7 + 1.9 * len(sizes)), layout="constrained")
+    picture = Figure(figsize=(12, 0.7 + 2.1 * len(sizes)), layout="constrained")
     grid = picture.subplots(len(sizes), len(_PANELS), sharey=True, squeeze=False)
     for column, (phase, metric, title) in enumerate(_PANELS):
         grid[0, column].set_title(title, fontsize=11)

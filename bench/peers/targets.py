@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from bench.figures import KIB, MIB, Row
-from bench.peers.contenders import PEERS, PLAIN_COPY, US
+from bench.peers.contenders import FULL, PEERS, PLAIN_COPY, US
 from bench.peers.results import Case, Results, best
 
 SMALL, LARGE = 64 * KIB, 2 * MIB
@@ -12,9 +12,11 @@ SMALL, LARGE = 64 * KIB, 2 * MIB
 def judge(results: Results) -> Iterator[Row]:
     """A target whose case or whose opponent did not run has no row."""
 
-    def ratios(case: Case, metric: str, systems: Sequence[str]) -> Iterator[tuple[float, str, str]]:
+    def ratios(
+        case: Case, metric: str, systems: Sequence[str], us: str = US
+    ) -> Iterator[tuple[float, str, str]]:
         """Ours over theirs, the same as text with its range over the rounds, and their name."""
-        ours, theirs = best(results, case, metric, [US]), best(results, case, metric, systems)
+        ours, theirs = best(results, case, metric, [us]), best(results, case, metric, systems)
         if ours and theirs:
             if systems == PEERS and metric != "gb_per_second":  # How many times faster we are.
                 above, below = theirs, ours
@@ -43,3 +45,8 @@ def judge(results: Results) -> Iterator[Row]:
             for ratio, text, peer in ratios(case, "gb_per_second", PEERS):
                 figure = f"{text} times {peer}'s throughput"
                 yield Row(f"{what} against the best peer", figure, "over 1", ratio > 1)
+    for size in (SMALL, LARGE):
+        case = Case("batched put", size, 1)
+        what = f"Batched put of {case.size_label} into our full cache, against peers with room"
+        for ratio, text, peer in ratios(case, "gb_per_second", PEERS, FULL):
+            yield Row(what, f"{text} times {peer}'s throughput", "over 1", ratio > 1)

@@ -121,6 +121,8 @@ class Store:
         self.peer_holds = peer_holds
         self.gpu_blocks = self.ram_blocks = self.ssd_blocks = self.ssd_bytes = 0
         self.held_bytes = 0
+        self.reclaimed_bytes = 0
+        """What was asked for beyond RAM's free room, since RAM was last under its watermark."""
         self.writing_bytes = self.spilling_bytes = self.writing_footprint = 0
         """RAM in all writes and in those of victims, and what all will take on the SSD."""
         self._gpu_holders = integers("I", layout.capacity)

@@ -41,9 +41,17 @@ class KeptLog(RetentionLog):
 
 
 class Rig:
-    def __init__(self, ram_blocks=RAM_BLOCKS, policy=LruPolicy, watermark=0.5, **options):
-        self.disk, self.index = FaultyDisk(), FaultyIndex(IndexSettings(Path()))
-        self.store = Store(Limits(ram_blocks * BLOCK_BYTES, 64 << 20, gpu_blocks=1), policy)
+    def __init__(
+        self,
+        ram_blocks=RAM_BLOCKS,
+        policy=LruPolicy,
+        watermark=0.5,
+        ssd_bytes=64 << 20,
+        disk=FaultyDisk,
+        **options,
+    ):
+        self.disk, self.index = disk(), FaultyIndex(IndexSettings(Path()))
+        self.store = Store(Limits(ram_blocks * BLOCK_BYTES, ssd_bytes, gpu_blocks=1), policy)
         self.tiers = TierManager(
             self.store,
             self.disk,

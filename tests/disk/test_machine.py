@@ -10,7 +10,11 @@ from hypothesis.stateful import run_state_machine_as_test
 
 from kvcached.abc import RamStorage
 from kvcached.backends.ssd import BlockFiles
+from kvcached.core.eviction import dropping
+from kvcached.core.eviction.broken import BrokenChains
+from kvcached.core.eviction.victims import Victims
 from kvcached.core.marks import ClearMarks
+from kvcached.core.memory.arena import Arena
 from kvcached.core.memory.reclaim import Reclaimer
 from kvcached.core.recency import Recency
 from kvcached.core.store import Store
@@ -74,8 +78,27 @@ def tour(**plugins):
         machine.teardown()
 
 
-def test_the_tour_passes_when_nothing_is_broken():
+def full_tour():
+    """Fixed steps through tiers that are full, past orphans and between pins."""
+    machine = eviction_machine()()
+    try:
+        machine.start(config=Config(64 * 4096, 64 * 4096, 0, 0.5, False), spilled=8, fresh=0)
+        for chain in CHAINS[:6]:
+            machine.put(run=chain)
+        machine.put(run=CHAINS[6][3:])
+        machine.wait(seconds=45)
+        for chain in CHAINS[8:]:
+            machine.put(run=chain)
+        for pick in range(0, 64, 2):
+            machine.read_a_stored_block(pick=pick, whole_chain=False, keep_pin=True)
+            machine.put(run=[max(CHAINS[pick % 16], key=lambda block: block.size)])
+    finally:
+        machine.teardown()
+
+
+def test_the_tours_pass_when_nothing_is_broken():
     tour(ssd=BlockFiles)
+    full_tour()
 
 
 class AliasedRam(RamStorage):
@@ -164,7 +187,7 @@ async def claim_anything(saver, size, blocks):
 @pytest.mark.parametrize(
     ("owner", "name", "sabotage", "complaint"),
     [
-        (Store, "is_pinned", lambda *_: False, "pinned, but"),
+        (Arena, "is_pinned", lambda *_: False, "pinned, but"),
         (Store, "release", lambda *_: None, "a pin leaked"),
         (Store, "evict", evict_uncounted, "were dropped, but"),
         (Reclaimer, "take_from_victims", lambda *_, **__: None, "could take room"),
@@ -180,3 +203,20 @@ def test_a_broken_daemon_is_caught(monkeypatch, owner, name, sabotage, complaint
     monkeypatch.setattr(owner, name, sabotage)
     with pytest.raises(AssertionError, match=complaint):
         tour()
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "sabotage", "complaint"),
+    [
+        (dropping, "dependants", lambda *_: [], "cut a hole"),
+        (Victims, "requeue", lambda *_: None, "the useless"),
+        (BrokenChains, "_check", lambda *_: None, "usable bytes"),
+        (Arena, "could_fit", lambda _, size, count: count, "evicted in vain"),
+        (Reclaimer, "_short_bytes", property(lambda _: 1 << 20), "more than it took"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_wasteful_eviction_is_caught(monkeypatch, owner, name, sabotage, complaint):
+    monkeypatch.setattr(owner, name, sabotage)
+    with pytest.raises(AssertionError, match=complaint):
+        full_tour()

@@ -140,3 +140,16 @@ def test_a_plugin_gets_its_options_and_the_real_sizes(simulate, monkeypatch):
 )
 def test_bad_arguments(simulate, arguments, status, cause):
     assert re.search(cause, simulate(*arguments, status=status))
+
+
+def test_a_slow_disk_drops_blocks_and_costs_hits(simulate):
+    sizes = *SIZED, "--ram-gib", 0.1, "--ssd-gib", 4
+    ideal, fast, slow = (
+        simulate(*sizes, *rate, "--json")
+        for rate in ((), ("--ssd-gb-per-sec", 2), ("--ssd-gb-per-sec", 0.01))
+    )
+    assert ideal["dropped_share"] == fast["dropped_share"] == 0
+    assert ideal["hit_ratio"] == fast["hit_ratio"] > slow["hit_ratio"] + 0.05
+    assert slow["dropped_share"] + slow["written_per_byte_put"] == pytest.approx(1, abs=0.1)
+    assert "dropped" in simulate(*sizes, "--ssd-gb-per-sec", 0.01)
+    assert "needs --ram-gib" in simulate("--ssd-gb-per-sec", 2, status=1)

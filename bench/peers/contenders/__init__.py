@@ -6,9 +6,10 @@ a client connects.
 
 from typing import NamedTuple
 
-US, PURE_PYTHON, PLAIN_COPY = "kvcached", "kvcached, no Rust", "Plain copy"
+US, FULL, PURE_PYTHON = "kvcached", "kvcached, full", "kvcached, no Rust"
+PLAIN_COPY = "Plain copy"
 PEERS = ("Mooncake", "LMCache", "Valkey")
-SYSTEMS = (US, PURE_PYTHON, *PEERS, PLAIN_COPY)
+SYSTEMS = (US, FULL, PURE_PYTHON, *PEERS, PLAIN_COPY)
 
 
 class Entry(NamedTuple):
@@ -33,6 +34,7 @@ class Entry(NamedTuple):
 
 ENTRIES = (
     Entry(US, "", f"{__name__}.kvcached:Kvcached"),
+    Entry(FULL, "", f"{__name__}.kvcached:Full"),
     Entry(PURE_PYTHON, "", f"{__name__}.kvcached:PurePython"),
     Entry("Mooncake", "shared memory", f"{__name__}.mooncake:SharedMemory"),
     Entry("Mooncake", "hot cache", f"{__name__}.mooncake:HotCache"),

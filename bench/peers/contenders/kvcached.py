@@ -1,5 +1,6 @@
 """Our daemon with its defaults and no SSD tier, through the public client."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -44,6 +45,22 @@ class Kvcached(Contender):
 
     def clear(self) -> None:
         self._cache.clear()
+
+
+class Full(Kvcached):
+    """It starts full and is never emptied, so each put costs as many older blocks their room."""
+
+    def __init__(self, address: str, workload: Workload) -> None:
+        super().__init__(address, workload)
+        self._dropped = self._cache.stats().dropped
+        blocks = Chain(0, 0, workload.batch_blocks, workload.size).views(self.memory)
+        while self._cache.stats().dropped == self._dropped:
+            self._cache.put(SCOPE, [os.urandom(32) for _ in blocks], blocks)
+
+    def clear(self) -> None:
+        before, self._dropped = self._dropped, self._cache.stats().dropped
+        if before == self._dropped:
+            raise BenchmarkError("a round evicted nothing, so the cache was not full")
 
 
 class PurePython(Kvcached):

@@ -42,9 +42,12 @@ def drop_from_ram(
         return is_in_use(leaf) or dependants(store, leaf, keep) is None
 
     def is_deferred(leaf: int) -> bool:
-        return not catalog.tiers[leaf] & IN_SSD and (
-            catalog.is_needed(leaf) or priority.is_favoured(leaf) or priority.is_underserved(leaf)
-        )
+        if catalog.tiers[leaf] & IN_SSD:
+            return False
+        if priority.is_underserved(leaf):
+            priority.note_neglect(now)
+            return True
+        return catalog.is_needed(leaf) or priority.is_favoured(leaf)
 
     def ends_tail(block: int) -> bool:
         return is_in_use(block) or priority.is_favoured(block)
@@ -106,8 +109,10 @@ def trim_ssd(store: Store, now: float, wanted_bytes: float, max_blocks: int) -> 
     target_bytes = store.ssd_bytes - wanted_bytes
 
     def is_spared(leaf: int) -> bool:
-        is_last_copy = not catalog.tiers[leaf] & IN_RAM
-        return is_last_copy and not store.broken.is_broken[leaf] and catalog.is_needed(leaf)
+        if catalog.tiers[leaf] & IN_RAM:
+            # It would only be written again. A large SSD remembers what it has turned away.
+            return leaf in store.saved.standby and not store.has_large_ssd
+        return not store.broken.is_broken[leaf] and catalog.is_needed(leaf)
 
     store.settle(now)
     with closing(victims.choices(now, is_spared)) as choices:

@@ -23,7 +23,7 @@ class WritePriority:
         self._costs: dict[int, float] = {}
         """What each caller's blocks have lately cost the disk."""
         self._greatest_cost = 0.0
-        self._halved_at = -math.inf
+        self._halved_at = self._neglected_at = -math.inf
         self._favoured_tokens = integers("Q", catalog.capacity)
         self._rejected_at = floats(catalog.capacity)
         self._retry_at = floats(catalog.capacity)
@@ -47,6 +47,10 @@ class WritePriority:
             cost = costs[caller] = costs.get(caller, 0) + sizes[block] + _FILE_COST_BYTES
             self._greatest_cost = max(self._greatest_cost, cost)
 
+    def note_neglect(self, now: float) -> None:
+        """A put has all but dropped a block of an underserved caller."""
+        self._neglected_at = now
+
     def note_failure(self, run: Sequence[int], now: float) -> None:
         for block in run:
             self._retry_at[block] = now + _RETRY_SECONDS
@@ -62,6 +66,9 @@ class WritePriority:
     def is_underserved(self, block: int) -> bool:
         """Whether its caller has lately had under half as much of the disk as another."""
         return 2 * self._costs.get(self._callers[block], 0) < self._greatest_cost
+
+    def is_unfair(self, now: float) -> bool:
+        return now < self._neglected_at + _HALF_LIFE_SECONDS
 
     def has_failed(self, block: int, now: float) -> bool:
         return self._retry_at[block] > now

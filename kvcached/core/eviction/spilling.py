@@ -19,6 +19,8 @@ BATCH_BLOCKS = 32
 # Going a little further than needed keeps every next put from starting the work again.
 _OVERSHOOT = 0.02
 _FULL_SSD_FRACTION = 0.98
+_BURST_HALF_LIFE = 4
+"""A burst is half forgotten once both tiers have been filled this many times over."""
 _BLOCKS_PER_STEP = 256
 _CHOICE_EFFORT = 6
 """Choosing a victim takes about as long as evicting this many blocks of a run."""
@@ -46,15 +48,20 @@ class Spiller:
         self._plan: list[_Prefix] = []
         """The coldest prefix, for each of its ranks."""
         self._planned_leaf, self._planned_use = 0, 0.0
+        self._burst_bytes = 0.0
+        """About how much more than the room above the watermark recent bursts have needed."""
+        self._seen_put = 0
 
     def demand(self, watermark_bytes: float) -> tuple[float, float]:
         """How many bytes to free now, and how many to write ahead."""
         store, arena = self._store, self._store.arena
         excess, slack = arena.used_bytes - watermark_bytes, self._overshoot * watermark_bytes
-        self._is_shedding = excess + slack * self._is_shedding > 0
+        was_shedding, self._is_shedding = self._is_shedding, excess + slack * self._is_shedding > 0
         excess = excess + slack if self._is_shedding else 0
         if not store.can_spill:
             return excess, 0
+        if was_shedding and not self._is_shedding:
+            self._end_burst()
         reserve = arena.free_bytes + store.saved.bytes + store.writing_bytes
         short = RESERVE_FRACTION * arena.capacity_bytes - reserve
         self._is_writing_ahead = short + slack * self._is_writing_ahead > 0
@@ -84,8 +91,23 @@ class Spiller:
         return store.arena.used_bytes - chosen_bytes - target_bytes
 
     def _room_for_copies(self) -> float:
-        """On a small SSD that is full, each copy of a block in RAM would cost another block."""
-        return math.inf if self._store.has_large_ssd else self._free_ssd_bytes()
+        """On a small SSD that is full each costs another block, which only bursts are worth."""
+        store = self._store
+        if store.has_large_ssd:
+            return math.inf
+        ready_bytes = store.saved.bytes + store.spilling_bytes
+        return max(self._free_ssd_bytes(), self._burst_bytes - ready_bytes)
+
+    def _end_burst(self) -> None:
+        store = self._store
+        put_bytes, self._seen_put = (
+            store.counters.bytes_put - self._seen_put,
+            store.counters.bytes_put,
+        )
+        turnovers = put_bytes / (store.limits.ram_bytes + store.ssd_cap_bytes)
+        remembered = self._burst_bytes * 0.5 ** (turnovers / _BURST_HALF_LIFE)
+        self._burst_bytes = min(max(remembered, store.reclaimed_bytes), store.ssd_cap_bytes / 4)
+        store.reclaimed_bytes = 0
 
     def _free_ssd_bytes(self) -> float:
         store = self._store
@@ -125,7 +147,8 @@ class Spiller:
             self._plan = []
         batch: list[int] = []
         effort = 0
-        choices = store.ram_victims.choices(now, self._is_spared, past_spared=urgent > 0)
+        deferred = self._has_had_share if store.priority.is_unfair(now) else None
+        choices = store.ram_victims.choices(now, self._is_spared, deferred, past_spared=urgent > 0)
         with closing(choices):
             while (wanted := max(urgent, ahead_bytes)) > 0 and effort < _BLOCKS_PER_STEP:
                 if not self._plan:
@@ -172,6 +195,9 @@ class Spiller:
     def _is_spared(self, block: int) -> bool:
         return self._store.is_pinned(block) or block in self._store.expected
 
+    def _has_had_share(self, block: int) -> bool:
+        return not self._store.priority.is_underserved(block)
+
     def _refusal(self, block: int, now: float) -> Loss | None:
         """Why writing the block would only wear the SSD, if it would."""
         store = self._store
@@ -187,7 +213,7 @@ class Spiller:
     def _make_plan(self, choice: int, wanted_bytes: float) -> None:
         """Where the SSD has room for copies, a whole prefix is written, from its head."""
         store, tokens = self._store, self._store.catalog.tokens
-        is_whole = self._room_for_copies() > wanted_bytes
+        is_whole = store.has_large_ssd or self._free_ssd_bytes() > wanted_bytes
         tails = store.ram_victims.tails(
             choice, math.inf if is_whole else wanted_bytes, self._is_spared, _CLIMBS_PER_STEP
         )

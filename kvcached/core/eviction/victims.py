@@ -100,16 +100,16 @@ class Victims:
                         yield block
                     continue
                 block = self._next_leaf(now)
-                if waiting and (
-                    not block
-                    or len(waiting) == MAX_DEFERRED_LEAVES
-                    or 2 * last_used[block] > last_used[waiting[0]] + now
-                ):
+                if waiting and (not block or len(waiting) == MAX_DEFERRED_LEAVES):
                     self._put_back(waiting, now)
                     deferred = None
                 elif not block:
                     break
-                elif (is_spared := spared(block)) or (deferred and deferred(block)):
+                elif (
+                    (is_spared := spared(block))
+                    or (waiting and 2 * last_used[block] > last_used[waiting[0]] + now)
+                    or (deferred and deferred(block))
+                ):
                     self._withdraw(block)
                     (skipped if is_spared else waiting).append(block)
                 else:

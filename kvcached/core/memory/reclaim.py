@@ -25,6 +25,7 @@ class Reclaimer:
         self._take_free()
         if self._is_over:
             return
+        store.reclaimed_bytes += max(0, self._short_bytes)
         sizes, spare, short_bytes = store.catalog.sizes, [], self._short_bytes
         for block in store.saved:
             if block not in keep and not store.is_pinned(block):
