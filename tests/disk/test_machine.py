@@ -25,7 +25,7 @@ from kvcached.services.evictor import Evictor
 from kvcached.services.tiers.disk.saver import Saver
 from kvcached.stats import Loss
 from kvcached.testing import eviction_machine
-from kvcached.testing._machine.blocks import CHAINS
+from kvcached.testing._machine.blocks import BY_ADDRESS, CHAINS
 from kvcached.testing._machine.node import Config
 
 # `make test-eviction` runs many more.
@@ -89,9 +89,15 @@ def full_tour():
         machine.wait(seconds=45)
         for chain in CHAINS[8:]:
             machine.put(run=chain)
-        for pick in range(0, 64, 2):
-            machine.read_a_stored_block(pick=pick, whole_chain=False, keep_pin=True)
-            machine.put(run=[max(CHAINS[pick % 16], key=lambda block: block.size)])
+        machine.restart(index="kept", ssd_bytes=0)
+        for block in list(BY_ADDRESS.values())[:40]:
+            machine.put(run=[block])
+        machine.restart(index="kept", ssd_bytes=0)
+        pinned, *small = [block for block in BY_ADDRESS.values() if block.size <= 4096]
+        for block in small[:32]:
+            machine.put(run=[block])
+            machine.reserve(run=[pinned])
+        machine.put(run=CHAINS[0][:1])
     finally:
         machine.teardown()
 
@@ -212,7 +218,7 @@ def test_a_broken_daemon_is_caught(monkeypatch, owner, name, sabotage, complaint
         (Victims, "requeue", lambda *_: None, "the useless"),
         (BrokenChains, "_check", lambda *_: None, "usable bytes"),
         (Arena, "could_fit", lambda _, size, count: count, "evicted in vain"),
-        (Reclaimer, "_short_bytes", property(lambda _: 1 << 20), "more than it took"),
+        (Reclaimer, "_is_over", False, "more than it took"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

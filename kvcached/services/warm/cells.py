@@ -29,7 +29,7 @@ class CellFile:
     """
 
     def __init__(self, arena_path: Path, arena_bytes: int, *, may_resize: bool = False) -> None:
-        """`may_resize` says that the RAM plugin keeps what its file holds, and never shortens it."""
+        """`may_resize` says that the RAM plugin keeps its file's bytes, and never shortens it."""
         self.recorded_bytes = arena_bytes
         """The size of the arena that the cells describe."""
         self.arena_path, self._path = arena_path, Path(f"{arena_path}{SUFFIX}")
