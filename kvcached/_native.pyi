@@ -92,6 +92,80 @@ class Hits:
 _Credentials = tuple[bytes, bytes, list[tuple[bytes, int, int]] | None]
 
 @final
+class Inflow:
+    """Where a stream's next bytes go. It holds its buffers until `close`."""
+
+    @staticmethod
+    def filling(buffers: Sequence[WriteableBuffer], *, checksums: bool = False) -> Inflow:
+        """Fills the buffers in order."""
+    @staticmethod
+    def landing(
+        header_limits: Sequence[int],
+        memory: ReadableBuffer,
+        addresses: bytes,
+        offsets: Sequence[int],
+        sizes: Sequence[int],
+    ) -> Inflow:
+        """Reads `Blocks` frames into places in `memory`, one for each leading packed address.
+
+        It stops after the header of the first frame that is of another kind, or has a block that
+        is out of order or has no place of its size.
+        """
+    @property
+    def has_begun(self) -> bool: ...
+    def checksums(self) -> list[int]:
+        """Of the buffers that are full."""
+    def head(self) -> bytes:
+        """The prefix and header at which a landing has stopped."""
+    def take_landed(self) -> list[tuple[int, bytes, list[int]]]:
+        """The new runs for `PreparedSink.commit_run`: first place, packed metadata, checksums."""
+    def close(self) -> None:
+        """After this no thread writes to its buffers."""
+
+@final
+class TlsContext:
+    def __new__(cls, credentials: _Credentials, alpn: str, server_name: str) -> Self:
+        """Raises `ValueError` unless a handshake with itself succeeds."""
+
+@final
+class TlsWorkers:
+    """Up to `threads` threads, each started when the others are busy."""
+
+    def __new__(cls, threads: int) -> Self: ...
+    def fileno(self) -> int:
+        """Readable when `collect` has news."""
+    def collect(self) -> list[int]:
+        """The tokens of the connections whose jobs have ended."""
+    def close(self) -> None: ...
+
+@final
+class TlsConnection:
+    """TLS on a duplicate of a non-blocking socket, with one job at a time.
+
+    Start a job, then `step` it to its end or `hand_over`. Failures raise `OSError`.
+    """
+
+    def __new__(cls, descriptor: int, context: TlsContext, *, serving: bool) -> Self: ...
+    def fileno(self) -> int: ...
+    def has_alpn(self) -> bool: ...
+    def valid_until(self) -> int: ...
+    def start_handshake(self) -> None: ...
+    def start_peek(self) -> None:
+        """The job of waiting for a byte."""
+    def start_send(self, buffers: Sequence[ReadableBuffer]) -> bool:
+        """Returns whether the job is too long for the event loop."""
+    def start_receive(self, inflow: Inflow) -> bool:
+        """As `start_send`."""
+    def step(self) -> int:
+        """0 if the job is done, 1 if it needs input, 2 if it needs room, and 3 if it paused."""
+    def hand_over(self, workers: TlsWorkers) -> int:
+        """Returns the token that `workers.collect` will give. Then ask `finished`."""
+    def finished(self) -> bool: ...
+    def stalled_seconds(self) -> float: ...
+    def close(self) -> None:
+        """After this no thread touches the job's buffers."""
+
+@final
 class QuicEndpoint:
     """One UDP socket and the thread that drives it. Links and streams are named by tokens.
 
@@ -112,13 +186,17 @@ class QuicEndpoint:
         stall_seconds: float,
         reset_key: bytes,
         serving: bool,
+        sibling: QuicEndpoint | None,
     ) -> Self:
-        """`credentials` are a PEM chain and key, and each CA in DER with its two Unix dates."""
+        """`credentials` are a PEM chain and key, and each CA in DER with its two Unix dates.
+
+        `sibling` listens on the same port. The two share their caps and the tickets they gave.
+        """
     def fileno(self) -> int:
         """Readable when `collect` has news."""
     def collect(self) -> tuple[list[int], list[tuple[int, int, str, str, int, bool]], list[str]]:
         """Tokens to wake, new streams (link, stream, ALPN, host, port, early), and log lines."""
-    def renew(self, credentials: _Credentials) -> None: ...
+    def renew(self, credentials: _Credentials, sibling: QuicEndpoint | None) -> None: ...
     def admit(self, networks: Sequence[tuple[str, int]]) -> None:
         """Connections from outside these (address, prefix length) get few places, and briefly."""
     def close(self) -> None:
@@ -134,7 +212,7 @@ class QuicEndpoint:
         """A new stream and its ALPN, which is None for early data."""
     def send(self, link: int, stream: int, buffers: Sequence[ReadableBuffer], finish: bool) -> bool:
         """If False, the buffers stay in use until `finished` is true or raises, or until `end`."""
-    def receive(self, link: int, stream: int, buffers: Sequence[WriteableBuffer]) -> bool:
+    def receive(self, link: int, stream: int, inflow: Inflow) -> bool:
         """As `send`."""
     def finished(self, link: int, stream: int) -> bool: ...
     def stalled_seconds(self, link: int, stream: int) -> float: ...

@@ -71,6 +71,14 @@ class TransportSettings:
     """Who may call, if there is no `mtls`. See `Transport.checks_callers`."""
 
 
+@attrs.frozen(kw_only=True)
+class HashedLease(Lease):
+    """A filled lease whose checksum the transport has taken, which spares `commit` a pass."""
+
+    checksum: int
+    """Of the bytes that were stored in `data`."""
+
+
 class BlockSink(Protocol):
     """Where received blocks land. Each lease ends in exactly one `commit` or `abort`."""
 
@@ -82,6 +90,31 @@ class BlockSink(Protocol):
 
     def abort(self, lease: Lease) -> None:
         """Give the room back. Nothing, the kernel and the NIC included, may write to it later."""
+
+
+class PreparedSink(ABC):
+    """A `BlockSink` that has room ready before a fetch begins, and takes blocks in runs.
+
+    A transport may ignore this, and `reserve` each block as it comes.
+    """
+
+    @abstractmethod
+    def places(self, addresses: Sequence[Address]) -> tuple[Sequence[int], Sequence[int]]:
+        """Offsets in `TransportSettings.memory`, and sizes, for a leading part of `addresses`.
+
+        A place is for a block that starts at that address and has that size. It may be written
+        until that block is reserved or committed, or the fetch ends.
+        """
+
+    @abstractmethod
+    def commit_run(
+        self, addresses: Sequence[Address], first: BlockMeta, checksums: Sequence[int]
+    ) -> None:
+        """Take blocks that lie in their places, and whose stored bytes matched these checksums.
+
+        Each is the child of the one before, and otherwise like `first`. A block that did not
+        match comes alone, with no checksum.
+        """
 
 
 class BlockHost(BlockSink, Protocol):
@@ -120,6 +153,11 @@ class Transport(ABC):
         If not, the daemon has the kernel filter its TCP listener, or failing that serves no peer.
         """
         return False
+
+    @property
+    def parallel_fetches(self) -> int:
+        """How many `fetch` calls at once make it fastest. A long read is cut into as many."""
+        return 1
 
     def counters(self) -> Mapping[str, int]:
         """Running totals for the stats, such as the block bytes that each path carried."""

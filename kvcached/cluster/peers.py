@@ -118,6 +118,16 @@ class Peers:
             self._last_holder = holder.peer
         return holder
 
+    def holders_like(self, peer: Peer, first: Address, last: Address, now: float) -> list[Peer]:
+        """`peer`, and the usable others that hold both ends of a run in as near a tier."""
+        others = [other for other in self.usable(now) if other is not peer]
+        for digest, layer in (last, first) if others else ():
+            wanted = fingerprint(digest)
+            own = self._ask(peer, wanted, layer)
+            found = filter(None, (self._ask(other, wanted, layer) for other in others))
+            others = [each.peer for each in found if own and each.entry.tier <= own.entry.tier]
+        return [peer, *others]
+
     def choose_afresh(self) -> None:
         """Make the next `holder` the best one: RAM before SSD, and then the fastest."""
         self._last_holder = None

@@ -65,6 +65,8 @@ class EngineSettings:
     """
     gate: Gate | None = None
     """Says who is a stranger. Engines only limit those; the responder refuses them."""
+    threads: int = 1
+    """How many connections to one peer a native engine drives at once, each on its own thread."""
 
 
 class Stream(ABC):
@@ -121,6 +123,8 @@ class Engine(ABC):
     """
 
     name: str
+    threads = 1
+    """How many streams to one peer can each keep a core busy."""
 
     @abstractmethod
     async def run(
@@ -136,13 +140,15 @@ class Engine(ABC):
         """The next stream that any peer opened. Failed handshakes are only logged."""
 
     @abstractmethod
-    async def open(self, peer: Endpoint, *, early: bool = False) -> Stream:
+    async def open(self, peer: Endpoint, *, early: bool = False, bulk: bool = False) -> Stream:
         """A new stream to `peer`, whose host may be a name. Concurrent calls share one dial.
 
         With `early`, and a ticket from a connection that spoke `ALPN`, return before the handshake
         ends; the stream raises `Retry` if its early data is lost. Without `early`, no byte of the
         stream travels as early data. A connection that has been silent for `stall_seconds` while
         we waited on it leaves the pool, because its peer may have restarted.
+
+        `bulk` marks a stream that carries blocks. Those may be spread over several connections.
         """
 
     @abstractmethod

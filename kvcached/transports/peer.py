@@ -1,6 +1,7 @@
 """The `Transport` that speaks the peer protocol over any stream engine."""
 
 import logging
+import os
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
@@ -42,6 +43,7 @@ log = logging.getLogger(__name__)
 # Messages have streams of their own, so that transfers cannot starve the directory.
 TRANSFERS_PER_PEER = 12
 MESSAGES_PER_PEER = 4
+MAX_DEFAULT_THREADS = 8
 
 _Result = TypeVar("_Result")
 
@@ -64,11 +66,18 @@ class PeerTransport(Transport):
         mtls, stall_seconds = settings.mtls, settings.stall_seconds
         self._credentials = credentials.load(mtls) if mtls else own_keys.throwaway()
         alpns = (ALPN,) if mtls else (ALPN, *self.alpns_without_mtls)
-        limits = _limits(settings.options)
+        limits, threads = _read_options(settings.options)
         key = own_keys.reset_key(settings.listen, self._credentials)
         self.streams = make_engine(
             EngineSettings(
-                settings.listen, self._credentials, stall_seconds, alpns, limits, key, settings.gate
+                settings.listen,
+                self._credentials,
+                stall_seconds,
+                alpns,
+                limits,
+                key,
+                settings.gate,
+                threads,
             )
         )
         self.renewals = 0
@@ -90,6 +99,10 @@ class PeerTransport(Transport):
     @property
     def checks_callers(self) -> bool:
         return True
+
+    @property
+    def parallel_fetches(self) -> int:
+        return self.streams.threads
 
     def counters(self) -> Mapping[str, int]:
         return {f"{self.engine}_{name}": count for name, count in self._traffic.items()}
@@ -120,14 +133,15 @@ class PeerTransport(Transport):
         for start in range(0, len(addresses), frame.MAX_REQUEST_BLOCKS):
             part = addresses[start : start + frame.MAX_REQUEST_BLOCKS]
             async with self._transfers.claim(peer) as claim:
-                await self._call(peer, partial(self._fetch, part, sink, claim), early=True)
+                request = partial(self._fetch, part, sink, claim)
+                await self._call(peer, request, early=True, bulk=True)
 
     async def push(self, peer: Endpoint, leases: Sequence[Lease]) -> list[bool]:
         taken: list[bool] = []
         for start in range(0, len(leases), frame.MAX_REQUEST_BLOCKS):
             part = leases[start : start + frame.MAX_REQUEST_BLOCKS]
             async with self._transfers.claim(peer) as claim:
-                taken += await self._call(peer, partial(self._push, part, claim))
+                taken += await self._call(peer, partial(self._push, part, claim), bulk=True)
         return taken
 
     async def exchange(self, peer: Endpoint, message: bytes) -> bytes:
@@ -158,15 +172,16 @@ class PeerTransport(Transport):
         request: Callable[[Stream], Awaitable[_Result]],
         *,
         early: bool = False,
+        bulk: bool = False,
         alpn: str = ALPN,
     ) -> _Result:
         """Run `request` on a new stream, and once more if the engine asks for that."""
         try:
             try:
-                return await self._attempt(peer, request, early, alpn)
+                return await self._attempt(peer, request, early, bulk, alpn)
             except Retry:
                 self._traffic["retries"] += 1
-                return await self._attempt(peer, request, False, alpn)
+                return await self._attempt(peer, request, False, bulk, alpn)
         except NotAdmitted as error:
             raise NotAdmitted(f"peer {peer}: {error}") from None
         except (PeerError, FormatError) as error:
@@ -177,9 +192,10 @@ class PeerTransport(Transport):
         peer: Endpoint,
         request: Callable[[Stream], Awaitable[_Result]],
         early: bool,
+        bulk: bool,
         alpn: str,
     ) -> _Result:
-        stream = await self.streams.open(peer, early=early)
+        stream = await self.streams.open(peer, early=early, bulk=bulk)
         try:
             if alpn == ALPN != stream.alpn:
                 await self._end_unused(stream)
@@ -198,16 +214,18 @@ class PeerTransport(Transport):
     async def _fetch(
         self, addresses: Sequence[Address], sink: BlockSink, claim: Claim, stream: Stream
     ) -> None:
-        frames = FrameStream(stream, self._traffic)
-        await frames.send_last(frame.Fetch(addresses))
-        wanted: dict[bytes, set[int]] = {}
-        for digest, layer in addresses:
-            wanted.setdefault(digest, set()).add(layer)
-        while isinstance(received := await frames.receive(), frame.Blocks):
-            for meta in received.metas:
-                strike_out(wanted, meta)
-            await frames.receive_blocks(received.metas, sink)
-            claim.moved()
+        frames = FrameStream(stream, self._traffic, self._settings.memory)
+        received, landed = await frames.request_blocks(addresses, sink, claim.moved)
+        if isinstance(received, frame.Blocks):
+            wanted: dict[bytes, set[int]] = {}
+            for digest, layer in set(addresses).difference(landed):
+                wanted.setdefault(digest, set()).add(layer)
+            while isinstance(received, frame.Blocks):
+                for meta in received.metas:
+                    strike_out(wanted, meta)
+                await frames.receive_blocks(received.metas, sink)
+                claim.moved()
+                received = await frames.receive()
         if not isinstance(received, frame.End):
             raise FormatError(f"answered a fetch with {type(received).__name__}")
 
@@ -240,11 +258,18 @@ def strike_out(wanted: dict[bytes, set[int]], meta: BlockMeta) -> None:
     layers -= covered
 
 
-def _limits(options: Mapping[str, object]) -> Limits:
+def _read_options(options: Mapping[str, object]) -> tuple[Limits, int]:
+    """The limits, and the number of threads."""
     for name in options:
-        if name != "max_connections":
+        if name not in ("max_connections", "threads"):
             raise ConfigError(f"the transport has no option {name!r}: remove it from [kv.plugins]")
     connections = options.get("max_connections", Limits().connections)
     if type(connections) is not int or not 0 < connections < 2**31:
         raise ConfigError(f"max_connections must be a positive integer, not {connections!r}")
-    return Limits(connections=connections)
+    cores = len(os.sched_getaffinity(0))
+    threads = options.get("threads", min(max(cores // 2, 2), cores, MAX_DEFAULT_THREADS))
+    if type(threads) is not int or not 0 < threads <= TRANSFERS_PER_PEER:
+        raise ConfigError(
+            f"threads must be an integer from 1 to {TRANSFERS_PER_PEER}, not {threads!r}"
+        )
+    return Limits(connections=connections), threads

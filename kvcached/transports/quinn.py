@@ -1,178 +1,87 @@
-"""The native QUIC engine's trio side: waiting, deadlines and the pool. Packets stay in Rust."""
+"""The native QUIC engine: its sockets, and the pool of connections on them."""
 
-import logging
+import contextlib
 import math
-import os
 import socket
-from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+import attrs
 import trio
-from cryptography import x509
-from cryptography.hazmat.primitives.serialization import Encoding
 
 from kvcached import accel
 from kvcached.credentials import Credentials
-from kvcached.endpoint import Endpoint, IpNetwork
+from kvcached.endpoint import Endpoint
 from kvcached.errors import PeerError, StartupError
 from kvcached.transports import sockets
-from kvcached.transports.engine import (
-    ALPN,
-    SERVER_NAME,
-    Buffer,
-    Engine,
-    EngineSettings,
-    Retry,
-    Stream,
-)
-from kvcached.transports.waits import Waits
+from kvcached.transports.engine import ALPN, Engine, EngineSettings, Stream
+from kvcached.transports.quinn_port import Port, QuinnStream
 
 if not accel.ENABLED:
     raise ImportError("kvcached._native is not built, or KVCACHED_NATIVE=0 turns it off")
 
-log = logging.getLogger(__name__)
-
 # Linux's numbers, which Python's socket module lacks.
 _RECVERR = {socket.AF_INET: (socket.SOL_IP, 11), socket.AF_INET6: (socket.IPPROTO_IPV6, 25)}
-# A call that completes at once lets other tasks run only this often: a turn costs more than it.
-_CALLS_PER_YIELD = 8
+# The kernel gives each caller a listener by a hash, so with spare ones fewer callers share one.
+_LISTENERS_PER_THREAD = 2
+_WIDEN_SECONDS = 1.0
 
 
-class _Port:
-    """A native endpoint, and the tasks that wait for its news."""
+class _Link(NamedTuple):
+    port: Port
+    token: int
 
-    def __init__(
-        self, sock: socket.socket, settings: EngineSettings, ours: Credentials, *, serving: bool
-    ) -> None:
-        sockets.enlarge_buffers(sock)
-        self.stall_seconds = settings.stall_seconds
-        self.native = accel.native.QuicEndpoint(
-            sock.fileno(),
-            _for_rustls(ours),
-            limits=settings.limits,
-            alpns=settings.alpns,
-            early_alpn=ALPN,
-            server_name=SERVER_NAME,
-            stall_seconds=settings.stall_seconds,
-            reset_key=settings.reset_key if serving else os.urandom(32),
-            serving=serving,
-        )
-        self.waits = Waits()
-        if serving and settings.gate:
-            settings.gate.watch(self._admit)
+    def is_usable(self) -> bool:
+        return self.port.native.is_usable(self.token)
 
-    def _admit(self, networks: Sequence[IpNetwork]) -> None:
-        self.native.admit([(str(each.network_address), each.prefixlen) for each in networks])
-
-    async def pump(self, arrivals: trio.MemorySendChannel[Stream]) -> None:
-        descriptor = self.native.fileno()
-        while True:
-            await trio.lowlevel.wait_readable(descriptor)
-            woken, accepted, reports = self.native.collect()
-            for token in woken:
-                self.waits.wake(token)
-            for link, token, alpn, host, port, early in accepted:
-                arrivals.send_nowait(_Stream(self, link, token, alpn, Endpoint(host, port), early))
-            for report in reports:
-                log.warning("%s", report)
-
-    def stalled(self, link: int) -> PeerError:
-        # A peer that has restarted stays silent on its old connections.
-        if self.native.silent_seconds(link) > self.stall_seconds / 2:
-            self.native.retire(link)
-        return PeerError(f"no progress for {self.stall_seconds:g} s")
-
-
-class _Stream(Stream):
-    def __init__(
-        self, port: _Port, link: int, token: int, alpn: str, remote: Endpoint, early: bool
-    ) -> None:
-        self._port, self._link, self._token = port, link, token
-        self.alpn, self.remote, self.early = alpn, remote, early
-        self._calls = 0
-        self._ended = False
-
-    async def send(self, buffers: Sequence[Buffer], *, finish: bool = False) -> None:
-        await self._transfer(self._port.native.send, buffers, finish)
-
-    async def receive_into(self, buffers: Sequence[memoryview]) -> None:
-        await self._transfer(self._port.native.receive, buffers)
-
-    async def confirm(self) -> None:
-        await trio.lowlevel.checkpoint_if_cancelled()
+    def is_established(self) -> bool:
         try:
-            while not self._port.native.established(self._link):
-                if not await self._port.waits.wait(self._link, self._port.stall_seconds):
-                    raise self._port.stalled(self._link)
-        except ConnectionError as error:
-            raise PeerError(str(error)) from None
+            return self.port.native.established(self.token)
+        except ConnectionError:
+            return False
 
-    def close(self) -> None:
-        self._end(abort=False)
 
-    def abort(self) -> None:
-        self._end(abort=True)
+@attrs.define(eq=False)
+class _Route:
+    """The connections to one peer. Each has a socket, and so a thread, of its own."""
 
-    def _end(self, *, abort: bool) -> None:
-        if not self._ended:
-            self._ended = True
-            self._port.native.end(self._link, self._token, abort)
+    family: socket.AddressFamily
+    remote: Endpoint
+    first: _Link
+    further: dict[int, _Link] = attrs.field(factory=dict)
+    """By the number of their socket, from 1 on. They carry only blocks."""
+    widen_at: float = -math.inf
+    """No further connection is dialled before this, so a peer that refuses them is left alone."""
 
-    async def _transfer(self, start: Callable[..., bool], *arguments: object) -> None:
-        self._calls += 1
-        if self._calls % _CALLS_PER_YIELD:
-            await trio.lowlevel.checkpoint_if_cancelled()
-        else:
-            await trio.lowlevel.checkpoint()
-        try:
-            if not start(self._link, self._token, *arguments):
-                await self._complete()
-        except ConnectionResetError as error:
-            raise Retry(str(error)) from None
-        except ConnectionError as error:
-            raise PeerError(str(error)) from None
-
-    async def _complete(self) -> None:
-        port, native, left = self._port, self._port.native, self._port.stall_seconds
-        try:
-            while True:
-                await port.waits.wait(self._token, left)
-                if native.finished(self._link, self._token):
-                    return
-                left = port.stall_seconds - native.stalled_seconds(self._link, self._token)
-                if left <= 0:
-                    raise port.stalled(self._link)
-        except BaseException:
-            # This takes the buffers back from the native thread, under its lock.
-            self.abort()
-            raise
+    def retire(self) -> None:
+        for link in self.first, *self.further.values():
+            link.port.native.retire(link.token)
 
 
 class QuinnEngine(Engine):
+    """Keeps one connection to each peer, and up to `threads` while transfers overlap."""
+
     name = "quinn"
 
     def __init__(self, settings: EngineSettings) -> None:
+        self.threads = settings.threads
         self._settings = settings
         self._credentials = settings.credentials
         self._nursery: trio.Nursery | None = None
-        self._ports: list[_Port] = []
-        # The listener's address may not reach a peer, so each family has a socket for dialling.
-        self._dialers: dict[socket.AddressFamily, _Port] = {}
-        self._pool: dict[Endpoint, tuple[_Port, int, Endpoint]] = {}
+        self._ports: list[Port] = []
+        # The listener's address may not reach a peer, so each family has sockets for dialling.
+        self._dialers: dict[tuple[socket.AddressFamily, int], Port] = {}
+        self._pool: dict[Endpoint, _Route] = {}
         # The native side bounds it, by its caps on connections and streams.
         self._arrived, self._arrivals = trio.open_memory_channel[Stream](math.inf)
 
     async def run(
         self, *, task_status: trio.TaskStatus[Endpoint] = trio.TASK_STATUS_IGNORED
     ) -> None:
-        with await sockets.bind(self._settings.listen, socket.SOCK_DGRAM) as sock:
-            bound = Endpoint(*sock.getsockname()[:2])
-            try:
-                listener = _Port(sock, self._settings, self._credentials, serving=True)
-            except ValueError as error:
-                raise _unusable(error) from None
         try:
+            bound = await self._listen()
             async with trio.open_nursery() as self._nursery:
-                self._adopt(listener)
+                for port in self._ports:
+                    self._start_tasks(port)
                 task_status.started(bound)
                 await trio.sleep_forever()
         finally:
@@ -185,86 +94,117 @@ class QuinnEngine(Engine):
     async def accept(self) -> Stream:
         return await self._arrivals.receive()
 
-    async def open(self, peer: Endpoint, *, early: bool = False) -> Stream:
+    async def open(self, peer: Endpoint, *, early: bool = False, bulk: bool = False) -> Stream:
         await trio.lowlevel.checkpoint_if_cancelled()
         deadline = trio.current_time() + self._settings.stall_seconds
         try:
             try:
-                return await self._open(peer, early, deadline)
+                return await self._open(peer, early, bulk, deadline)
             except ConnectionResetError:
-                return await self._open(peer, early, deadline)
+                return await self._open(peer, early, bulk, deadline)
         except OSError as error:
             raise PeerError(f"cannot connect: {error.strerror or error}") from None
 
     def disconnect(self, peer: Endpoint) -> None:
         if peer in self._pool:
-            port, link, _ = self._pool.pop(peer)
-            port.native.retire(link)
+            self._pool.pop(peer).retire()
 
     def renew(self, credentials: Credentials) -> None:
         try:
             for port in self._ports:
-                port.native.renew(_for_rustls(credentials))
+                port.renew(credentials)
         except ValueError as error:
             raise _unusable(error) from None
         self._credentials = credentials
 
-    async def _open(self, peer: Endpoint, early: bool, deadline: float) -> Stream:
-        port, link, remote = self._pooled(peer) or await self._dial(peer, deadline)
+    async def _listen(self) -> Endpoint:
+        settings, ours = self._settings, self._credentials
+        count = _LISTENERS_PER_THREAD * self.threads if self.threads > 1 else 1
+        with contextlib.ExitStack() as stack:
+            first = stack.enter_context(await sockets.bind(settings.listen, socket.SOCK_DGRAM))
+            # All are bound before any is read, because a new one moves callers between them.
+            others = [stack.enter_context(sockets.share_port(first)) for _ in range(1, count)]
+            try:
+                self._ports.append(eldest := Port(first, settings, ours, serving=True))
+            except ValueError as error:
+                raise _unusable(error) from None
+            for sock in others:
+                self._ports.append(Port(sock, settings, ours, serving=True, sibling=eldest))
+            return Endpoint(*first.getsockname()[:2])
+
+    async def _open(self, peer: Endpoint, early: bool, bulk: bool, deadline: float) -> Stream:
+        route = self._pooled(peer) or await self._dial(peer, deadline)
+        is_crowded = bulk and route.first.port.bulk_streams
+        port, link = self._least_busy(route) if is_crowded else route.first
         while (opened := port.native.open(link, early)) is None:
             if not await port.waits.wait(link, deadline - trio.current_time()):
                 raise port.stalled(link)
         token, alpn = opened
-        return _Stream(port, link, token, alpn or ALPN, remote, early=alpn is None)
+        if is_crowded and port.bulk_streams and alpn == ALPN:
+            self._widen(route)
+        return QuinnStream(
+            port, link, token, alpn or ALPN, route.remote, early=alpn is None, bulk=bulk
+        )
 
-    def _pooled(self, peer: Endpoint) -> tuple[_Port, int, Endpoint] | None:
-        entry = self._pool.get(peer)
-        return entry if entry and entry[0].native.is_usable(entry[1]) else None
+    def _least_busy(self, route: _Route) -> _Link:
+        """No transfer waits for a further connection's handshake, or fails with it."""
+        best = route.first
+        for link in route.further.values():
+            is_better = link.port.bulk_streams < best.port.bulk_streams
+            if is_better and link.is_usable() and link.is_established():
+                best = link
+        return best
 
-    async def _dial(self, peer: Endpoint, deadline: float) -> tuple[_Port, int, Endpoint]:
+    def _widen(self, route: _Route) -> None:
+        """Dial the connections that the route lacks, for later transfers."""
+        if (now := trio.current_time()) < route.widen_at:
+            return
+        route.widen_at = now + _WIDEN_SECONDS
+        for number in range(1, self.threads):
+            if number not in route.further or not route.further[number].is_usable():
+                with contextlib.suppress(OSError):
+                    route.further[number] = self._connect(route.family, number, route.remote)
+                    route.further[number].is_established()  # Asking starts the handshake.
+
+    def _pooled(self, peer: Endpoint) -> _Route | None:
+        route = self._pool.get(peer)
+        if route and not route.first.is_usable():
+            # If the peer has restarted, the others are dead too.
+            self.disconnect(peer)
+            return None
+        return route
+
+    async def _dial(self, peer: Endpoint, deadline: float) -> _Route:
         with trio.move_on_at(deadline) as lookup:
             family, address = (await sockets.resolve(peer))[0]
         if lookup.cancelled_caught:
             raise PeerError(f"looking up {peer.host} took too long")
         if shared := self._pooled(peer):
             return shared
-        self._pool = {known: entry for known in self._pool if (entry := self._pooled(known))}
-        port, remote = self._dialer(family), Endpoint(*address[:2])
-        self._pool[peer] = port, port.native.connect(*remote), remote
+        for known in list(self._pool):
+            self._pooled(known)
+        remote = Endpoint(*address[:2])
+        self._pool[peer] = _Route(family, remote, self._connect(family, 0, remote))
         return self._pool[peer]
 
-    def _dialer(self, family: socket.AddressFamily) -> _Port:
+    def _connect(self, family: socket.AddressFamily, number: int, remote: Endpoint) -> _Link:
         if self._nursery is None:
             raise PeerError("this node is not running")
-        if family not in self._dialers:
+        if not (port := self._dialers.get((family, number))):
             with socket.socket(family, socket.SOCK_DGRAM) as sock:
                 # So that a dead peer's "port unreachable" ends the wait at once.
                 sock.setsockopt(*_RECVERR[family], 1)
                 sock.bind(("", 0))
-                port = _Port(sock, self._settings, self._credentials, serving=False)
-            self._dialers[family] = port
-            self._adopt(port)
-        return self._dialers[family]
+                port = Port(sock, self._settings, self._credentials, serving=False)
+            self._dialers[family, number] = port
+            self._ports.append(port)
+            self._start_tasks(port)
+        return _Link(port, port.native.connect(*remote))
 
-    def _adopt(self, port: _Port) -> None:
+    def _start_tasks(self, port: Port) -> None:
         assert self._nursery is not None
-        self._ports.append(port)
         self._nursery.start_soon(port.pump, self._arrived)
         self._nursery.start_soon(port.waits.keep_time)
-
-
-def _for_rustls(ours: Credentials) -> tuple[bytes, bytes, list[tuple[bytes, int, int]] | None]:
-    if ours.ca is None:
-        return ours.chain, ours.key, None
-    authorities = [
-        (
-            authority.public_bytes(Encoding.DER),
-            max(0, int(authority.not_valid_before_utc.timestamp())),
-            max(0, int(authority.not_valid_after_utc.timestamp())),
-        )
-        for authority in x509.load_pem_x509_certificates(ours.ca)
-    ]
-    return ours.chain, ours.key, authorities
 
 
 def _unusable(error: ValueError) -> StartupError:

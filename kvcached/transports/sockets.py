@@ -41,6 +41,22 @@ async def bind(endpoint: Endpoint, kind: socket.SocketKind) -> socket.socket:
     return sock
 
 
+def share_port(first: socket.socket) -> socket.socket:
+    """Another UDP socket on the port of `first`. The kernel spreads callers over them.
+
+    `first` was bound without `SO_REUSEPORT`, so a port that another daemon has is still refused.
+    """
+    sock = socket.socket(first.family, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+    try:
+        for each in first, sock:
+            each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        sock.bind(first.getsockname())
+    except OSError:
+        sock.close()
+        raise
+    return sock
+
+
 def enlarge_buffers(sock: socket.socket) -> None:
     """Room for bursts of datagrams: past the system's limit, if this process may."""
     for plain, forced in (socket.SO_SNDBUF, _SO_SNDBUFFORCE), (socket.SO_RCVBUF, _SO_RCVBUFFORCE):

@@ -1,4 +1,4 @@
-"""TLS 1.3 on a non-blocking socket.
+"""TLS 1.3 on a non-blocking socket, on OpenSSL and the event loop.
 
 Unlike trio's own TLS stream, this decrypts straight into the caller's buffers. Unlike
 `ssl.SSLSocket`, which makes system calls for every 16 KiB record, it moves many records in each.
@@ -39,7 +39,7 @@ class TlsSocket:
         self._stall_seconds = stall_seconds
         self._head = b""
         self._bytes_this_turn = 0
-        self.context = context
+        self._is_verified = context.verify_mode == ssl.CERT_REQUIRED
         self.expires = math.inf
         """The Unix time at which the peer's verified certificate runs out."""
 
@@ -60,7 +60,7 @@ class TlsSocket:
         await self._flush()
         if self._tls.selected_alpn_protocol() != ALPN:
             raise PeerError(f"does not speak {ALPN}")
-        if self.context.verify_mode == ssl.CERT_REQUIRED:
+        if self._is_verified:
             leaf = x509.load_der_x509_certificate(self._tls.getpeercert(binary_form=True) or b"")
             self.expires = leaf.not_valid_after_utc.timestamp()
 

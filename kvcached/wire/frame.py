@@ -58,6 +58,8 @@ _MAX_HEADER_BYTES = {
     Op.MESSAGE: MAX_MESSAGE_BYTES,
     Op.REFUSAL: MAX_REASON_BYTES,
 }
+HEADER_LIMITS = tuple(_MAX_HEADER_BYTES[op] for op in Op)
+"""For `native/src/net/landing.rs`, which reads frames too."""
 
 
 @attrs.frozen

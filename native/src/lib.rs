@@ -6,6 +6,8 @@ mod crew;
 mod digest;
 mod gil;
 mod hits;
+#[cfg(target_os = "linux")]
+mod net;
 mod packing;
 mod pages;
 #[cfg(target_os = "linux")]
@@ -13,6 +15,8 @@ mod quic;
 #[cfg_attr(not(target_arch = "x86_64"), path = "no_streaming.rs")]
 mod streaming;
 mod table;
+#[cfg(target_os = "linux")]
+mod tcp;
 
 #[pyo3::pymodule]
 mod _native {
@@ -22,6 +26,9 @@ mod _native {
     use crate::digest::digest_chain;
     #[pymodule_export]
     use crate::hits::Hits;
+    #[cfg(target_os = "linux")]
+    #[pymodule_export]
+    use crate::net::inflow::Inflow;
     #[pymodule_export]
     use crate::packing::{pack_pages, unfit_pages, unpack_pages};
     #[pymodule_export]
@@ -31,4 +38,7 @@ mod _native {
     use crate::quic::QuicEndpoint;
     #[pymodule_export]
     use crate::table::SharedTable;
+    #[cfg(target_os = "linux")]
+    #[pymodule_export]
+    use crate::tcp::{TlsConnection, TlsContext, TlsWorkers};
 }

@@ -1,5 +1,6 @@
 """Reads from peers, through the real reader, over a link that keeps to a mock clock."""
 
+from collections import Counter
 from contextlib import asynccontextmanager
 from functools import cache
 from pathlib import Path
@@ -20,6 +21,7 @@ from kvcached.policies.lru import LruPolicy
 from kvcached.services.runtime.layers import running
 from kvcached.services.tiers.disk.marks_file import MarksFile
 from kvcached.services.tiers.manager import TierManager
+from kvcached.services.tiers.peers import stripes
 from kvcached.wire.directory import Cursor, Kind, Poll
 
 SCOPE = Scope(model="m", dtype="d", block_size=1)
@@ -51,12 +53,14 @@ class Link:
     Its blocks are zeros, as the arena is, so that no memory is written.
     """
 
-    def __init__(self, bytes_per_second):
-        self.asked, self.seconds_by_port = [], {}
+    def __init__(self, bytes_per_second, parallel_fetches=1):
+        self.parallel_fetches = parallel_fetches
+        self.asked, self.seconds_by_port, self.requests = [], {}, []
         self._block_seconds, self._turn = SIZE / bytes_per_second, trio.StrictFIFOLock()
 
     async def fetch(self, endpoint, addresses, sink):
         self.asked += addresses
+        self.requests.append((endpoint.port, len(addresses)))
         if endpoint.port in self.seconds_by_port:
             return await trio.sleep(self.seconds_by_port[endpoint.port])
         async with self._turn:
@@ -126,6 +130,51 @@ async def test_reads_of_one_prompt_share_each_fetch(autojump_clock):
             nursery.start_soon(read, tiers, wanted, 1, found)
     assert list(map(len, progress)) == [60] * 4
     assert sorted(link.asked) == sorted(wanted)
+
+
+async def test_a_long_read_is_cut_into_as_many_fetches_as_the_transport_runs(autojump_clock):
+    wanted, link = chain(0, 13), Link(1e9, parallel_fetches=4)
+    async with node(link, holder(1, Tier.RAM, wanted)) as tiers:
+        await read(tiers, wanted, 1, found := [])
+    assert len(found) == 13
+    assert sorted(count for _, count in link.requests) == [3, 3, 3, 4]
+
+
+async def test_a_long_read_uses_every_holder_that_is_as_near(autojump_clock):
+    wanted, link = chain(0, 200), Link(1e9)
+    tiers_by_port = {1: Tier.RAM, 2: Tier.RAM, 3: Tier.SSD}
+    holders = [holder(port, tier, wanted) for port, tier in tiers_by_port.items()]
+    async with node(link, *holders) as tiers:
+        await read(tiers, wanted, 1, found := [])
+    assert len(found) == 200
+    assert sorted(link.asked) == sorted(wanted)
+    shares = Counter()
+    for port, count in link.requests:
+        shares[port] += count
+    assert min(shares[1], shares[2]) > 50 and not shares[3]
+
+
+async def test_a_stripe_that_its_holder_lacks_comes_from_another(autojump_clock):
+    wanted, link = chain(0, 12), Link(1e9)
+    link.seconds_by_port[2] = 0
+    async with node(link, holder(1, Tier.RAM, wanted), holder(2, Tier.RAM, wanted)) as tiers:
+        await read(tiers, wanted, 1, found := [])
+    assert len(found) == 12
+    assert sorted(link.requests) == [(1, 6), (1, 6), (2, 6)]
+
+
+def test_stripes_follow_the_holders_rates_and_spare_a_slow_link():
+    def measured(port, bytes_per_second):
+        peer = holder(port, Tier.RAM, [])
+        peer.meter.begin(bytes_per_second, 0)
+        peer.meter.end(bytes_per_second, 1)
+        return peer
+
+    def ports(*holders):
+        return [peer.endpoint.port for peer, _ in stripes.plan(64, 1 << 20, holders, 8, 1)]
+
+    assert sorted(ports(measured(1, 10**9), measured(2, 3 * 10**9))) == [1] * 2 + [2] * 6
+    assert ports(measured(1, 10**7)) == [1]
 
 
 async def test_a_node_with_no_directory_is_asked_only_for_the_block_that_is_due(autojump_clock):

@@ -13,9 +13,11 @@ else:
 
 RIGS = {
     "tcp": Rig(tcp.create),
+    "openssl": Rig(tcp.create, {"engine": "openssl"}),
     "aioquic": Rig(quic.create, {"engine": "aioquic"}),
     "quinn": Rig(quic.create, {"engine": "native"}),
 }
+TCP = ("tcp", "openssl") if HAS_QUINN else ("tcp",)
 QUIC = ("aioquic", "quinn")
 QUIC_PAIRS = (*QUIC, "aioquic-quinn", "quinn-aioquic")
 

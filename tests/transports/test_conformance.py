@@ -6,7 +6,7 @@ from kvcached.transports import tcp
 from tests.transports.rigs import QUIC_PAIRS, on
 
 
-@on("tcp", *QUIC_PAIRS)
+@on("tcp", "tcp-openssl", "openssl-tcp", *QUIC_PAIRS)
 @pytest.mark.parametrize("check", suite.CHECKS)
 async def test_conforms(rig, check):
     await check(rig)

@@ -16,9 +16,9 @@ from kvcached.transports import peer, responder
 from kvcached.transports.engine import Limits
 from kvcached.wire import frame
 from kvcached.wire.frame import Blocks, End, Fetch, Message, Push, encode
-from tests.transports.rigs import QUIC, on
+from tests.transports.rigs import QUIC, TCP, on
 
-ENGINES = ("tcp", *QUIC)
+ENGINES = (*TCP, *QUIC)
 
 
 def prefix(op, header_bytes, body_bytes=0):

@@ -20,7 +20,7 @@ from kvcached.transports.pki import Authority
 from kvcached.wire import frame
 from tests.support import run_cli
 from tests.transports.old_peer import OldPeer
-from tests.transports.rigs import HAS_QUINN, QUIC, QUIC_PAIRS, RIGS, on
+from tests.transports.rigs import HAS_QUINN, QUIC, QUIC_PAIRS, RIGS, TCP, on
 
 
 def settings(mtls=None, **options):
@@ -43,7 +43,7 @@ async def ask_with_no_certificate(node, request):
             return b""
 
 
-@on("tcp", *QUIC)
+@on(*TCP, *QUIC)
 async def test_a_client_that_shows_no_certificate_at_all(rig, mtls):
     request = frame.encode(frame.Message(b"aa"))
     async with rig.node() as open_node, rig.node(mtls=mtls) as closed_node:
@@ -109,7 +109,7 @@ def company_pki(tmp_path_factory):
     return made
 
 
-@on("tcp", *QUIC_PAIRS)
+@on(*TCP, *QUIC_PAIRS)
 async def test_certificates_from_another_kind_of_pki(rig, company_pki):
     node, web_server = company_pki
     async with rig.pair(mtls=node) as (near, far), rig.node(mtls=web_server) as stranger:
@@ -118,7 +118,7 @@ async def test_certificates_from_another_kind_of_pki(rig, company_pki):
         await rig.fails(stranger.fetch(far, block), "a certificate that is not for clients")
 
 
-@on("tcp", *QUIC)
+@on(*TCP, *QUIC)
 async def test_a_half_written_renewal_keeps_the_old_certificate(rig, mtls, tmp_path, caplog):
     copy = attrs.evolve(mtls, key=tmp_path / "copy.key")
     copy.key.write_bytes(mtls.key.read_bytes())
@@ -162,7 +162,7 @@ def test_bad_options_are_named(options):
         quic.create(settings(**options))
 
 
-@on("tcp", *QUIC)
+@on(*TCP, *QUIC)
 async def test_the_log_names_the_engine_and_does_not_warn_on_loopback(rig, caplog):
     caplog.set_level(logging.INFO, "kvcached")
     async with rig.node() as node:

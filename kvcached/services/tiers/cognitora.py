@@ -35,7 +35,8 @@ class CognitoraTier:
 
     def fetch(self, flights: Sequence[Flight], end: End) -> None:
         for flight in flights:
-            self._fetcher.ask_all(flight, *flight.copy.place, end)
+            address, nodes = flight.copy.place
+            self._fetcher.ask_all(flight, address, nodes, end)
 
     def note_timeout(self, flight: Flight, seconds: float) -> None:
         self._fetcher.note_timeout(flight, seconds)

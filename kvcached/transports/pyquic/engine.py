@@ -68,7 +68,7 @@ class AioquicEngine(Engine):
     async def accept(self) -> Stream:
         return await self._accepted.receive()
 
-    async def open(self, peer: Endpoint, *, early: bool = False) -> Stream:
+    async def open(self, peer: Endpoint, *, early: bool = False, bulk: bool = False) -> Stream:
         connection = self._pooled(peer) or await self._dial(peer)
         pooled = connection.established
         if not (pooled or (early and connection.machine.can_send_early)):

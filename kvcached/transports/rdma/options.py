@@ -8,7 +8,7 @@ import attrs
 
 from kvcached.errors import ConfigError
 
-QUIC_KEYS = ("engine", "max_connections")
+QUIC_KEYS = ("engine", "max_connections", "threads")
 """Options that the QUIC transport underneath reads."""
 _RANGES = {
     "port": (1, 255),

@@ -3,7 +3,7 @@
 use std::io::{self, IoSliceMut};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Instant;
 use std::{array, mem};
 
@@ -13,7 +13,9 @@ use quinn_udp::RecvMeta;
 
 use super::node::Node;
 use super::slabs::{SLAB_WORTHY_BYTES, Slabs};
-use super::socket::{Bell, Socket};
+use super::socket::Socket;
+use crate::net::bell::Bell;
+use crate::net::lock;
 
 const RECEIVE_BATCH: usize = 4;
 /// How many links get a turn before the socket is read again.
@@ -22,6 +24,8 @@ const TURNS: usize = 4;
 /// What Python's threads and the driver both reach.
 pub struct Shared {
     node: Mutex<Node>,
+    /// Held while waiting for `node`. Without it a busy driver could keep the event loop out.
+    turnstile: Mutex<()>,
     pub python_bell: Bell,
     driver_bell: Bell,
     asleep: AtomicBool,
@@ -32,6 +36,7 @@ impl Shared {
     pub fn new(node: Node) -> io::Result<Self> {
         Ok(Self {
             node: Mutex::new(node),
+            turnstile: Mutex::default(),
             python_bell: Bell::new()?,
             driver_bell: Bell::new()?,
             asleep: false.into(),
@@ -61,7 +66,8 @@ impl Shared {
     }
 
     fn lock(&self) -> MutexGuard<'_, Node> {
-        self.node.lock().unwrap_or_else(PoisonError::into_inner)
+        let _next_in_line = lock(&self.turnstile);
+        lock(&self.node)
     }
 }
 

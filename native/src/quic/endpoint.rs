@@ -15,17 +15,17 @@ use super::networks::Networks;
 use super::node::Node;
 use super::settings::{Limits, Settings};
 use super::socket::Socket;
-use super::tls::{DatedCertificate, Tls};
-use super::transfer::{Direction, Transfer};
+use super::stream::Transfer;
+use super::tls::{Tickets, Tls};
 use super::{Failure, Token};
-use crate::buffer::Buffer;
 use crate::gil;
+use crate::net::identity::{Credentials, Identity};
+use crate::net::inflow::Inflow;
+use crate::net::outflow::Outflow;
 
-/// Headers are copied sooner than a contended GIL is handed back.
-const DETACH_BYTES: usize = 16 << 10;
+/// What the event loop's thread copies in one call: about as much as waking the driver would cost.
+const INLINE_BYTES: usize = 16 << 10;
 
-/// The chain and the key in PEM, and the CAs if peers are verified.
-type Credentials = (Vec<u8>, Vec<u8>, Option<Vec<DatedCertificate>>);
 /// A link, a stream, the ALPN, the peer's address and port, and whether it is early data.
 type Arrival = (Token, Token, String, String, u16, bool);
 
@@ -40,7 +40,7 @@ impl QuicEndpoint {
     #[new]
     #[pyo3(signature = (
         descriptor, credentials, *, limits, alpns, early_alpn, server_name, stall_seconds,
-        reset_key, serving
+        reset_key, serving, sibling
     ))]
     #[expect(clippy::too_many_arguments, reason = "they are keyword arguments")]
     fn new(
@@ -53,6 +53,7 @@ impl QuicEndpoint {
         stall_seconds: f64,
         reset_key: Vec<u8>,
         serving: bool,
+        sibling: Option<&Self>,
     ) -> PyResult<Self> {
         if descriptor < 0 {
             return Err(PyValueError::new_err("the socket is closed"));
@@ -60,11 +61,13 @@ impl QuicEndpoint {
         // SAFETY: the caller holds the socket open, and only a duplicate outlives this call.
         let descriptor = unsafe { BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned()?;
         let socket = Socket::new(descriptor.into())?;
-        let tls = load(credentials, &alpns)?;
+        let tls = Tls::new(Identity::load(credentials, &alpns)?, sibling.map(Self::tickets));
         let stall = Duration::try_from_secs_f64(stall_seconds).unwrap_or(Duration::MAX);
         let settings =
             Settings { limits, alpns, early_alpn, server_name, stall, reset_key, serving };
-        let shared = Arc::new(Shared::new(Node::new(settings, tls, socket.may_fragment()))?);
+        let census = sibling.map(|it| it.shared.with(|node| node.census.clone()));
+        let node = Node::new(settings, tls, census.unwrap_or_default(), socket.may_fragment());
+        let shared = Arc::new(Shared::new(node)?);
         let driven = shared.clone();
         let driver = thread::Builder::new()
             .name("kvcached-quic".into())
@@ -86,8 +89,9 @@ impl QuicEndpoint {
         (news.woken.into_iter().collect(), arrivals.collect(), news.reports)
     }
 
-    fn renew(&self, credentials: Credentials) -> PyResult<()> {
-        let tls = load(credentials, &self.shared.with(|node| node.settings.alpns.clone()))?;
+    fn renew(&self, credentials: Credentials, sibling: Option<&Self>) -> PyResult<()> {
+        let alpns = self.shared.with(|node| node.settings.alpns.clone());
+        let tls = Tls::new(Identity::load(credentials, &alpns)?, sibling.map(Self::tickets));
         self.shared.with(|node| node.renew(tls));
         Ok(())
     }
@@ -158,25 +162,17 @@ impl QuicEndpoint {
 
     fn send(
         &self,
-        py: Python<'_>,
         link: Token,
         stream: Token,
         buffers: Vec<Bound<'_, PyAny>>,
         finish: bool,
     ) -> PyResult<bool> {
-        let buffers = buffers.iter().map(Buffer::readable).collect::<PyResult<_>>()?;
-        self.start(py, link, stream, Direction::Send { finish }, buffers)
+        self.start(link, stream, Transfer::Send { outflow: Outflow::new(&buffers)?, finish }, 0)
     }
 
-    fn receive(
-        &self,
-        py: Python<'_>,
-        link: Token,
-        stream: Token,
-        buffers: Vec<Bound<'_, PyAny>>,
-    ) -> PyResult<bool> {
-        let buffers = buffers.iter().map(Buffer::writable).collect::<PyResult<_>>()?;
-        self.start(py, link, stream, Direction::Receive, buffers)
+    fn receive(&self, link: Token, stream: Token, inflow: &Inflow) -> PyResult<bool> {
+        let budget = if inflow.intake.is_bulk { 0 } else { INLINE_BYTES };
+        self.start(link, stream, Transfer::Receive(inflow.intake.clone()), budget)
     }
 
     fn finished(&self, link: Token, stream: Token) -> PyResult<bool> {
@@ -204,44 +200,41 @@ impl QuicEndpoint {
 }
 
 impl QuicEndpoint {
+    fn tickets(&self) -> Tickets {
+        self.shared.with(|node| node.tls.given.clone())
+    }
+
     fn with_link<T>(&self, link: Token, action: impl FnOnce(&mut Link) -> T) -> Result<T, Failure> {
         self.shared.with(|node| node.links.get_mut(&link).map(action).ok_or_else(gone))
     }
 
     fn start(
         &self,
-        py: Python<'_>,
         token: Token,
         stream: Token,
-        direction: Direction,
-        buffers: Vec<Buffer>,
+        transfer: Transfer,
+        budget: usize,
     ) -> PyResult<bool> {
-        let transfer = Transfer::new(direction, buffers);
-        let bytes = transfer.left();
         // Whatever is left in here is dropped after the lock.
         let mut transfer = Some(transfer);
-        let mut begin = || {
-            self.shared.with(|node| {
-                let link = node.links.get_mut(&token).ok_or_else(gone)?;
-                let index =
-                    link.streams.iter().position(|it| it.token == stream).ok_or_else(gone)?;
-                if link.streams[index].transfer.is_some() {
-                    return Err(Failure::new("another task is using this stream"));
-                }
-                link.streams[index].transfer = transfer.take();
-                link.streams[index].moved_at = Instant::now();
-                let busy = link.advance(index);
-                let outcome = link.streams[index].outcome.take();
-                if outcome.is_some() {
-                    transfer = link.streams[index].transfer.take();
-                }
-                if busy || !link.established {
-                    node.schedule(token);
-                }
-                Ok(outcome.transpose()?.is_some())
-            })
-        };
-        Ok(if bytes < DETACH_BYTES { begin() } else { gil::released(py, begin) }?)
+        Ok(self.shared.with(|node| {
+            let link = node.links.get_mut(&token).ok_or_else(gone)?;
+            let index = link.streams.iter().position(|it| it.token == stream).ok_or_else(gone)?;
+            if link.streams[index].transfer.is_some() {
+                return Err(Failure::new("another task is using this stream"));
+            }
+            link.streams[index].transfer = transfer.take();
+            link.streams[index].moved_at = Instant::now();
+            let busy = link.advance(index, budget);
+            let outcome = link.streams[index].outcome.take();
+            if outcome.is_some() {
+                transfer = link.streams[index].transfer.take();
+            }
+            if busy || !link.established {
+                node.schedule(token);
+            }
+            Ok(outcome.transpose()?.is_some())
+        })?)
     }
 
     fn join(&self) {
@@ -260,9 +253,4 @@ impl Drop for QuicEndpoint {
 
 fn gone() -> Failure {
     Failure::retryable("the connection has ended")
-}
-
-fn load((chain, key, authorities): Credentials, alpns: &[String]) -> PyResult<Tls> {
-    Tls::new(&chain, &key, authorities, alpns)
-        .map_err(|error| PyValueError::new_err(format!("unusable certificate or key: {error}")))
 }

@@ -9,17 +9,19 @@ use quinn_proto::{
     VarInt,
 };
 
+use super::census::Seat;
 use super::mailbox::{Accepted, Mailbox};
 use super::socket::BATCH_BYTES;
-use super::stream::{self, Stream};
-use super::transfer::Transfer;
-use super::trust::PeerCheck;
+use super::stream::{self, Stream, Transfer};
 use super::{Failure, Token};
+use crate::net::trust::PeerCheck;
 
 /// A stream with more than this queued may wait a while for the others on its connection.
 const LONG_QUEUE_BYTES: usize = 64 << 10;
 /// Datagrams of this size carry data, not only acknowledgements.
 const DATA_DATAGRAM_BYTES: usize = 1200;
+/// How much of one stream the driver copies under the lock at a time.
+const RECEIVE_STEP_BYTES: usize = 256 << 10;
 
 pub struct Link {
     pub token: Token,
@@ -36,6 +38,8 @@ pub struct Link {
     pub handshake_deadline: Option<Instant>,
     /// Set while its peer is a stranger: when it is closed.
     pub stranger_deadline: Option<Instant>,
+    /// None if we dialled.
+    pub seat: Option<Arc<Seat>>,
     pub heard_at: Instant,
     /// When the first stream since `heard_at` was opened.
     pub asked_at: Option<Instant>,
@@ -63,6 +67,7 @@ impl Link {
             scheduled: false,
             handshake_deadline: None,
             stranger_deadline: None,
+            seat: None,
             heard_at: now,
             asked_at: None,
             sent_data_at: now,
@@ -102,10 +107,10 @@ impl Link {
     }
 
     /// Moves a stream's transfer on by one step. Returns whether the driver has work to do.
-    pub fn advance(&mut self, index: usize) -> bool {
+    pub fn advance(&mut self, index: usize, budget: usize) -> bool {
         let stream = &mut self.streams[index];
         let queued = stream.queued;
-        let transmit = stream.advance(&mut self.connection, self.lost.as_ref());
+        let transmit = stream.advance(&mut self.connection, self.lost.as_ref(), budget);
         if stream.queued > queued {
             stream.queued_at_sent = self.sent_bytes;
         }
@@ -155,7 +160,7 @@ impl Link {
         for index in 0..self.streams.len() {
             self.streams[index].count_loans(now);
             if self.streams[index].ready {
-                self.advance(index);
+                self.advance(index, RECEIVE_STEP_BYTES);
                 if self.streams[index].outcome.is_some() {
                     mailbox.wake(self.streams[index].token);
                 }
@@ -206,6 +211,7 @@ impl Link {
             mailbox.report(self.connection.remote_address(), &failure.reason);
         }
         self.lost.get_or_insert(failure);
+        self.seat.iter().for_each(|seat| seat.close());
         self.handshake_deadline = None;
         self.streams.iter_mut().for_each(|stream| stream.ready = stream.is_waiting());
         mailbox.wake(self.token);

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use super::Token;
-use super::transfer::Transfer;
+use super::stream::Transfer;
 
 /// Anyone can fail a handshake, and must not be able to fill the log that way.
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);

@@ -1,5 +1,6 @@
 //! QUIC on quinn's state machines. `kvcached/transports/quinn.py` is the other half.
 
+mod census;
 mod driver;
 mod endpoint;
 mod link;
@@ -11,8 +12,6 @@ mod slabs;
 mod socket;
 mod stream;
 mod tls;
-mod transfer;
-mod trust;
 
 use pyo3::PyErr;
 use pyo3::exceptions::{PyConnectionError, PyConnectionResetError};

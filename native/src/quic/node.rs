@@ -14,6 +14,7 @@ use quinn_udp::RecvMeta;
 use ring::hmac;
 use rustc_hash::FxHashMap;
 
+use super::census::{Census, Count};
 use super::link::Link;
 use super::mailbox::Mailbox;
 use super::networks::Networks;
@@ -31,10 +32,11 @@ pub struct Node {
     pub mailbox: Mailbox,
     /// No link needs `expire` sooner than this.
     pub next_timeout: Option<Instant>,
+    pub census: Arc<Census>,
+    pub tls: Tls,
     endpoint: Endpoint,
     /// Holds the key of address-validation tokens, which every connection's config must share.
     server_template: ServerConfig,
-    tls: Tls,
     /// None while nobody is a stranger.
     admitted: Option<Networks>,
     discovers_mtu: bool,
@@ -44,7 +46,7 @@ pub struct Node {
 }
 
 impl Node {
-    pub fn new(settings: Settings, tls: Tls, may_fragment: bool) -> Self {
+    pub fn new(settings: Settings, tls: Tls, census: Arc<Census>, may_fragment: bool) -> Self {
         let reset_key = hmac::Key::new(hmac::HMAC_SHA256, &settings.reset_key);
         let mut config = EndpointConfig::new(Arc::new(reset_key));
         // The default ids are signed with a key of this run, and a former run's would get no reset.
@@ -59,6 +61,7 @@ impl Node {
             links: FxHashMap::default(),
             mailbox: Mailbox::default(),
             next_timeout: None,
+            census,
             endpoint: Endpoint::new(Arc::new(config), server, !may_fragment, None),
             server_template,
             tls,
@@ -94,7 +97,7 @@ impl Node {
     }
 
     pub fn renew(&mut self, tls: Tls) {
-        let same_authorities = tls.trusts_as(&self.tls);
+        let same_authorities = tls.identity.trusts_as(&self.tls.identity);
         self.tls = tls;
         self.each_link(|link, _| {
             link.retired = true;
@@ -111,6 +114,7 @@ impl Node {
             let is_stranger = !networks.contains(link.connection.remote_address().ip());
             link.stranger_deadline =
                 link.stranger_deadline.or(Some(deadline)).filter(|_| is_stranger);
+            link.seat.iter().for_each(|seat| seat.set_stranger(is_stranger));
             is_stranger
         });
         self.admitted = Some(networks);
@@ -255,14 +259,12 @@ impl Node {
         } else {
             (limits.connections, limits.connections_per_peer)
         };
-        let alike =
-            || self.links.values().filter(|it| it.stranger_deadline.is_some() == is_stranger);
-        let open = || alike().filter(|link| link.lost.is_none());
         let stranger_deadline = now + Duration::from_secs(limits.stranger_seconds);
-        let total = open().count();
-        let same = open().filter(|link| link.connection.remote_address().ip() == peer.ip()).count();
+        let census = self.census.clone();
+        let seats = census.seats();
+        let Count { open: total, open_from_host: same, lingering } =
+            seats.count(peer.ip(), is_stranger);
         // Closed connections linger for three round trips, and need a bound of their own.
-        let lingering = alike().count() - total;
         if total >= most || same >= most_per_peer || lingering >= most.max(1024) {
             self.mailbox.report(peer, "too many connections are open");
             return Some(self.endpoint.refuse(incoming, reply));
@@ -275,6 +277,7 @@ impl Node {
                 Err(error) => Some(self.endpoint.refuse(error.into_incoming(), reply)),
             };
         }
+        let seat = seats.take(peer.ip(), is_stranger);
         let (crypto, check) = self.tls.server();
         let mut config = self.server_template.clone();
         (config.crypto, config.transport) = (crypto, self.settings.transport(peer));
@@ -283,6 +286,7 @@ impl Node {
                 let mut link = Link::new(self.mailbox.new_token(), handle, connection, check, now);
                 link.handshake_deadline = now.checked_add(self.settings.stall.saturating_mul(2));
                 link.stranger_deadline = is_stranger.then_some(stranger_deadline);
+                link.seat = Some(seat);
                 let token = self.add(link);
                 self.schedule(token);
                 None

@@ -1,14 +1,15 @@
-//! The system calls: a UDP socket with GSO and GRO, and the descriptors that wake each side.
+//! The system calls: a UDP socket with GSO and GRO.
 
-use std::fs::File;
-use std::io::{self, IoSliceMut, Read, Write};
+use std::io::{self, IoSliceMut};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
-use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+use std::os::fd::AsRawFd;
 use std::time::Duration;
 use std::{mem, ptr};
 
 use quinn_proto::Transmit;
 use quinn_udp::{EcnCodepoint, RecvMeta, UdpSocketState};
+
+use crate::net::bell::Bell;
 
 /// The most that one system call may send, as one datagram or as several.
 pub const BATCH_BYTES: usize = 65_000;
@@ -138,29 +139,4 @@ pub fn largest_datagram(peer: SocketAddr) -> Option<u16> {
         libc::getsockopt(probe.as_raw_fd(), level, option, (&raw mut mtu).cast(), &mut length)
     };
     (status == 0).then(|| (mtu - headers).clamp(1200, MAX_DATAGRAM_BYTES as i32) as u16)
-}
-
-/// An eventfd: readable from `ring` until `clear`.
-pub struct Bell(File);
-
-impl Bell {
-    pub fn new() -> io::Result<Self> {
-        // SAFETY: a new descriptor has no other owner.
-        match unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) } {
-            -1 => Err(io::Error::last_os_error()),
-            descriptor => Ok(Self(unsafe { File::from_raw_fd(descriptor) })),
-        }
-    }
-
-    pub fn fileno(&self) -> RawFd {
-        self.0.as_raw_fd()
-    }
-
-    pub fn ring(&self) {
-        let _ = (&self.0).write(&1u64.to_ne_bytes());
-    }
-
-    pub fn clear(&self) {
-        let _ = (&self.0).read(&mut [0; 8]);
-    }
 }

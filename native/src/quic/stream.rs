@@ -1,23 +1,36 @@
 //! One stream, and the transfer between it and Python's buffers.
 
-use std::slice;
+use std::sync::Arc;
 use std::time::Instant;
 
 use quinn_proto::{Connection, ReadError, StreamId, VarInt, WriteError};
 
 use super::socket::MAX_DATAGRAM_BYTES;
-use super::transfer::{Direction, Transfer};
 use super::{Failure, Token};
+use crate::net::inflow::Intake;
+use crate::net::outflow::Outflow;
 
 const ABORTED: VarInt = VarInt::from_u32(1);
-/// How much is copied under the lock at a time.
-const RECEIVE_STEP_BYTES: usize = 1 << 20;
 /// A shorter piece is copied, so that a small send never waits for the peer.
 const MIN_LOAN_BYTES: usize = 16 << 10;
 /// quinn frees the connection's window by whole pieces.
 const MAX_LOAN_BYTES: usize = 256 << 10;
 /// The end of a send is copied too: a peer may delay its acknowledgement of the last packet.
 const COPIED_END_BYTES: usize = MAX_DATAGRAM_BYTES;
+
+pub enum Transfer {
+    Send { outflow: Outflow, finish: bool },
+    Receive(Arc<Intake>),
+}
+
+impl Transfer {
+    fn loans(&self) -> usize {
+        match self {
+            Self::Send { outflow, .. } => outflow.loans(),
+            Self::Receive(_) => 0,
+        }
+    }
+}
 
 enum Step {
     Done,
@@ -79,8 +92,14 @@ impl Stream {
         self.counted_loans = loans;
     }
 
-    /// Moves the transfer on by one step. Returns whether that left something to transmit.
-    pub fn advance(&mut self, connection: &mut Connection, lost: Option<&Failure>) -> bool {
+    /// Moves the transfer on, receiving about `budget` bytes at most. Returns whether that left
+    /// something to transmit.
+    pub fn advance(
+        &mut self,
+        connection: &mut Connection,
+        lost: Option<&Failure>,
+        budget: usize,
+    ) -> bool {
         self.ready = false;
         let (Some(transfer), None) = (&mut self.transfer, &self.outcome) else { return false };
         let Some(id) = self.id else {
@@ -88,18 +107,21 @@ impl Stream {
             return false;
         };
         let (mut moved, mut transmit) = (0, true);
-        let delivered = transfer.left() == 0 && transfer.loans() == 0;
-        let step = match transfer.direction {
-            Direction::Receive => {
-                let step = receive(connection, id, transfer, &mut moved, &mut transmit);
+        let step = match transfer {
+            Transfer::Receive(intake) => {
+                let step = receive(connection, id, intake, budget, &mut moved, &mut transmit);
                 self.received_any |= moved > 0;
                 step
             }
-            Direction::Send { .. } if lost.is_some() && !delivered => Ok(Step::Blocked),
-            Direction::Send { .. } => {
-                let step = send(connection, id, transfer, &mut moved);
+            Transfer::Send { outflow, .. }
+                if lost.is_some() && outflow.left() + outflow.loans() > 0 =>
+            {
+                Ok(Step::Blocked)
+            }
+            Transfer::Send { outflow, finish } => {
+                let step = send(connection, id, outflow, *finish, &mut moved);
                 self.queued += moved;
-                self.counted_loans = transfer.loans();
+                self.counted_loans = outflow.loans();
                 step
             }
         };
@@ -129,13 +151,12 @@ impl Stream {
 fn send(
     connection: &mut Connection,
     id: StreamId,
-    transfer: &mut Transfer,
+    transfer: &mut Outflow,
+    is_last: bool,
     moved: &mut usize,
 ) -> Result<Step, Failure> {
     let mut stream = connection.send_stream(id);
-    while let Some((start, length)) = transfer.rest() {
-        // SAFETY: the transfer's export covers this range.
-        let piece = unsafe { slice::from_raw_parts(start, length.min(MAX_LOAN_BYTES)) };
+    while let Some(piece) = transfer.next(MAX_LOAN_BYTES) {
         let lent = piece.len().min(transfer.left().saturating_sub(COPIED_END_BYTES));
         let written = if lent < MIN_LOAN_BYTES {
             stream.write(piece)
@@ -154,7 +175,7 @@ fn send(
             Err(_) => return Err(Failure::new("it stopped reading the stream")),
         }
     }
-    if transfer.direction == (Direction::Send { finish: true }) {
+    if is_last {
         finish(connection, id);
     }
     Ok(if transfer.loans() > 0 { Step::Blocked } else { Step::Done })
@@ -163,24 +184,23 @@ fn send(
 fn receive(
     connection: &mut Connection,
     id: StreamId,
-    transfer: &mut Transfer,
+    intake: &Intake,
+    budget: usize,
     moved: &mut usize,
     transmit: &mut bool,
 ) -> Result<Step, Failure> {
     let ended = || Failure::new("it ended the stream too soon");
     let mut stream = connection.recv_stream(id);
     let mut chunks = stream.read(true).map_err(|_| ended())?;
+    let mut feeder = intake.feeder();
     let step = loop {
-        let Some((start, left)) = transfer.rest() else { break Ok(Step::Done) };
-        if *moved >= RECEIVE_STEP_BYTES {
+        let wanted @ 1.. = feeder.wanted() else { break Ok(Step::Done) };
+        if *moved >= budget {
             break Ok(Step::Paused);
         }
-        match chunks.next(left) {
+        match chunks.next(wanted) {
             Ok(Some(chunk)) => {
-                // SAFETY: the transfer's export is writable and covers `left` bytes from `start`.
-                let target = unsafe { slice::from_raw_parts_mut(start, left) };
-                target[..chunk.bytes.len()].copy_from_slice(&chunk.bytes);
-                transfer.skip(chunk.bytes.len());
+                feeder.feed(&chunk.bytes);
                 *moved += chunk.bytes.len();
             }
             Ok(None) => break Err(ended()),

@@ -8,12 +8,12 @@ import trio
 
 from kvcached.abc import Transport
 from kvcached.address import Address
-from kvcached.block import BlockMeta
 from kvcached.cluster.peers import Peer, Peers
 from kvcached.core.store import Store
 from kvcached.endpoint import Endpoint
 from kvcached.errors import PeerError
 from kvcached.services.tiers.lower import End, Flight
+from kvcached.services.tiers.peers import stripes
 from kvcached.services.tiers.peers.receiver import Outcome, Receiver, Sink
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,9 @@ log = logging.getLogger(__name__)
 _MAX_HOLDERS_TRIED = 4
 _SLOWEST_BYTES_PER_SECOND = 256 << 10
 
-_Batches = dict[Peer, dict[Address, Flight]]
+_Batch = dict[Address, Flight]
+_Batches = dict[Peer, _Batch]
+_Settle = Callable[[Sequence[Address]], None]
 
 
 class Fetcher:
@@ -44,6 +46,8 @@ class Fetcher:
         self._stall_seconds = stall_seconds
         self._asked: dict[Flight, Peer] = {}
         """The flights that have not ended, and the peer that each is waiting for."""
+        self._under_way = 0
+        """How many stripes are being fetched."""
         self._nursery: trio.Nursery | None = None
 
     @property
@@ -61,13 +65,15 @@ class Fetcher:
     def ask_holders(self, flights: Sequence[Flight], end: End) -> None:
         """Ask each block's holder, and then other holders for what did not come.
 
-        The `place` of each copy is its address and its first holder.
+        The copies have one size, and the `place` of each is its address and its first holder.
         """
         batches: _Batches = {}
         for flight in flights:
             address, peer = flight.copy.place
             batches.setdefault(peer, {})[address] = flight
-        self._start(batches, end, _MAX_HOLDERS_TRIED)
+        for peer, batch in batches.items():
+            for holder, stripe in self._cut(peer, batch, flights[0].copy.size):
+                self._start({holder: stripe}, end, _MAX_HOLDERS_TRIED)
 
     def ask_all(self, flight: Flight, address: Address, peers: Sequence[Peer], end: End) -> None:
         """Ask all of `peers` at once, for a flight that has no slot."""
@@ -82,22 +88,23 @@ class Fetcher:
         transport: Transport,
         peer: Endpoint,
         addresses: Sequence[Address],
-        slots: dict[tuple[Address, int], int] | None = None,
-        settled: Callable[[Address], None] = lambda address: None,
+        slots: dict[Address, tuple[int, int]] | None = None,
+        settled: _Settle = lambda addresses: None,
     ) -> list[Outcome]:
         """Ask one peer, and return the outcome of each block that it sent. Raises `PeerError`.
 
-        `slots` are as for `Sink`. `settled` hears of each block that no other holder need send.
+        `slots` are as for `Sink`. `settled` hears of the blocks that no other holder need send.
         """
         outcomes: list[Outcome] = []
 
-        def report(meta: BlockMeta, outcome: Outcome) -> None:
-            outcomes.append(outcome)
-            if outcome is Outcome.STORED:
-                self._store.counters.bytes_pulled += meta.size
-                self.outcomes["hit"] += 1
-            if outcome is not Outcome.DAMAGED:
-                settled(meta.address)
+        def report(arrived: Sequence[Address], size: int, theirs: Sequence[Outcome]) -> None:
+            outcomes.extend(theirs)
+            stored = theirs.count(Outcome.STORED)
+            self._store.counters.bytes_pulled += stored * size
+            self.outcomes["hit"] += stored
+            # A damaged block comes alone, or in a run of which all are damaged.
+            if theirs[0] is not Outcome.DAMAGED:
+                settled(arrived)
 
         lacking = "error"
         try:
@@ -107,25 +114,40 @@ class Fetcher:
             self.outcomes[lacking] += len(addresses) - outcomes.count(Outcome.STORED)
         return outcomes
 
+    def _cut(self, peer: Peer, batch: _Batch, size: int) -> list[tuple[Peer, _Batch]]:
+        """The stripes of a batch that `peer` holds, each with the holder to ask."""
+        if len(batch) < 2 or len(batch) * size < 2 * stripes.MIN_STRIPE_BYTES:
+            return [(peer, batch)]
+        now, entries = trio.current_time(), list(batch.items())
+        holders = self._peers.holders_like(peer, entries[0][0], entries[-1][0], now)
+        free_lanes = self._transport.parallel_fetches - self._under_way
+        planned = stripes.plan(len(entries), size, holders, free_lanes, now)
+        return [(holder, dict(entries[part])) for holder, part in planned]
+
     def _start(self, batches: _Batches, end: End, tries: int) -> None:
         assert self._nursery
         self._asked.update({f: peer for peer, batch in batches.items() for f in batch.values()})
+        self._under_way += 1
         self._nursery.start_soon(self._bring, batches, end, tries)
 
     async def _bring(self, batches: _Batches, end: End, tries: int) -> None:
         flights = {address: f for batch in batches.values() for address, f in batch.items()}
 
-        def settle(address: Address) -> None:
-            if flight := flights.pop(address, None):
-                del self._asked[flight]
-                flight.block = self._store.catalog.find(*address)
-                end([flight])
+        def settle(addresses: Sequence[Address]) -> None:
+            find, ended = self._store.catalog.find, []
+            for address in addresses:
+                if flight := flights.pop(address, None):
+                    del self._asked[flight]
+                    flight.block = find(*address)
+                    ended.append(flight)
+            if ended:
+                end(ended)
 
         passed_over: set[Peer] = set()
         try:
             while batches:
                 await self._ask_each(batches, settle)
-                if not (tries := tries - 1):
+                if not (flights and (tries := tries - 1)):
                     return
                 passed_over.update(self._asked[flight] for flight in flights.values())
                 now, batches = trio.current_time(), {}
@@ -135,12 +157,12 @@ class Fetcher:
                         self._asked[flight] = holder.peer
                         batches.setdefault(holder.peer, {})[address] = flight
                     else:
-                        settle(address)
+                        settle([address])
         finally:
-            for address in list(flights):
-                settle(address)
+            self._under_way -= 1
+            settle(list(flights))
 
-    async def _ask_each(self, batches: _Batches, settle: Callable[[Address], None]) -> None:
+    async def _ask_each(self, batches: _Batches, settle: _Settle) -> None:
         if len(batches) == 1:
             # The usual case, to which a task of its own would add two turns of the loop.
             return await self._ask(*next(iter(batches.items())), settle)
@@ -148,19 +170,16 @@ class Fetcher:
             for peer, batch in batches.items():
                 nursery.start_soon(self._ask, peer, batch, settle)
 
-    async def _ask(
-        self, peer: Peer, batch: dict[Address, Flight], settle: Callable[[Address], None]
-    ) -> None:
+    async def _ask(self, peer: Peer, batch: _Batch, settle: _Settle) -> None:
         """One batch from one peer, which is backed off if it fails, crawls or sends damage."""
-        slots = {(at, f.copy.size): f.slot for at, f in batch.items() if f.slot is not None}
+        slots = {at: (f.slot, f.copy.size) for at, f in batch.items() if f.slot is not None}
         meter, size, delivered = peer.meter, sum(f.copy.size for f in batch.values()), 0
         meter.begin(size, trio.current_time())
         allowed_seconds = self._stall_seconds + meter.queued_bytes / _SLOWEST_BYTES_PER_SECOND
 
-        def settle_own(address: Address) -> None:
-            if address in batch:  # A peer has no say in the flights that others were asked for.
-                slots.pop((address, batch[address].copy.size), None)
-                settle(address)
+        def settle_own(addresses: Sequence[Address]) -> None:
+            # A peer has no say in the flights that others were asked for.
+            settle([address for address in addresses if address in batch])
 
         try:
             with trio.fail_after(allowed_seconds):

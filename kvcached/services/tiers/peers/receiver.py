@@ -1,12 +1,13 @@
 """Letting blocks from peers into RAM."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import takewhile
 
 import attrs
 import trio
 
-from kvcached.abc import Lease
+from kvcached.abc import HashedLease, Lease, PreparedSink
 from kvcached.address import Address
 from kvcached.block import PAGE_BYTES, BlockMeta
 from kvcached.core.admission import Admission, Put, Run
@@ -40,10 +41,8 @@ class Receiver:
     def reserve(self, meta: BlockMeta, slot: int | None = None) -> Lease | Outcome:
         """Room for a block that is admitted: `slot`, if a fetch has reserved one for it."""
         store, admission, now = self._store, self._admission, trio.current_time()
-        if not 0 <= meta.first_put_ns < _LATEST_FIRST_PUT_NS:
-            return Outcome.DAMAGED
-        if meta.first_put_ns > (store.marks.plausible_ns or _LATEST_FIRST_PUT_NS):
-            return Outcome.EARLY
+        if fault := self._check_stamp(meta):
+            return fault
         try:
             held = admission.admit(Run.of(meta), now)
         except InvalidRequest:
@@ -64,7 +63,10 @@ class Receiver:
 
     async def commit(self, lease: Lease) -> Outcome:
         try:
-            (is_intact,) = await verify([lease])
+            if isinstance(lease, HashedLease):
+                is_intact = lease.checksum == lease.meta.checksum
+            else:
+                (is_intact,) = await verify([lease])
         except BaseException:
             self.abort(lease)
             raise
@@ -84,26 +86,75 @@ class Receiver:
         self._reserved_bytes -= lease.meta.size
         self._admission.abort([lease.offset // PAGE_BYTES])
 
+    def commit_run(
+        self, first: BlockMeta, digests: list[bytes], slots: list[int], checksums: Sequence[int]
+    ) -> list[Outcome]:
+        """`PreparedSink.commit_run`, for blocks in slots that stay pinned by their fetch."""
+        if not checksums:
+            self._store.counters.checksum_failures += 1
+            return [Outcome.DAMAGED]
+        if fault := self._check_stamp(first):
+            return [fault] * len(digests)
+        put = Put.of(first)
+        put.digests, put.sizes = digests, [first.size] * len(digests)
+        try:
+            now = trio.current_time()
+            held = self._admission.publish(put, slots, checksums, now, from_peer=True)
+        except InvalidRequest:
+            if len(digests) == 1:
+                return [Outcome.CONFLICT]
+            # One conflict must not cost the others their place.
+            outcomes: list[Outcome] = []
+            for digest, slot, checksum in zip(digests, slots, checksums, strict=True):
+                outcomes += self.commit_run(first, [digest], [slot], [checksum])
+                first = attrs.evolve(first, parent=digest)
+            return outcomes
+        return [Outcome.STORED] * held + [Outcome.CLEARED] * (len(digests) - held)
+
+    def _check_stamp(self, meta: BlockMeta) -> Outcome | None:
+        if not 0 <= meta.first_put_ns < _LATEST_FIRST_PUT_NS:
+            return Outcome.DAMAGED
+        if meta.first_put_ns > (self._store.marks.plausible_ns or _LATEST_FIRST_PUT_NS):
+            return Outcome.EARLY
+        return None
+
+
+Report = Callable[[Sequence[Address], int, Sequence[Outcome]], None]
+"""Takes the addresses of blocks of one size, that size, and the outcome of each."""
+
 
 @attrs.define
-class Sink:
+class Sink(PreparedSink):
     """A `BlockSink` that tells `report` what became of each block that was not aborted."""
 
     receiver: Receiver
-    report: Callable[[BlockMeta, Outcome], None] = lambda meta, outcome: None
-    slots: dict[tuple[Address, int], int] = attrs.field(factory=dict)
-    """Those that were reserved ahead, by address and size. Each is taken out when it is used."""
+    report: Report = lambda addresses, size, outcomes: None
+    slots: dict[Address, tuple[int, int]] = attrs.field(factory=dict)
+    """Those that were reserved ahead, each with its size. One is taken out when its block comes."""
+
+    def places(self, addresses: Sequence[Address]) -> tuple[list[int], list[int]]:
+        rooms = [self.slots[each] for each in takewhile(self.slots.__contains__, addresses)]
+        return [slot * PAGE_BYTES for slot, _ in rooms], [size for _, size in rooms]
+
+    def commit_run(
+        self, addresses: Sequence[Address], first: BlockMeta, checksums: Sequence[int]
+    ) -> None:
+        digests = [digest for digest, _ in addresses]
+        slots = [self.slots.pop(address)[0] for address in addresses]
+        outcomes = self.receiver.commit_run(first, digests, slots, checksums)
+        self.report(addresses, first.size, outcomes)
 
     def reserve(self, meta: BlockMeta) -> Lease | None:
-        room = self.receiver.reserve(meta, self.slots.pop((meta.address, meta.size), None))
+        slot, size = self.slots.pop(meta.address, (None, 0))
+        room = self.receiver.reserve(meta, slot if size == meta.size else None)
         if isinstance(room, Lease):
             return room
-        self.report(meta, room)
+        self.report([meta.address], meta.size, [room])
         return None
 
     async def commit(self, lease: Lease) -> bool:
         outcome = await self.receiver.commit(lease)
-        self.report(lease.meta, outcome)
+        self.report([lease.meta.address], lease.meta.size, [outcome])
         return outcome is Outcome.STORED
 
     def abort(self, lease: Lease) -> None:

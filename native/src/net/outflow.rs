@@ -1,20 +1,15 @@
-//! Python's buffers on their way into or out of a stream.
+//! Python's buffers on their way into a stream.
 
+use std::slice;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use pyo3::prelude::*;
 
 use crate::buffer::Buffer;
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Direction {
-    Send { finish: bool },
-    Receive,
-}
-
-/// Dropping one takes the GIL, so only Python's threads do, and never under the node's lock.
-pub struct Transfer {
-    pub direction: Direction,
+/// Dropping one takes the GIL, so only Python's threads do, and never under an engine's lock.
+pub struct Outflow {
     buffers: Vec<Buffer>,
     index: usize,
     offset: usize,
@@ -23,11 +18,12 @@ pub struct Transfer {
     loans: Arc<()>,
 }
 
-impl Transfer {
-    pub fn new(direction: Direction, mut buffers: Vec<Buffer>) -> Self {
+impl Outflow {
+    pub fn new(buffers: &[Bound<'_, PyAny>]) -> PyResult<Self> {
+        let mut buffers = buffers.iter().map(Buffer::readable).collect::<PyResult<Vec<_>>>()?;
         buffers.retain(|buffer| buffer.len() > 0);
         let left = buffers.iter().map(Buffer::len).sum();
-        Self { direction, buffers, index: 0, offset: 0, left, loans: Arc::default() }
+        Ok(Self { buffers, index: 0, offset: 0, left, loans: Arc::default() })
     }
 
     /// What is left of all the buffers.
@@ -35,10 +31,12 @@ impl Transfer {
         self.left
     }
 
-    /// What is left of the current buffer.
-    pub fn rest(&self) -> Option<(*mut u8, usize)> {
-        let buffer = self.buffers.get(self.index)?;
-        Some((buffer.start().wrapping_add(self.offset), buffer.len() - self.offset))
+    /// From 1 to `most` of the next bytes.
+    pub fn next(&self, most: usize) -> Option<&[u8]> {
+        let buffer = self.buffers.get(self.index).filter(|_| most > 0)?;
+        let length = most.min(buffer.len() - self.offset);
+        // SAFETY: the export covers this range.
+        Some(unsafe { slice::from_raw_parts(buffer.start().add(self.offset), length) })
     }
 
     pub fn skip(&mut self, bytes: usize) {
@@ -52,7 +50,7 @@ impl Transfer {
     /// `piece` without a copy.
     ///
     /// # Safety
-    /// It must lie in this transfer's buffers, and the result must not be read once they are gone.
+    /// It must lie in these buffers, and the result must not be read once they are gone.
     pub unsafe fn lend(&self, piece: &[u8]) -> Bytes {
         Bytes::from_owner(Loan { piece, _count: self.loans.clone() })
     }
@@ -72,7 +70,7 @@ unsafe impl Send for Loan {}
 
 impl AsRef<[u8]> for Loan {
     fn as_ref(&self) -> &[u8] {
-        // SAFETY: see `Transfer::lend`.
+        // SAFETY: see `Outflow::lend`.
         unsafe { &*self.piece }
     }
 }
