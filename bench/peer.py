@@ -80,7 +80,7 @@ def targets(folder: Path) -> Iterator[Row]:
         with (
             Network(mtu=1500) as network,
             network.hosts[0].entered(),
-            bare_tls(network, files) as bare,
+            bare_tls(network.hosts[1], files) as bare,
         ):
             async with peer_paths.through_daemons("quinn", network, files) as ours:
                 return await compare(ours, bare, rounds=49, blocks=1)
@@ -119,7 +119,7 @@ async def measure(args: argparse.Namespace, files: TlsFiles) -> None:
         with (
             Network(mtu=mtu) as network,
             network.hosts[0].entered(),
-            bare_tls(network, files) as bare,
+            bare_tls(network.hosts[1], files) as bare,
         ):
             for engine in args.engine:
                 # aioquic is slow enough for fewer rounds to span as much of the machine's noise.

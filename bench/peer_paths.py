@@ -38,6 +38,14 @@ PEER_PORT, BARE_PORT = 7091, 7000
 _ENGINE_OPTION = {"quinn": "native", "aioquic": "aioquic"}
 
 
+class _ThisHost(Host):
+    def command(self, *command: object) -> list[str]:
+        return list(map(str, command))
+
+
+THIS_HOST = _ThisHost("", "127.0.0.1")
+
+
 class Route(NamedTuple):
     timed: Callable[[int], Awaitable[float]]
     """The seconds that fetching 1 or `BATCH` blocks of 1 MiB takes."""
@@ -80,9 +88,9 @@ class Ring:
 
 
 @contextmanager
-def bare_tls(network: Network, files: TlsFiles) -> Iterator[Route]:
+def bare_tls(there: Host, files: TlsFiles) -> Iterator[Route]:
     """Blocking sockets and Python's `ssl`, straight into the buffer, with no checksum."""
-    there, ring, position = network.hosts[1], Ring(), 0
+    ring, position = Ring(), 0
     with (
         _server("bare", there, files),
         socket.create_connection((there.address, BARE_PORT)) as plain,

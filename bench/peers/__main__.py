@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from bench.figures import KIB, MIB, Row
-from bench.peers import chart, sections, tables
+from bench.peers import chart, remote, sections, tables
 from bench.peers.contenders import SYSTEMS
 from bench.peers.race import ROOT
 from bench.peers.results import from_records
@@ -30,6 +30,7 @@ def parse_options() -> argparse.Namespace:
     add("--clients", nargs="+", type=int, default=[1, several], help="counts of client processes")
     add("--rounds", type=int, default=5)
     add("--batched-mib", type=int, default=256, help="what a round moves in batches")
+    add("--prefix-mib", type=int, default=1024, help="what `remote` fetches; a multiple of 64")
     add("--dir", type=Path, default=Path("."), help="a folder on the SSD")
     add("--out", type=Path, default=Path("build/bench-peers"), help="a folder for the results")
     add("--peers-venv", type=Path, default=Path(".venv-peers"))
@@ -42,6 +43,8 @@ def parse_options() -> argparse.Namespace:
         parser.error("--rounds and --clients must be 1 or more")
     if options.batched_mib < (least := max(options.clients) * BATCH_BYTES // MIB):
         parser.error(f"--batched-mib must be {least} or more, so that each client has a batch")
+    if options.prefix_mib < 1 or options.prefix_mib * MIB % remote.STEP_BYTES:
+        parser.error("--prefix-mib must be a multiple of 64")
     if options.publish and options.sections:
         parser.error("--publish needs every section")
     return options

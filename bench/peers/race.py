@@ -96,6 +96,17 @@ class Lane:
         self._settled_cpu_seconds(self._server_pids)
         return samples
 
+    def batched_get(self, workload: Workload) -> Sample:
+        """A round of one client and no single blocks, of which only the gets count."""
+        clients, number = self._clients[:1], next(self._first_numbers)
+        ask(clients, "begin", workload=asdict(workload), first_number=number)
+        self._phase(clients, "batched put")
+        ask(clients, "forget")
+        sample = self._phase(clients, "batched get")
+        ask(clients, "verify")
+        ask(clients, "clear")
+        return sample
+
     def _phase(self, clients: list[ClientProcess], phase: str) -> Sample:
         gigabytes = sum(ask(clients, "prepare", phase=phase)) / 1e9
         pids = self._server_pids + [client.process.pid for client in clients]

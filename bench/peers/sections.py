@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from bench.figures import KIB, MIB
+from bench.peers import remote
 from bench.peers.contender import BenchmarkError
-from bench.peers.contenders import ENTRIES
+from bench.peers.contenders import ENTRIES, MOONCAKE_OVER_TCP
 from bench.peers.race import race
 from bench.peers.results import Results, to_records
 from bench.peers.targets import judge
@@ -24,7 +25,7 @@ _ELSEWHERE = {
     "busy": "bench.busy:targets",
     "million": "bench.million:targets",
 }
-SECTIONS = ("ram", *_ELSEWHERE)
+SECTIONS = ("ram", *_ELSEWHERE, "remote")
 # Mooncake opens wildcard ports whatever its flags, so the peers get only loopback. With a
 # /dev/shm of its own, an interrupted run leaves none of LMCache's pools behind.
 _SET_UP = 'ip link set lo up && mount -t tmpfs tmpfs /dev/shm && exec "$@"'
@@ -34,7 +35,8 @@ _ISOLATED = ("unshare", "--map-root-user", "--net", "--mount", "sh", "-c", _SET_
 def run(section: str, options: argparse.Namespace) -> bool:
     """Whether it ran to its end."""
     saved(section, options.out).unlink(missing_ok=True)
-    isolated = section == "ram" and any(e.is_peer for e in ENTRIES if e.system in options.systems)
+    has_peers = any(entry.is_peer for entry in ENTRIES if entry.system in options.systems)
+    isolated = section == "remote" or (section == "ram" and has_peers)
     command = [
         sys.executable,
         "-m",
@@ -55,6 +57,10 @@ def _measure(section: str, options: argparse.Namespace) -> dict[str, Any]:
         return {"targets": [row._asdict() for row in rows]}
     entries = [entry for entry in ENTRIES if entry.system in options.systems]
     peers_python = Path(options.peers_venv).absolute() / "bin/python"
+    if section == "remote":
+        python = peers_python if MOONCAKE_OVER_TCP.system in options.systems else None
+        rows = remote.targets(options.prefix_mib * MIB, options.rounds, python)
+        return {"targets": [row._asdict() for row in rows]}
     results: Results = {}
     for kib in options.sizes:
         workload = Workload.standard(kib * KIB, options.batched_mib * MIB)

@@ -44,3 +44,4 @@ ENTRIES = (
     Entry("Valkey", "bare socket", f"{__name__}.valkey:BareSocket"),
     Entry(PLAIN_COPY, "", f"{__name__}.plain_copy:PlainCopy"),
 )
+MOONCAKE_OVER_TCP = Entry("Mooncake", "over TCP", f"{__name__}.mooncake:OverTcp")

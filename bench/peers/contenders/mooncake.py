@@ -1,4 +1,4 @@
-"""Mooncake Store: a master, and the three ways in which a client on the same host can read."""
+"""Mooncake Store: a master, three ways to read on the same host, and one from another node."""
 
 import ctypes
 import os
@@ -91,6 +91,14 @@ class SharedMemory(_Mooncake):
     @classmethod
     @contextmanager
     def serve(cls, workload: Workload, folder: Path, python: Path) -> Iterator[Servers]:
+        with cls._master_and_store(workload, folder, python) as (_, store):
+            yield store
+
+    @classmethod
+    @contextmanager
+    def _master_and_store(
+        cls, workload: Workload, folder: Path, python: Path
+    ) -> Iterator[tuple[Servers, Servers]]:
         with ExitStack() as stack:
             master, port = stack.enter_context(super().serve(workload, folder, python)), next_port()
             command = [python.with_name("mooncake_client"), "--host=127.0.0.1", f"--port={port}"]
@@ -100,7 +108,7 @@ class SharedMemory(_Mooncake):
             command += [f"--local_buffer_size={LOCAL_BUFFER_BYTES}"]
             environment = {**cls.environment, **cls._store_environment(workload)}
             pid = stack.enter_context(server(command, environment, folder, port))
-            yield Servers(f"127.0.0.1:{port}", [*master.pids, pid])
+            yield master, Servers(f"127.0.0.1:{port}", [*master.pids, pid])
 
     @staticmethod
     def _store_environment(workload: Workload) -> dict[str, str]:
@@ -110,6 +118,26 @@ class SharedMemory(_Mooncake):
         size = workload.total_bytes
         _check(self._store.setup_dummy(size, LOCAL_BUFFER_BYTES, address))
         return memory_at(self._store.alloc_from_mem_pool(size), size)
+
+
+class OverTcp(SharedMemory):
+    """A store process holds the blocks, and the client reaches it as another node would."""
+
+    environment: Mapping[str, str] = {
+        **_Mooncake.environment,
+        "MC_TCP_ENABLE_CONNECTION_POOL": "1",
+    }
+
+    @classmethod
+    @contextmanager
+    def serve(cls, workload: Workload, folder: Path, python: Path) -> Iterator[Servers]:
+        with cls._master_and_store(workload, folder, python) as (master, store):
+            yield Servers(master.address, store.pids)
+
+    def _connect(self, address: str, workload: Workload) -> memoryview:
+        sizes = 0, LOCAL_BUFFER_BYTES
+        _check(self._store.setup("127.0.0.1", "P2PHANDSHAKE", *sizes, "tcp", "", address))
+        return private_memory(workload.total_bytes)
 
 
 class HotCache(SharedMemory):
