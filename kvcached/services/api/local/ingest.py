@@ -85,6 +85,7 @@ class Ingest:
         earlier = session.open_put(request.follows) if request.follows else None
         shape = request.layer, request.layers, request.parent
         put = Put(Scope.unpack(request.scope), request.digests, request.sizes, 0, *shape)
+        put.any_size = request.any_size
         put.caller = hash(session.share.caller) & 0xFFFFFFFF
         slots = self._cache.reserve(put, earlier, session.share.ram_room)
         size = _footprint(
