@@ -87,7 +87,7 @@ class Spiller:
     def _urgent_bytes(self, target_bytes: float) -> float:
         """How far RAM would stay above its target, even without the victims chosen so far."""
         store = self._store
-        chosen_bytes = store.saved.standby_bytes + store.spilling_bytes
+        chosen_bytes = store.saved.standby_bytes + store.spilling_bytes * store.can_spill
         return store.arena.used_bytes - chosen_bytes - target_bytes
 
     def _room_for_copies(self) -> float:
