@@ -188,7 +188,7 @@ class SimulatedEngine(Engine):
     async def accept(self):
         return await self._accepted.receive()
 
-    async def open(self, peer, *, early=False):
+    async def open(self, peer, *, early=False, bulk=False):
         await trio.lowlevel.checkpoint_if_cancelled()
         here, other = self.settings.listen, self.network.listeners.get(peer)
         if self.process.is_dead or other is None or other.process.is_dead:
