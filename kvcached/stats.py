@@ -31,6 +31,23 @@ class Loss(enum.StrEnum):
     CLEARED = "cleared"
 
 
+class Cause(enum.StrEnum):
+    """Why a request's match went no further."""
+
+    NEVER_SEEN = "never_seen"
+    EVICTED = "evicted"
+    EXPIRED = "expired"
+    CLEARED = "cleared"
+    DAMAGED = "damaged"
+    OTHER_SCOPE = "other_scope"
+    INCOMPLETE = "incomplete"
+    """The next block is held for only some of the request's ranks or KV groups."""
+    TOO_SLOW = "too_slow"
+    LOAD_FAILED = "load_failed"
+    NOT_CACHEABLE = "not_cacheable"
+    DAEMON_AWAY = "daemon_away"
+
+
 @attrs.define(kw_only=True)
 class Counters:
     """Totals since the daemon started, in blocks unless the name says bytes."""
@@ -93,8 +110,18 @@ class Stats(Counters):
     remote_hits: int = 0
     """Blocks that clients read, by the tier they came from. `hits` also counts gRPC lookups."""
     read_misses: int = 0
+    requests: int = 0
+    """Those that were looked up."""
+    miss_causes: dict[str, int] = attrs.field(factory=dict)
+    """Those of them that matched less than they could have, by `Cause`."""
+    engine_tokens: int = 0
+    hit_tokens: int = 0
+    miss_tokens: int = 0
+    """Tokens of prompts that the engine held itself, loaded or computed. Ranks count as one."""
     tokens_saved: int = 0
-    """Tokens in the blocks that clients read, counted for the first layer and rank only."""
+    """Tokens that engines loaded. For a client that names no engine, those that it read."""
+    prefill_seconds_saved: float = 0.0
+    """What computing them would have taken, at the rates that the engines measured."""
     pinned_bytes: int = 0
     """Blocks that clients have pinned."""
     reserved_bytes: int = 0
@@ -115,6 +142,8 @@ class Stats(Counters):
     """Why the index is waiting to be rebuilt, if it is."""
     index_rebuilds: int = 0
     clients: int = 0
+    engines: int = 0
+    """The named engines among them, and other programs that have put, matched or read."""
     fallbacks: list[str] = attrs.field(factory=list)
     """The slower paths in force."""
 

@@ -38,12 +38,20 @@ groups:
           summary: "The SSD of {{ $labels.instance }} keeps failing. It may be full; the log names the cause."
       - alert: KvcachedSpillsLag
         expr: >
-          rate(cgn_kvcached_drops_total[5m]) > 0.05 * rate(cgn_kvcached_puts_total[5m])
-          and ignoring (tier) cgn_kvcached_capacity_bytes{tier="ssd"} > 0
+          rate(cgn_kvcached_lost_bytes_total{cause="ssd_too_slow"}[5m])
+          > ignoring (cause) 0.05 * rate(cgn_kvcached_put_bytes_total[5m])
         for: 15m
         labels: {severity: info}
         annotations:
-          summary: "{{ $labels.instance }} drops over 5% of new blocks before they reach the SSD. Lower ram_high_watermark, or use a faster disk."
+          summary: "{{ $labels.instance }} loses over 5% of what is put before its SSD has written it. Use a faster disk, or more of them."
+      - alert: KvcachedSsdLosesBlocks
+        expr: >
+          rate(cgn_kvcached_lost_bytes_total{cause="ssd_failed"}[5m])
+          > ignoring (cause) 0.01 * rate(cgn_kvcached_put_bytes_total[5m])
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps losing blocks that its SSD cannot write or read back. Run kvcached doctor there."
       - alert: KvcachedPinsFillRam
         expr: cgn_kvcached_pinned_bytes > ignoring (tier) 0.4 * cgn_kvcached_capacity_bytes{tier="ram"}
         for: 15m

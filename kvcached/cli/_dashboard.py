@@ -1,7 +1,7 @@
 """One screen of `kvcached top`."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from rich.console import Group, RenderableType
@@ -20,6 +20,7 @@ _IS_UNICODE = "utf" in (sys.stdout.encoding or "").lower()
 _LEVELS, _FULL, _EMPTY = ("▁▂▃▄▅▆▇█", "█", "░") if _IS_UNICODE else ("_.-=+*#@", "#", ".")
 _TROUBLES = ("write_failures", "read_failures", "checksum_failures", "ssd_outages", "silent_peers")
 _TIER_LINES = 6
+_MODEL_CHARACTERS = 20
 
 
 def draw(
@@ -62,15 +63,35 @@ def _headline(status: Row, recent: Row | None, history: Sequence[Row], width: in
             ("dropped", "dropped"),
         )
     )
+    seconds = stats["prefill_seconds_saved"]
+    prefill = f", {duration(seconds)} of prefill" if seconds else ""
+    misses = _largest_first(stats["miss_causes"], "{:,}".format)
     return [
         _line(
             f"kvcached {status['version']}  {stats['node_id']}  {stats['transport']}  up {up}",
             "bold",
         ),
         _line(ratio).append(spark, "green"),
-        _line(f"Saved      {saved:,.0f} tokens/s, {stats['tokens_saved']:,} in all"),
+        _line(f"Saved      {saved:,.0f} tokens/s, {stats['tokens_saved']:,} in all{prefill}"),
+        *([_line(f"Misses     {misses}")] if misses else []),
         _line(f"Blocks/s   {flows}"),
+        *_holdings(stats),
     ]
+
+
+def _holdings(stats: Row) -> Iterator[Text]:
+    if held := stats["held_bytes"]:
+        text = f"Held       {size(held)}, {stats['usable_bytes'] / held:.1%} usable"
+        if stats["ssd_cap_bytes"] and (put := stats["bytes_put"]):
+            text += f"; {stats['bytes_written'] / put:.2f} bytes written for each byte put"
+        yield _line(text)
+    if lost := _largest_first(stats["lost_bytes"], size):
+        yield _line(f"Lost       {lost}")
+
+
+def _largest_first(by_cause: dict[str, int], show: Callable[[int], str]) -> str:
+    causes = sorted(by_cause.items(), key=lambda each: -each[1])
+    return "  ".join(f"{cause.replace('_', ' ')} {show(n)}" for cause, n in causes if n)
 
 
 def _notices(stats: Row, trouble: str) -> Iterator[Text]:
@@ -136,9 +157,20 @@ def _lists(status: Row) -> dict[tuple[str, ...], list[Sequence[str]]]:
             (row["model"], *numbers(row, "blocks", "hits", "tokens_saved"))
             for row in status["models"]
         ],
+        ("engine", "model", "tenant", "hit ratio", "tokens saved", "prefill saved"): [
+            (
+                row["engine"],
+                row["model"][-_MODEL_CHARACTERS:],
+                row["tenant"][:_MODEL_CHARACTERS] or "-",
+                _percent(hit_ratio(row)),
+                *numbers(row, "tokens_saved"),
+                duration(row["prefill_seconds_saved"] or None),
+            )
+            for row in status["engines"]
+        ],
         ("client", "pid", "hits", "misses", "on GPU", "pinned"): [
             (
-                row["name"],
+                row.get("engine") or row["name"],
                 str(row["pid"]),
                 *numbers(row, "hits", "misses", "gpu_blocks"),
                 size(row["pinned_bytes"]),

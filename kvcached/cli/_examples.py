@@ -18,13 +18,17 @@ EXAMPLES = {
     "kvcached fsck": ["kvcached fsck -c kv.toml", "kvcached fsck -c kv.toml --repair"],
     "kvcached lookup": [
         f"kvcached lookup {'9f2c41d07be3a856' * 4}",
-        "kvcached lookup --model org/name --tokens-file prompt.json",
+        "kvcached lookup --model org/name --salt team-a --tokens-file tokenize-reply.json",
         "kvcached lookup --model org/name --dtype bfloat16 --block-size 2 --field rank=0"
         " --tokens 1,15,9,4",
     ],
     "kvcached peers": ["kvcached peers --json"],
     "kvcached pki": ["kvcached pki init ./pki"],
     "kvcached pki init": ["kvcached pki init ./pki"],
+    "kvcached requests": [
+        "kvcached requests --id chatcmpl-7f3a",
+        "kvcached requests --cause evicted -n 100 --json",
+    ],
     "kvcached serve": ["kvcached serve -c kv.toml"],
     "kvcached simulate": [
         "kvcached simulate trace.jsonl --policy lru,learned --capacity-blocks 10000,50000"

@@ -3,8 +3,6 @@
 import argparse
 import json
 import re
-import sys
-from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -13,26 +11,32 @@ from kvcached.address import MAX_LAYER, Address, Scope
 from kvcached.cli._options import add_common_options, connect, whole
 from kvcached.cli._output import print_table, say
 from kvcached.errors import InvalidRequest
+from kvcached.tools.causes import why
+from kvcached.tools.prompts import parse_tokens, read_text
 from kvcached.tools.units import counted, duration, size
+from kvcached.wire.selector import ENGINES_WITH_OWN_KEYS
 
 if TYPE_CHECKING:
     from kvcached.tools.lookup import Coverage, Finding
 
-_MAX_TOKEN_FILE_BYTES = 64 << 20
 _PLACES = {"ram": "in RAM", "ssd": "on the SSD", "remote": "on peers"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "It counts as no use, hit or miss. Without --dtype or --block-size, the held scope that "
-        "has the given fields and most of the prompt is used."
+        "has the given fields and most of the prompt is used. Without --salt, one with no salt is."
     )
     what = parser.add_mutually_exclusive_group(required=True)
     what.add_argument("digest", nargs="?", metavar="DIGEST", help="64 hex digits, or DIGEST:LAYER")
     what.add_argument("--tokens", metavar="IDS", help="token ids, between commas or spaces")
-    what.add_argument("--tokens-file", metavar="FILE", help="the same or a JSON list; - for stdin")
+    what.add_argument(
+        "--tokens-file", metavar="FILE", help="the same, or the reply of /tokenize; - for stdin"
+    )
     add = parser.add_argument
     add("--model", help="the scope's model")
+    add("--salt", help="the request's cache_salt, as it was sent")
+    add("--tenant", help="the scope's tenant")
     add("--dtype", help="the scope's dtype")
     add("--block-size", type=whole(1, 10**9 - 1), metavar="N", help="the scope's tokens a block")
     add("--field", type=_field, action="append", metavar="NAME=VALUE", help="any other; repeatable")
@@ -42,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     named = {"model": args.model, "dtype": args.dtype, "block_size": args.block_size}
+    named |= {"salt": args.salt, "tenant": args.tenant}
     fields = dict(args.field or ()) | {k: str(v) for k, v in named.items() if v is not None}
     if args.digest is None:
         _look_up_prompt(args, fields)
@@ -53,21 +58,25 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _look_up_digest(args: argparse.Namespace) -> None:
+    from kvcached.tools.lookup import loss_of
     from kvcached.wire import local
 
     digest, layer = _address(args.digest)
     layer = args.layer if layer is None else layer
     with connect(args) as daemon:
         places = daemon.ask(local.Describe(digest))["places"]
+        loss = None if places else loss_of(daemon, digest)
     if layer is not None:
         places = [place for place in places if 0 <= layer - place["layer"] < place["layers"]]
     if args.json:
-        print(json.dumps({"digest": digest.hex(), "layer": layer, "places": places}))
+        print(json.dumps({"digest": digest.hex(), "layer": layer, "places": places, "loss": loss}))
     elif places:
         print_table([("node", "tier", "layers", "size", "idle", "scope"), *map(_cells, places)])
     else:
         what = "it" if layer is None else f"its layer {layer}"
         say(f"Neither this node nor a peer that answers holds {what}.")
+        if loss:
+            say(f"It was {why(loss)}.")
 
 
 def _cells(place: dict[str, Any]) -> tuple[str, ...]:
@@ -85,11 +94,9 @@ def _cells(place: dict[str, Any]) -> tuple[str, ...]:
 def _look_up_prompt(args: argparse.Namespace, fields: dict[str, str]) -> None:
     from kvcached.tools.lookup import look_up
 
-    if "model" not in fields:
-        raise InvalidRequest("tokens need a scope: give at least --model")
-    padded: dict[str, Any] = {"dtype": "", "block_size": 1, **fields}
+    padded: dict[str, Any] = {"model": "", "dtype": "", "block_size": 1, **fields}
     Scope(**padded)  # Refuses what no scope can hold.
-    tokens = _tokens(args.tokens if args.tokens_file is None else _read(args.tokens_file))
+    tokens = parse_tokens(args.tokens if args.tokens_file is None else read_text(args.tokens_file))
     with connect(args) as daemon:
         finding = look_up(daemon, fields, tokens, args.layer or 0)
     if args.json:
@@ -103,6 +110,7 @@ def _explain(finding: "Finding") -> None:
         _describe(asked, finding.tokens)
     else:
         say("Nothing is cached under a scope with these fields.")
+        say("This node has no record of losing this prompt there since the daemon started.")
     for other in finding.others:
         if other.cached_tokens:
             say(f"{counted(other.cached_tokens, 'token')} of it are cached in another scope:")
@@ -130,6 +138,12 @@ def _describe(asked: "Coverage", tokens: int) -> None:
         say(f"Only full blocks are cached, and one takes {asked.scope['block_size']} tokens.")
     if asked.first_missing:
         say(f"First missing: block {asked.cached_blocks}, {asked.first_missing}")
+    if asked.loss:
+        say(f"That block was {why(asked.loss)}.")
+    elif asked.scope.get("engine", "").startswith(ENGINES_WITH_OWN_KEYS):
+        say("This engine names blocks by its own keys, not by tokens: see `kvcached requests`.")
+    elif asked.first_missing and not asked.is_missing_on_gpu:
+        say("It was never seen: this node has no record of losing it since the daemon started.")
     if asked.is_missing_on_gpu:
         say("An engine has that block on its GPU, and has not stored it.")
     if asked.stranded_blocks:
@@ -150,29 +164,6 @@ def _address(text: str) -> tuple[bytes, int | None]:
     if found[2]:
         return Address.unpack(bytes.fromhex(found[1] + found[2]))
     return bytes.fromhex(found[1]), int(found[3]) if found[3] else None
-
-
-def _read(name: str) -> str:
-    try:
-        with nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as file:
-            raw = file.read(_MAX_TOKEN_FILE_BYTES + 1)
-    except OSError as error:
-        raise InvalidRequest(f"cannot read {name}: {error.strerror}") from None
-    if len(raw) > _MAX_TOKEN_FILE_BYTES:
-        raise InvalidRequest(f"{name} is over {size(_MAX_TOKEN_FILE_BYTES)}: give one prompt")
-    return raw.decode("utf-8-sig", errors="replace")
-
-
-def _tokens(text: str) -> list[int]:
-    words = text.strip().lstrip("[").rstrip("]").replace(",", " ").split()
-    for word in words:
-        if not (word.isascii() and word.isdigit() and len(word) <= 10 and int(word) < 2**32):
-            raise InvalidRequest(
-                f"{word[:40]!r} is no token id: give the tokenizer's numbers, such as 1,15,9"
-            )
-    if not words:
-        raise InvalidRequest("there are no token ids: give the tokenizer's numbers, such as 1,15,9")
-    return list(map(int, words))
 
 
 def _field(text: str) -> tuple[str, str]:

@@ -2,6 +2,8 @@
 
 import argparse
 import json
+from collections import defaultdict
+from typing import Any
 
 from kvcached.cli._options import add_common_options, connect
 from kvcached.cli._output import print_table
@@ -20,15 +22,28 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(counters))
     else:
-        print_table((name, _shown(name, value)) for name, value in counters.items())
+        rows = counters | _ratios(counters)
+        print_table((name, _shown(name, value)) for name, value in rows.items())
     return 0
+
+
+def _ratios(counters: dict[str, Any]) -> dict[str, float]:
+    counts = defaultdict(int, counters)  # An older daemon counts less.
+    fractions = {
+        "hit_ratio": (counts["hit_tokens"], counts["hit_tokens"] + counts["miss_tokens"]),
+        "usable_share": (counts["usable_bytes"], counts["held_bytes"]),
+        "written_per_byte_put": (counts["bytes_written"], counts["bytes_put"]),
+    }
+    return {name: part / whole for name, (part, whole) in fractions.items() if whole}
 
 
 def _shown(name: str, value: object) -> object:
     if isinstance(value, list):
         return ", ".join(value) or "none"
     if isinstance(value, dict):
-        return ", ".join(f"{key} {count}" for key, count in value.items()) or "none"
+        return ", ".join(f"{key} {_shown(name, count)}" for key, count in value.items()) or "none"
+    if isinstance(value, float):
+        return f"{value:.3f}"
     if "bytes" in name and isinstance(value, int) and value >= 1024:
         return f"{value} ({size(value)})"
     return "none" if value == "" else value

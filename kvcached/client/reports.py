@@ -100,6 +100,8 @@ class Reports:
             if not reason and self._take_declined(stops + _blocks_at(chains, matched_tokens)):
                 reason = "too_slow"
         key = keys[position] if stops and keys is not None and position < len(keys) else b""
+        if not isinstance(key, bytes | str):
+            raise InvalidRequest(f"keys must be bytes or text, not {type(key).__name__}")
         return local.RequestReport(
             looked_up_at=time.monotonic() if looked_up_at is None else float(looked_up_at),
             digests=_joined(digests[: local.MAX_CHAIN_BLOCKS]),
@@ -113,7 +115,7 @@ class Reports:
             loaded_tokens=loaded_tokens,
             tokens_per_second=rate,
             token_ids=_packed(token_ids) if stops and reached < local.MAX_PROBE_TOKENS else b"",
-            key=(key.encode() if isinstance(key, str) else bytes(key))[: local.MAX_PROBE_KEY],
+            key=(key.encode() if isinstance(key, str) else key)[: local.MAX_PROBE_KEY],
             reason=reason or "",
             detail=_text(detail),
         )

@@ -31,14 +31,6 @@ class Histogram:
         self.total_seconds += seconds
 
 
-@attrs.define
-class ModelUsage:
-    """What one model's reads achieved."""
-
-    hits: int = 0
-    tokens_saved: int = 0
-
-
 class Usage:
     """A hit counts for the tier that the block had to come from, even if it was prefetched."""
 
@@ -47,10 +39,10 @@ class Usage:
         self._origins = integers("B", store.catalog.capacity)
         self._store = store
         self.hits = dict.fromkeys((Tier.RAM, Tier.SSD, Tier.REMOTE), 0)
-        self.misses = self.tokens_saved = 0
+        self.misses = 0
         self.hit_times = {tier: Histogram() for tier in Tier}
         self.miss_times = Histogram()
-        self.models: dict[str, ModelUsage] = {}
+        self.hits_by_model: dict[str, int] = {}
         """The models read most recently."""
 
     def follow(self) -> None:
@@ -58,9 +50,7 @@ class Usage:
         self._store.fetch_listeners.append(self._note_origin)
         self._store.use_listeners.append(self._notice_use)
 
-    def record_read(
-        self, run: Sequence[int], hits: int, misses: int, layer: int, seconds: float
-    ) -> None:
+    def record_read(self, run: Sequence[int], hits: int, misses: int, seconds: float) -> None:
         """A client read `hits` blocks, of which `run` are still held. No time is given as 0."""
         origins, slowest = self._origins, Tier.RAM
         self._store.counters.hits += hits
@@ -76,17 +66,10 @@ class Usage:
         if seconds:
             self.record_time(slowest if hits else None, seconds)
         if run:
-            scope = self._catalog.scope(run[0])
-            # Every layer and every rank is read for the same tokens, so only the first counts.
-            is_first = not layer and scope.fields.get("rank", "0") == "0"
-            tokens = hits * scope.block_size if is_first else 0
-            model = self.models.pop(scope.model, None) or ModelUsage()
-            self.models[scope.model] = model
-            if len(self.models) > MAX_MODELS:
-                del self.models[next(iter(self.models))]
-            model.hits += hits
-            model.tokens_saved += tokens
-            self.tokens_saved += tokens
+            model, by_model = self._catalog.scope(run[0]).model, self.hits_by_model
+            by_model[model] = by_model.pop(model, 0) + hits
+            if len(by_model) > MAX_MODELS:
+                del by_model[next(iter(by_model))]
 
     def record_match(self, hits: int, misses: int) -> None:
         self._store.counters.match_hits += hits
@@ -97,7 +80,7 @@ class Usage:
 
     def report(self, stats: Stats) -> None:
         stats.ram_hits, stats.ssd_hits, stats.remote_hits = self.hits.values()
-        stats.read_misses, stats.tokens_saved = self.misses, self.tokens_saved
+        stats.read_misses = self.misses
 
     def _note_origin(self, blocks: Sequence[int], origin: int) -> None:
         origins = self._origins

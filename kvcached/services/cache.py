@@ -7,13 +7,18 @@ import trio
 from kvcached.abc import Use
 from kvcached.address import Address
 from kvcached.config import Config
-from kvcached.core.accounting import BOUNDS_SECONDS, ModelUsage, Usage
+from kvcached.core.accounting import BOUNDS_SECONDS, Usage
 from kvcached.core.admission import Put
 from kvcached.core.delivery import savings
 from kvcached.core.store import Listener
 from kvcached.errors import RetentionFull
 from kvcached.services.bench_blocks import BenchBlocks
 from kvcached.services.cluster_clear import ClusterClear
+from kvcached.services.explain.causes import Finding
+from kvcached.services.explain.records import finding_row
+from kvcached.services.explain.service import Explainer
+from kvcached.services.explain.totals import label
+from kvcached.services.explain.unnamed import Caller
 from kvcached.services.reader import Pin
 from kvcached.services.tiers.manager import TierManager
 from kvcached.services.tiers.peers.receiver import Outcome
@@ -23,7 +28,18 @@ from kvcached.stats import SsdState
 from kvcached.wire import local
 from kvcached.wire.table import STORED
 
-__all__ = ["BOUNDS_SECONDS", "Cache", "ModelUsage", "Outcome", "Pin", "Put", "Usage"]
+__all__ = [
+    "BOUNDS_SECONDS",
+    "Cache",
+    "Caller",
+    "Finding",
+    "Outcome",
+    "Pin",
+    "Put",
+    "Usage",
+    "finding_row",
+    "label",
+]
 
 
 class Cache:
@@ -65,6 +81,10 @@ class Cache:
         self.add_reporter = tiers.reporters.append
         self.counters = store.counters
         self.usage = tiers.usage
+        self.explainer = Explainer(
+            config, store, self.match, cluster.directory.unsalted, tiers.stamp
+        )
+        self.add_reporter(self.explainer.report)
 
     @property
     def has_age_limit(self) -> bool:
@@ -90,7 +110,10 @@ class Cache:
                 # A clear between two pieces covers the rest of the put.
                 put.first_put_ns = earlier.first_put_ns
         now = trio.current_time()
-        return self._tiers.admission.reserve(put, now, earlier=earlier, max_bytes=max_bytes)
+        slots = self._tiers.admission.reserve(put, now, earlier=earlier, max_bytes=max_bytes)
+        if len(slots) < len(put.digests) and not self.refuses(put.scope, put.first_put_ns):
+            self.explainer.note_refusal(put.digests[len(slots)])
+        return slots
 
     def record_lease(self, session: int, slots: Sequence[int]) -> Sequence[int]:
         """Note in a warm arena that a client uses pinned slots. Raises `Unavailable`."""
@@ -103,24 +126,26 @@ class Cache:
         self._store.arena.unpin_all(slots)
 
     def record_use(
-        self, use: Use, blocks: list[int], missing: int, layer: int, seconds: float
+        self, caller: Caller, use: Use, blocks: list[int], missing: int, layer: int, seconds: float
     ) -> bool:
         """Count a client's match or read. False if it was the benchmark's, which does not count."""
         catalog, now = self.catalog, trio.current_time()
         tiers, touches, end = catalog.tiers, catalog.touches, catalog.end
         # The report is late, so some of its blocks may be gone. 0 stands for a peer's.
         run = [block for block in blocks if block < end and tiers[block] & STORED]
-        when = now
-        if run:
-            if catalog.scope(run[0]).model == local.BENCH_MODEL:
+        when, scope = now, catalog.scope(run[0]) if run else None
+        if scope:
+            if scope.model == local.BENCH_MODEL:
                 return False
             # The client wrote the exact time. One that lies cannot set it in the future.
             when = touches[run[-1]] = min(now, touches[run[-1]])
         self._store.record_use(use, run, missing + blocks.count(0), now, when)
         if use == local.GET:
-            self.usage.record_read(run, len(blocks), missing, layer, seconds)
+            self.usage.record_read(run, len(blocks), missing, seconds)
         else:
             self.usage.record_match(len(blocks), missing)
+        if not (caller.is_named or layer):
+            self.explainer.unnamed.count(caller, use, scope, blocks, missing, now)
         return True
 
     def weigh(self, addresses: Sequence[Address], tokens_per_second: float) -> list[float]:

@@ -6,8 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+import attrs
+
 from kvcached.client.connection import Connection
 from kvcached.errors import Unavailable
+from kvcached.stats import Stats
 from kvcached.wire import local
 
 TIMEOUT_SECONDS = 10.0
@@ -54,7 +57,9 @@ class Control:
         return self.call(request, local.StatsReply).stats
 
     def status(self) -> dict[str, Any]:
-        return self.ask(local.GetStatus())
+        status = self.ask(local.GetStatus())
+        # An older daemon counts less.
+        return {"engines": [], **status, "stats": attrs.asdict(Stats()) | status["stats"]}
 
 
 def _connect(uds: Path) -> Connection:

@@ -7,12 +7,16 @@ from typing import Any
 
 import attrs
 
-from kvcached.address import Scope
+from kvcached.address import Scope, with_salt
 from kvcached.client.arguments import batches
+from kvcached.cluster.kinds import ANY
 from kvcached.tools.control import Control
 from kvcached.wire import local
+from kvcached.wire.selector import fingerprint_of
 
 _REQUIRED = {"model", "dtype", "block_size"}
+# A request that does not give one of these has none.
+_OF_A_REQUEST = ("salt", "adapter")
 _READABLE = ("ram", "ssd", "remote")
 _MAX_OTHERS = 3
 
@@ -30,6 +34,8 @@ class Coverage:
     nodes: dict[str, int]
     """The leading blocks that each node holds by itself, on its GPUs too."""
     first_missing: str | None
+    loss: dict[str, Any] | None
+    """Why and when this node lost that block, or None if it does not know it."""
     is_missing_on_gpu: bool
     stranded_blocks: int
     """Held past the first missing block, where no read gets to."""
@@ -46,12 +52,14 @@ class Finding:
 
 
 def look_up(daemon: Control, fields: dict[str, str], tokens: Sequence[int], layer: int) -> Finding:
-    """With too few fields for a scope, the nearest held scope that has them stands in."""
-    scope = _scope(fields) if fields.keys() >= _REQUIRED else None
-    request = local.FindScopes(
-        dict(scope.fields) if scope else fields, list(tokens[: local.MAX_SAMPLE_TOKENS]), layer
-    )
-    held = [Scope.unpack(raw) for raw in daemon.ask(request)["scopes"]]
+    """With too few fields for a scope, the nearest known scope that has them stands in."""
+    spellings = _spellings(fields)
+    held: list[Scope] = []
+    lost: list[Scope] = []
+    for each in spellings:
+        reply = daemon.ask(local.FindScopes(each, list(tokens[: local.MAX_SAMPLE_TOKENS]), layer))
+        held = list(dict.fromkeys([*held, *map(Scope.unpack, reply["scopes"])]))
+        lost += map(Scope.unpack, reply.get("lost_scopes", ()))
     surveyed: dict[Scope, Coverage] = {}
 
     def cover(each: Scope) -> Coverage:
@@ -59,9 +67,18 @@ def look_up(daemon: Control, fields: dict[str, str], tokens: Sequence[int], laye
             surveyed[each] = _cover(daemon, each, tokens, layer)
         return surveyed[each]
 
-    if scope is None:
-        fitting = [each for each in held if fields.items() <= each.fields.items()]
-        scope = max(fitting, key=lambda each: cover(each).cached_tokens, default=None)
+    if fields.keys() >= _REQUIRED:
+        fitting = list(map(_scope, spellings))
+    else:
+        # A peer with many salts lists them all as one.
+        vague = [each for each in held if each.fields.get("salt") == ANY]
+        known = held + lost + [with_salt(each, s.get("salt")) for each in vague for s in spellings]
+        fitting = [each for each in known if any(_fits(s, each) for s in spellings)]
+    scope = max(
+        fitting,
+        key=lambda each: (cover(each).cached_tokens, bool(cover(each).loss), each in held),
+        default=None,
+    )
     asked = cover(scope) if scope else None
     if asked and asked.blocks and not asked.first_missing:
         return Finding(len(tokens), asked, [])
@@ -69,10 +86,29 @@ def look_up(daemon: Control, fields: dict[str, str], tokens: Sequence[int], laye
     others = [each for each in rivals if each.cached_tokens > (asked.cached_tokens if asked else 0)]
     if not others and scope not in held:
         others = rivals[:1]
-    others = [attrs.evolve(o, differences=_differences(fields, scope, o.scope)) for o in others]
+    others = [attrs.evolve(o, differences=_differences(spellings, scope, o.scope)) for o in others]
     # Models share prompts, so the likeliest explanation is the nearest scope, not the fullest.
     others.sort(key=lambda o: ("model" in o.differences, len(o.differences), -o.cached_tokens))
     return Finding(len(tokens), asked, others[:_MAX_OTHERS])
+
+
+def loss_of(daemon: Control, digest: bytes) -> dict[str, Any] | None:
+    """Why and when this node lost a block, if it remembers that."""
+    if daemon.welcome.revision < local.REPORTS_REVISION:
+        return None
+    reply = daemon.ask(local.Explain(digest))
+    return reply if reply["cause"] else None
+
+
+def _spellings(fields: dict[str, str]) -> list[dict[str, str]]:
+    """Connectors store a fingerprint of a salt, and other programs the salt itself."""
+    if salt := fields.get("salt"):
+        return [fields, fields | {"salt": fingerprint_of(salt)}]
+    return [fields]
+
+
+def _fits(fields: Mapping[str, str], scope: Scope) -> bool:
+    return not _differences([fields], None, scope.fields)
 
 
 def _scope(fields: Mapping[str, Any]) -> Scope:
@@ -99,6 +135,7 @@ def _cover(daemon: Control, scope: Scope, tokens: Sequence[int], layer: int) -> 
         tiers=dict(Counter(cached)),
         nodes=nodes,
         first_missing=digests[len(cached)].hex() if rest else None,
+        loss=loss_of(daemon, digests[len(cached)]) if rest else None,
         is_missing_on_gpu=rest[:1] == ["gpu"],
         stranded_blocks=sum(source in _READABLE for source in rest),
         differences={},
@@ -106,11 +143,12 @@ def _cover(daemon: Control, scope: Scope, tokens: Sequence[int], layer: int) -> 
 
 
 def _differences(
-    fields: Mapping[str, str], scope: Scope | None, held: Mapping[str, str]
+    spellings: Sequence[Mapping[str, str]], scope: Scope | None, held: Mapping[str, str]
 ) -> dict[str, dict[str, str | None]]:
-    asked = scope.fields if scope else fields
+    asked = {**(scope.fields if scope else {}), **spellings[0]}
+    names = asked.keys() | (held.keys() if scope else {n for n in _OF_A_REQUEST if held.get(n)})
     return {
         name: {"asked": asked.get(name), "held": held.get(name)}
-        for name in sorted(asked.keys() | (held.keys() if scope else set()))
-        if asked.get(name) != held.get(name)
+        for name in sorted(names)
+        if held.get(name) not in [each.get(name, asked.get(name)) for each in spellings]
     }

@@ -6,16 +6,14 @@ from typing import Any
 
 _COUNTERS = (
     *("ram_hits", "ssd_hits", "remote_hits", "read_misses", "match_hits", "match_misses"),
+    *("hit_tokens", "miss_tokens", "prefill_seconds_saved"),
     *("tokens_saved", "puts", "spills", "dropped", "bytes_pulled"),
 )
 
 
 def hit_ratio(counts: Mapping[str, Any]) -> float | None:
-    """That of matches, which see a prompt's misses too; or of reads, if there were none."""
-    hits, misses = counts["match_hits"], counts["match_misses"]
-    if not hits + misses:
-        hits = counts["ram_hits"] + counts["ssd_hits"] + counts["remote_hits"]
-        misses = counts["read_misses"]
+    """Of the tokens that engines lacked, the share that they got from the cache."""
+    hits, misses = counts["hit_tokens"], counts["miss_tokens"]
     return hits / (hits + misses) if hits + misses else None
 
 

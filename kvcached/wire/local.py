@@ -17,10 +17,11 @@ from kvcached.errors import FormatError, InvalidRequest
 from kvcached.wire.selector import Selector
 
 VERSION = 1
-REVISION = 3
+REVISION = 4
 """Grows when requests are added, which leaves the version as it is.
 
-2 added clears by field. 3 added `GetChanges` and `GetTiers`.
+2 added clears by field. 3 added `GetChanges` and `GetTiers`. 4 added reports of lookups,
+`GetRequests` and `Explain`.
 """
 REPORTS_REVISION = 4
 """The first whose daemon takes a `LookupReport`."""

@@ -12,7 +12,7 @@ from kvcached.errors import InvalidRequest
 MAX_FIELD_NAME = 64
 FINGERPRINT_CHARS = 32
 # Their own keys cover a request's salt, so a scope of theirs need not show it.
-_ENGINES_WITH_OWN_KEYS = ("sglang ", "lmcache ")
+ENGINES_WITH_OWN_KEYS = ("sglang ", "lmcache ")
 
 
 class Selector(NamedTuple):
@@ -42,7 +42,7 @@ class Selector(NamedTuple):
             self.field == "salt"
             and self.model in (None, scope.model)
             and "salt" not in scope.fields
-            and scope.fields.get("engine", "").startswith(_ENGINES_WITH_OWN_KEYS)
+            and scope.fields.get("engine", "").startswith(ENGINES_WITH_OWN_KEYS)
         )
 
     def __str__(self) -> str:

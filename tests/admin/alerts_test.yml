@@ -5,9 +5,10 @@ tests:
       - {series: 'up{job="kvcached", instance="well"}', values: 1x40}
       - {series: 'cgn_kvcached_checksum_failures_total{instance="well"}', values: 3x40}
       - {series: 'cgn_kvcached_ssd_failures_total{instance="well", operation="write"}', values: 3x40}
-      - {series: 'cgn_kvcached_puts_total{instance="well"}', values: 0+100x40}
-      - {series: 'cgn_kvcached_drops_total{instance="well"}', values: 0+100x40}
-      - {series: 'cgn_kvcached_capacity_bytes{instance="well", tier="ssd"}', values: 0x40}
+      - {series: 'cgn_kvcached_put_bytes_total{instance="well"}', values: 0+100x40}
+      - {series: 'cgn_kvcached_lost_bytes_total{instance="well", cause="ssd_full"}', values: 0+100x40}
+      - {series: 'cgn_kvcached_lost_bytes_total{instance="well", cause="ssd_too_slow"}', values: 0+2x40}
+      - {series: 'cgn_kvcached_lost_bytes_total{instance="well", cause="ssd_failed"}', values: 0x30 900x10}
       - {series: 'cgn_kvcached_capacity_bytes{instance="well", tier="ram"}', values: 100x40}
       - {series: 'cgn_kvcached_pinned_bytes{instance="well"}', values: 30x40}
       - {series: 'cgn_kvcached_peers{instance="well", state="silent"}', values: 0x40}
@@ -22,9 +23,9 @@ tests:
       - {series: 'cgn_kvcached_index_failed{instance="ill"}', values: 1x40}
       - {series: 'cgn_kvcached_checksum_failures_total{instance="ill"}', values: 0+1x40}
       - {series: 'cgn_kvcached_ssd_failures_total{instance="ill", operation="write"}', values: 0+1x40}
-      - {series: 'cgn_kvcached_puts_total{instance="ill"}', values: 0+100x40}
-      - {series: 'cgn_kvcached_drops_total{instance="ill"}', values: 0+10x40}
-      - {series: 'cgn_kvcached_capacity_bytes{instance="ill", tier="ssd"}', values: 100x40}
+      - {series: 'cgn_kvcached_put_bytes_total{instance="ill"}', values: 0+100x40}
+      - {series: 'cgn_kvcached_lost_bytes_total{instance="ill", cause="ssd_too_slow"}', values: 0+10x40}
+      - {series: 'cgn_kvcached_lost_bytes_total{instance="ill", cause="ssd_failed"}', values: 0+2x40}
       - {series: 'cgn_kvcached_capacity_bytes{instance="ill", tier="ram"}', values: 100x40}
       - {series: 'cgn_kvcached_pinned_bytes{instance="ill"}', values: 50x40}
       - {series: 'cgn_kvcached_peers{instance="ill", state="silent"}', values: 1x40}
@@ -33,4 +34,4 @@ tests:
       - expr: count by (instance) (count by (instance, alertname) (ALERTS{alertstate="firing"}))
         eval_time: 35m
         exp_samples:
-          - {labels: '{instance="ill"}', value: 10}
+          - {labels: '{instance="ill"}', value: 11}

@@ -5,6 +5,7 @@ from tests.local.blocks import content
 from tests.support import Daemon, wait_until
 
 HOSTILE = '<img src=x onerror="document.title=1">\x1b[31m"\n'
+HOSTILE_NAME = '<img src=x>"\\'
 
 
 @pytest.fixture(scope="module")
@@ -29,4 +30,16 @@ def used():
         assert cache.get(digests[5:7]) == blocks[5:7]
         assert cache.get(digests[7:]) == [None]
         cache.stats()
+        engine = daemon.client(timeout=30, engine=HOSTILE_NAME)
+        engine.report_request(
+            HOSTILE,
+            [(Scope(model=HOSTILE, dtype="float16", block_size=16, tenant=HOSTILE), [])],
+            tokens=160,
+            engine_tokens=20,
+            loaded_tokens=100,
+            prefill_tokens_per_sec=50,
+            reason="not_cacheable",
+            detail=HOSTILE,
+        )
+        engine.stats()
         yield daemon

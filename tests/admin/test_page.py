@@ -1,7 +1,14 @@
 """The status page in a real browser."""
 
+from functools import partial
+
+import httpx
+
 from tests.admin.browser import open_browser
 from tests.support import wait_until
+
+# Of 580, where a line that began with the page would start at the right edge.
+FIRST_OCCUPANCY = """return document.querySelector('[aria-label^="Tier occ"] path').getBBox().x"""
 
 
 def test_the_page_shows_the_node_live_and_client_text_stays_text(used):
@@ -13,16 +20,23 @@ def test_the_page_shows_the_node_live_and_client_text_stays_text(used):
         def found(selector):
             return browser.execute_script(f"return document.querySelectorAll('{selector}').length")
 
-        browser.get(f"http://{used.admin_listen}/")
+        address = f"http://{used.admin_listen}"
+        history = partial(httpx.get, f"{address}/history.json", trust_env=False)
+        wait_until(lambda: len(history().json()) > 1, "some history")
+        browser.get(address)
         wait_until(lambda: text_of("#state") == "ready", "the first poll")
+        first_use = browser.execute_script(FIRST_OCCUPANCY)
+        assert first_use < 500, "the line must start before the page was opened"
         stats = used.client().stats()
-        matched = stats.match_hits / (stats.match_hits + stats.match_misses)
+        matched = stats.hit_tokens / (stats.hit_tokens + stats.miss_tokens)
         assert f"{int(matched * 100 + 0.5)}%" in text_of("#headline")
         assert "RAM 5, SSD 3, peers 2" in text_of("#headline")
+        assert "100%\nof 28 KiB held" in text_of("#headline")
         assert "buffered" in text_of("#notices")
         assert '<img src=x onerror="document.title=1">' in text_of("#tables")
-        assert (found("#tables table"), found("#charts svg"), found("img")) == (3, 4, 0)
-        wait_until(lambda: found('#charts path[d*="L"]'), "a line in a chart")
+        assert "not cacheable: <img" in text_of("#tables")
+        assert "not cacheable" in text_of("#advice") and found("#advice circle") == 8
+        assert (found("#tables table"), found("#charts svg"), found("img")) == (5, 6, 0)
         assert browser.get_log("browser") == []
         used.freeze()
         try:

@@ -41,7 +41,7 @@ def test_every_query_of_the_dashboard_and_every_metric_of_the_alerts_has_data(us
     (tmp_path / "prometheus.yml").write_text(json.dumps(config))
     panels = json.loads((MONITORING / "dashboard.json").read_text())["panels"]
     queries = [
-        target["expr"].replace("$instance", ".*").replace("$__rate_interval", "1m")
+        re.sub(r"\$\w+", ".*", target["expr"].replace("$__rate_interval", "1m"))
         for panel in panels
         for target in panel["targets"]
     ]

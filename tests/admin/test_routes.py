@@ -6,6 +6,8 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from kvcached.logs import printable
+from tests.admin.conftest import HOSTILE, HOSTILE_NAME
 from tests.support import DaemonFailed, wait_until
 
 
@@ -14,6 +16,7 @@ def get(daemon, path, method="GET"):
 
 
 def test_metrics_count_each_read_for_its_tier(used):
+    label = printable(HOSTILE)
     text = get(used, "/metrics").text
     samples = {
         (sample.name.removeprefix("cgn_kvcached_"), *sample.labels.values()): sample.value
@@ -28,7 +31,16 @@ def test_metrics_count_each_read_for_its_tier(used):
         ("hits_total", "ssd"): 3,
         ("hits_total", "remote"): 2,
         ("misses_total",): 1,
-        ("tokens_saved_total",): 160,
+        ("engines",): 2,
+        ("requests_total", "not_cacheable"): 1,
+        ("missed_tokens_total", "not_cacheable"): 40,
+        ("tokens_saved_total", HOSTILE_NAME, label, label): 100,
+        ("prefill_seconds_saved_total", HOSTILE_NAME, label, label): 2,
+        ("prompt_tokens_total", HOSTILE_NAME, label, "engine", label): 20,
+        ("held_bytes",): 7 * 4096,
+        ("usable_bytes",): 7 * 4096,
+        ("put_bytes_total",): 2 * 4096,
+        ("lost_bytes_total", "ssd_too_slow"): 0,
         ("lookup_seconds_count", "hit", "ram"): 1,
         ("lookup_seconds_count", "hit", "ssd"): 1,
         ("lookup_seconds_count", "hit", "remote"): 1,
@@ -40,7 +52,7 @@ def test_metrics_count_each_read_for_its_tier(used):
     }
     assert {key: samples[key] for key in expected} == expected
     assert samples["matched_blocks_total", "hit"] >= 7
-    assert "onerror" not in text
+    assert sum(count for key, count in samples.items() if key[0] == "tokens_saved_total") == 260
 
 
 def test_the_port_is_read_only_and_outlasts_nonsense(used):

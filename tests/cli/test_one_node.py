@@ -82,7 +82,11 @@ def test_lookup_follows_a_long_chain_to_its_gap(cli, node, cache, tmp_path):
     ("command", "cause"),
     [
         ("lookup abc", "64 hex digits"),
-        ("lookup --tokens 1", "--model"),
+        ('lookup --tokens {"count":3}', "/tokenize"),
+        ('lookup --tokens {"input_ids":[[1],[2]]}', "2 prompts"),
+        ('lookup --tokens {"tokens":["Hello"]}', "no token id"),
+        ('lookup --tokens {"error":{"message":"overloaded"}}', "overloaded"),
+        ("requests --cause bored", "never_seen"),
         ("lookup --model m --tokens hello", "no token id"),
         ("lookup --model m --tokens 4294967296", "no token id"),
         ("lookup --model m --field block_size=x --tokens 1", "block_size"),

@@ -54,7 +54,7 @@ def test_rates_and_quantiles_cover_only_the_interval():
 
     recent = between(
         snapshot(10, [500, 0, 0, 0], ram_hits=500),
-        snapshot(12, [500, 98, 2, 0], ram_hits=600, read_misses=300),
+        snapshot(12, [500, 98, 2, 0], ram_hits=600, hit_tokens=1600, miss_tokens=4800),
     )
     assert (recent["hit_ratio"], recent["per_second"]["ram_hits"]) == (0.25, 50)
     assert recent["latency_seconds"]["ram"] == {"p50": 2, "p99": 3}

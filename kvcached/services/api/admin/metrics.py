@@ -1,4 +1,4 @@
-"""`/metrics`. No label's value comes from a client or a peer, so their number is bounded."""
+"""`/metrics`. Only `savings` has labels that come from clients, and it bounds their number."""
 
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
@@ -13,6 +13,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from kvcached.block import Tier
+from kvcached.services.api.admin.savings import savings_metrics
 from kvcached.services.cache import BOUNDS_SECONDS, Cache, Usage
 from kvcached.stats import SsdState, Stats
 
@@ -28,13 +29,17 @@ _GAUGES: list[tuple[str, str, _Source]] = [
     ),
     ("bytes", "Bytes in use.", ("tier", {"ram": "ram_used_bytes", "ssd": "ssd_used_bytes"})),
     ("capacity_bytes", "The cap.", ("tier", {"ram": "ram_cap_bytes", "ssd": "ssd_cap_bytes"})),
+    ("held_bytes", "Bytes of the blocks in RAM or on the SSD, each counted once.", "held_bytes"),
+    ("usable_bytes", "Those of them whose ancestors are all held too.", "usable_bytes"),
     ("pinned_bytes", "RAM that clients have pinned.", "pinned_bytes"),
     ("retained_bytes", "SSD bytes under retention.", "retained_bytes"),
     ("retain_capacity_bytes", "The cap on retention.", "retain_cap_bytes"),
     ("ssd_blocks_set_aside", "Blocks that wait for the SSD to return.", "ssd_blocks_set_aside"),
     ("clients", "Connected clients.", "clients"),
+    ("engines", "Named engines, and other programs that use blocks.", "engines"),
     ("peers", "Known peers.", ("state", {"answering": "peers", "silent": "silent_peers"})),
     ("directory_entries", "Peers' blocks that this node knows of.", "directory_entries"),
+    ("directory_unlisted", "This node's blocks that peers were not told of.", "directory_unlisted"),
 ]
 _COUNTERS: list[tuple[str, str, _Source]] = [
     (
@@ -48,9 +53,10 @@ _COUNTERS: list[tuple[str, str, _Source]] = [
         "Blocks of the prompts that clients asked about.",
         ("outcome", {"hit": "match_hits", "miss": "match_misses"}),
     ),
-    ("tokens_saved", "Tokens in the blocks that clients read.", "tokens_saved"),
     ("puts", "New blocks that clients stored.", "puts"),
     ("spills", "Blocks written to the SSD.", "spills"),
+    ("put_bytes", "Bytes of the new blocks that clients stored.", "bytes_put"),
+    ("ssd_written_bytes", "Bytes of the blocks written to the SSD.", "bytes_written"),
     ("promotions", "Blocks read from the SSD into RAM.", "promotions"),
     (
         "evictions",
@@ -98,6 +104,13 @@ class _Collector(Collector):
             yield _family(GaugeMetricFamily, stats, *row)
         for row in _COUNTERS:
             yield _family(CounterMetricFamily, stats, *row)
+        losses = CounterMetricFamily(
+            f"{_PREFIX}lost_bytes", "Bytes of blocks that lost their last copy.", labels=["cause"]
+        )
+        for cause, size in stats.lost_bytes.items():
+            losses.add_metric([cause], size)
+        yield losses
+        yield from savings_metrics(self._cache, _PREFIX)
         states = GaugeMetricFamily(f"{_PREFIX}ssd_state", "1 for the SSD's.", labels=["state"])
         for state in SsdState:
             states.add_metric([state.value], int(state == stats.ssd_state))

@@ -19,6 +19,7 @@ from kvcached.abc import Gate
 from kvcached.config import DEFAULT_ADMIN_LISTENS
 from kvcached.endpoint import Endpoint
 from kvcached.errors import StartupError, Unavailable
+from kvcached.services.api.admin.history import History
 from kvcached.services.api.admin.metrics import registry_for
 from kvcached.services.api.callers import Account, Callers
 from kvcached.services.api.status import Status
@@ -40,7 +41,7 @@ _ASSETS = {
     "/status.css": ("status.css", "text/css; charset=utf-8"),
     "/status.js": ("status.js", "text/javascript; charset=utf-8"),
 }
-# Probes and scrapers come from addresses that nobody lists. These name no model, client or peer.
+# Probes and scrapers come from addresses that nobody lists. These show no request, scope or peer.
 _PUBLIC = ("/metrics", "/healthz", "/healthz/ssd", "/readyz")
 _HEADERS = [
     (b"cache-control", b"no-store"),
@@ -65,7 +66,8 @@ async def serve(
             raise
         logger.warning("no metrics and no status page: %s", error)
         return task_status.started(None)
-    app = _App(_routes(cache, status), gate)
+    history = History(status)
+    app = _App(_routes(cache, status, history), gate)
     callers = Callers("the admin port", MAX_CONNECTIONS, Account)
     config = Config()
     config.errorlog = logging.getLogger("hypercorn.error")
@@ -84,6 +86,7 @@ async def serve(
     with listener:
         async with trio.open_nursery() as nursery:
             refusals = Refusals(nursery)
+            nursery.start_soon(history.run)
             task_status.started(listen._replace(port=listener.getsockname()[1]))
             while True:
                 accepted = await accept(listener)
@@ -114,7 +117,7 @@ async def _converse(accepted: socket.socket, account: Account, app: "_App", conf
         patience.cancel()
 
 
-def _routes(cache: Cache, status: Status) -> dict[str, Callable[[], Answer]]:
+def _routes(cache: Cache, status: Status, history: History) -> dict[str, Callable[[], Answer]]:
     registry = registry_for(cache)
 
     def asset(name: str, media_type: str) -> Callable[[], Answer]:
@@ -133,6 +136,7 @@ def _routes(cache: Cache, status: Status) -> dict[str, Callable[[], Answer]]:
             (200, _TEXT, b"ready\n") if status.is_ready else (503, _TEXT, b"starting or stopping\n")
         ),
         "/status.json": lambda: (200, "application/json", json.dumps(status.snapshot()).encode()),
+        "/history.json": lambda: (200, "application/json", history.as_json()),
         **{path: asset(*source) for path, source in _ASSETS.items()},
     }
 

@@ -58,7 +58,19 @@ class Lookup:
             if not count % _STEP:
                 await trio.lowlevel.checkpoint()
         nearest = [raw for *_, raw in heapq.nsmallest(MAX_SCOPES, ranked)]
-        return local.StatsReply({"scopes": nearest})
+        return local.StatsReply({"scopes": nearest, "lost_scopes": await self._losers(request)})
+
+    async def _losers(self, request: local.FindScopes) -> list[bytes]:
+        """The nearest scopes that lost the first block of the tokens. They may hold none now."""
+        explainer, ranked = self.cache.explainer, []
+        for count, raw in enumerate(list(explainer.scopes_with_losses), 1):
+            scope = Scope.unpack(raw)
+            first = scope.digests(request.tokens[: scope.block_size])
+            if explainer.causes.of_loss(first, trio.current_time()):
+                ranked.append((_distance(request.fields, scope.fields), raw))
+            if not count % _STEP:
+                await trio.lowlevel.checkpoint()
+        return [raw for _, raw in heapq.nsmallest(MAX_SCOPES, ranked)]
 
     def _source(self, address: Address) -> Tier | None:
         """Where a read would take it from, or else the GPU if that is the only place."""

@@ -4,6 +4,7 @@ import trio
 
 from kvcached.errors import FormatError
 from kvcached.services.api.commands.lookup import Lookup
+from kvcached.services.api.commands.requests import Requests
 from kvcached.services.api.local.ingest import Ingest
 from kvcached.services.api.local.session import Session
 from kvcached.services.cache import Cache
@@ -16,11 +17,15 @@ class Commands:
     def __init__(self, cluster_name: str, cache: Cache, ingest: Ingest) -> None:
         self._name = cluster_name
         self._cache = cache
-        lookup = Lookup(cache)
+        lookup, requests = Lookup(cache), Requests(cache)
         ingest.handlers |= {
             local.Describe: lookup.describe,
             local.Survey: lookup.survey,
             local.FindScopes: lookup.find_scopes,
+            local.RequestReport: requests.hear_request,
+            local.MatchReport: requests.hear_match,
+            local.GetRequests: requests.latest,
+            local.Explain: requests.explain,
             local.ClearCluster: self._clear_cluster,
             local.ClearClusterByField: self._clear_cluster,
             local.FlushModel: self._flush_model,

@@ -87,6 +87,7 @@ class Ingest:
         put = Put(Scope.unpack(request.scope), request.digests, request.sizes, 0, *shape)
         put.any_size = request.any_size
         put.caller = hash(session.share.caller) & 0xFFFFFFFF
+        self._cache.explainer.unnamed.note_scope(session.caller, put.scope)
         slots = self._cache.reserve(put, earlier, session.share.ram_room)
         size = _footprint(
             [size for size, slot in zip(put.sizes, slots, strict=False) if slot != HELD]
@@ -158,8 +159,9 @@ class Ingest:
             self._to_prefetch.send_nowait((share, _addresses(request.digests, request.layer)))
 
     async def _uses(self, session: Session, request: local.Uses) -> None:
+        caller = session.caller
         for use, blocks, missing, layer, seconds in request.runs:
-            is_counted = self._cache.record_use(Use(use), blocks, missing, layer, seconds)
+            is_counted = self._cache.record_use(caller, Use(use), blocks, missing, layer, seconds)
             if is_counted and use == local.GET:
                 session.hits += len(blocks)
                 session.misses += missing

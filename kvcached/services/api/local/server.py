@@ -27,7 +27,7 @@ from kvcached.services.api.local.session import Purpose, Session
 from kvcached.services.api.local.share import Share
 from kvcached.services.api.local.window import CopyingWindow, Window
 from kvcached.services.api.status import Status
-from kvcached.services.cache import Cache
+from kvcached.services.cache import Cache, Caller
 from kvcached.services.runtime.listeners import Refusals, accept, listen_unix
 from kvcached.services.runtime.locks import SessionLocks
 from kvcached.stats import Stats
@@ -157,6 +157,7 @@ class LocalServer:
             number = secrets.randbits(62) + 1
             session = Session(number, self._cache, self._window, channel.share)
             session.name, session.pid = hello.name, process_id(channel.socket)
+            session.caller = Caller(hello.engine or hello.name, is_named=bool(hello.engine))
             self._sessions[number] = session
         session.connections += 1
         return session
@@ -214,6 +215,10 @@ class LocalServer:
             stats.clients += session.connections > 0
             stats.pinned_bytes += held[Purpose.COPY] + held[Purpose.VIEW]
             stats.reserved_bytes += held[Purpose.PUT]
+        callers = [session.caller for session in self._sessions.values() if session.connections]
+        stats.engines = len({caller.name for caller in callers if caller.is_named}) + sum(
+            caller.has_used_blocks and not caller.is_named for caller in callers
+        )
         if not self._window.is_direct:
             stats.fallbacks.append("ram-by-copy")
 

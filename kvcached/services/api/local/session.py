@@ -8,7 +8,7 @@ from typing import NamedTuple
 from kvcached.errors import InvalidRequest, Unavailable
 from kvcached.services.api.local.share import Share
 from kvcached.services.api.local.window import Window
-from kvcached.services.cache import Cache, Put
+from kvcached.services.cache import Cache, Caller, Put
 from kvcached.wire.local import HELD
 
 VIEW_FRACTION = 0.5
@@ -49,6 +49,7 @@ class Session:
         self.share = share
         self.connections = self.hits = self.misses = self.pid = 0
         self.name = ""
+        self.caller = Caller()
         self.is_welcomed = False
         self.held_bytes = dict.fromkeys(Purpose, 0)
         self._cache = cache
@@ -79,6 +80,7 @@ class Session:
     def row(self) -> dict[str, object]:
         return {
             "name": self.name,
+            "engine": self.caller.name if self.caller.is_named else "",
             "pid": self.pid,
             "hits": self.hits,
             "misses": self.misses,

@@ -1,0 +1,1 @@
+"""What the cache saved, why requests missed, and what more room would buy."""
