@@ -10,7 +10,7 @@ FLOOR_TESTS := tests/addresses tests/cli/test_top.py tests/config/test_reader.py
 	tests/policy/test_learned.py::test_it_conforms \
 	tests/transports/test_mtls.py::test_certificates_from_another_kind_of_pki
 
-.PHONY: dist deploy-test-tools test-313 test-floors test-install
+.PHONY: dist deploy-test-tools test-313 test-floors test-install test-kubernetes
 
 dist: $(VENV_READY) ## Build an sdist, a wheel with the Rust extension and one without, in dist/
 	KVCACHED_NATIVE=0 $(PY) -m build --no-isolation
@@ -18,6 +18,7 @@ dist: $(VENV_READY) ## Build an sdist, a wheel with the Rust extension and one w
 
 deploy-test-tools:
 	$(call need,systemd-analyze,systemd)
+	$(call need,/usr/sbin/setcap,libcap2-bin)
 
 $(VENV_313)/.ready: pyproject.toml constraints.txt
 	python=$$(scripts/need-conda python3.13 python=3.13) && $$python -m venv $(VENV_313)
@@ -46,3 +47,6 @@ test-install: $(VENV_READY) ## Run the daemon from each kind of package, install
 	$(call need,git,git)
 	@mkdir -p native/target
 	$(PY) -m pytest -m install tests/packaging
+
+test-kubernetes: $(VENV_READY) cluster-tools ## Install the chart on a real API server on loopback
+	$(PY) -m pytest -m kubernetes tests/deploy

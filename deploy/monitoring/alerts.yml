@@ -8,6 +8,19 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "kvcached on {{ $labels.instance }} does not answer, so its engines recompute every prefix."
+      - alert: KvcachedNoEngines
+        expr: cgn_kvcached_engines == 0
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: "No engine uses kvcached on {{ $labels.instance }}. Check the engines' connector and socket, or do not run it there."
+      # From vLLM's own metrics, under any job.
+      - alert: KvcachedEngineHasNoDaemon
+        expr: min without (process) (vllm:kvcached_connected) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The engine {{ $labels.instance }} cannot reach kvcached, and recomputes every prefix. Run kvcached doctor in its container."
       - alert: KvcachedDamagedBlocks
         expr: increase(cgn_kvcached_checksum_failures_total[15m]) > 0
         labels: {severity: warning}

@@ -3,6 +3,8 @@ tests:
   - interval: 1m
     input_series:
       - {series: 'up{job="kvcached", instance="well"}', values: 1x40}
+      - {series: 'cgn_kvcached_engines{instance="well"}', values: 0x20 1x20}
+      - {series: 'vllm:kvcached_connected{instance="well", process="scheduler"}', values: 1x32 0x3 1x4}
       - {series: 'cgn_kvcached_checksum_failures_total{instance="well"}', values: 3x40}
       - {series: 'cgn_kvcached_ssd_failures_total{instance="well", operation="write"}', values: 3x40}
       - {series: 'cgn_kvcached_put_bytes_total{instance="well"}', values: 0+100x40}
@@ -18,6 +20,9 @@ tests:
       - {series: 'cgn_kvcached_index_failed{instance="well"}', values: 0x40}
 
       - {series: 'up{job="kvcached", instance="ill"}', values: 0x40}
+      - {series: 'cgn_kvcached_engines{instance="ill"}', values: 0x40}
+      - {series: 'vllm:kvcached_connected{instance="ill", process="scheduler"}', values: 1x40}
+      - {series: 'vllm:kvcached_connected{instance="ill", process="rank 0"}', values: 0x40}
       - {series: 'cgn_kvcached_ssd_state{instance="ill", state="out_of_service"}', values: 1x40}
       - {series: 'cgn_kvcached_ssd_outages_total{instance="ill"}', values: 0+1x40}
       - {series: 'cgn_kvcached_index_failed{instance="ill"}', values: 1x40}
@@ -34,4 +39,4 @@ tests:
       - expr: count by (instance) (count by (instance, alertname) (ALERTS{alertstate="firing"}))
         eval_time: 35m
         exp_samples:
-          - {labels: '{instance="ill"}', value: 11}
+          - {labels: '{instance="ill"}', value: 13}

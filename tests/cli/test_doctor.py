@@ -34,7 +34,7 @@ def refusal(code):
 def test_it_agrees_with_the_running_daemon(cli, daemon):
     checks = {c["name"]: c for c in reversed(cli(daemon, "doctor", "--json").data["checks"])}
     fallbacks = daemon.client().stats().fallbacks
-    assert len(checks) == 13 and checks["daemon"]["verdict"] == "ok"
+    assert len(checks) == 14 and checks["daemon"]["verdict"] == "ok"
     assert (checks["io_uring"]["verdict"] == "ok") == ("threads" not in fallbacks)
     assert ("refuses" in checks["O_DIRECT"]["detail"]) == ("buffered" in fallbacks)
     assert "shared memory" in cli(daemon, "doctor").out

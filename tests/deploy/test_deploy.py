@@ -1,35 +1,19 @@
-"""The files in deploy/, each against its real validator."""
+"""The systemd unit against its validator, and the container image's entry point."""
 
-import subprocess
+import os
+import shutil
 import sys
-import tomllib
-from importlib.metadata import version
+import tempfile
 from pathlib import Path
 
 import pytest
-import yaml
 
-from tests.support import run_cli
+from tests.deploy.tools import ROOT, output
 
-ROOT = Path(__file__).parents[2]
-CHART = ROOT / "deploy/helm/kvcached"
-
-
-def output(*command):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done
-
-
-@pytest.fixture(scope="module")
-def helm():
-    found = subprocess.run(
-        [ROOT / "scripts/need-conda", "helm", "kubernetes-helm"], capture_output=True, text=True
-    )
-    if "or micromamba" in found.stderr:
-        pytest.skip(found.stderr.strip())
-    assert found.returncode == 0, found.stderr
-    return found.stdout.strip()
+LOCKS_MEMORY = """
+import ctypes, sys
+print(sys.argv[1], ctypes.CDLL(None).mlock(bytes(1 << 20), 1 << 20) == 0)
+"""
 
 
 def test_systemd_accepts_the_unit_and_finds_it_hardened(tmp_path):
@@ -43,41 +27,21 @@ def test_systemd_accepts_the_unit_and_finds_it_hardened(tmp_path):
     assert "kvcached" in output("systemd-sysusers", "--dry-run", "--root", tmp_path, users).stderr
 
 
-@pytest.mark.parametrize(
-    "values",
-    [
-        {},
-        {
-            "tlsSecret": "certificates",
-            "arenaDir": "",
-            "config": {
-                "kv": {"ram_gib": 0.5, "ssd_ttl_secs": 3600, "transport": "tcp"},
-                "cluster": {"etcd_endpoints": ["etcd:2379"]},
-                "security": {"allow": ["10.0.0.0/8"]},
-            },
-        },
-    ],
-    ids=["defaults", "changed"],
-)
-def test_the_chart_lints_and_renders_a_config_that_the_daemon_accepts(helm, tmp_path, values):
-    (tmp_path / "values.yaml").write_text(yaml.safe_dump(values))
-    options = CHART, "--values", tmp_path / "values.yaml"
-    output(helm, "lint", "--strict", *options)
-    config_map, daemon_set = yaml.safe_load_all(output(helm, "template", "kv", *options).stdout)
-    (tmp_path / "config.toml").write_text(config_map["data"]["cognitora.toml"])
-    checked = run_cli("check", "--config", tmp_path / "config.toml")
-    assert checked.returncode == 0, checked.stderr
-    assert "unknown key" not in checked.stderr
-    config = tomllib.loads(checked.stdout)
-    assert config["security"]["require_mtls"] == bool(values) == (not config["kv"]["ram_path"])
-    assert config["security"]["allow"] == (["10.0.0.0/8"] if values else [])
-
-    pod = daemon_set["spec"]["template"]["spec"]
-    (container,) = pod["containers"]
-    mounts = {mount["name"]: mount["mountPath"] for mount in container["volumeMounts"]}
-    assert set(mounts) == {volume["name"] for volume in pod["volumes"]}
-    paths = [config["kv"][key] for key in ("uds", "ssd_dir", "index_dir", "ram_path")]
-    for path in filter(None, [*paths, config["security"]["key_file"]]):
-        assert any(Path(path).is_relative_to(mount) for mount in mounts.values()), path
-    assert container["resources"]["requests"]["memory"] == ("2Gi" if values else "5Gi")
-    assert container["image"].endswith(version("cgn-kvcached"))
+@pytest.mark.parametrize("is_granted", [True, False])
+def test_the_images_user_can_lock_memory_if_the_container_has_ipc_lock(is_granted):
+    if os.geteuid() or not os.path.exists("/usr/bin/python3"):
+        pytest.skip("this needs root, and the system's Python")
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as name:
+        folder = Path(name)
+        folder.chmod(0o755)
+        for part in ("bin", "entry"):
+            (folder / part).mkdir()
+        (folder / "bin/kvcached").write_text(LOCKS_MEMORY)
+        (folder / "bin/python").symlink_to("/usr/bin/python3")
+        capable = shutil.copy("/usr/bin/python3", folder / "bin/python-ipc-lock")
+        output("/usr/sbin/setcap", "cap_ipc_lock=ep", capable)
+        entry = shutil.copy(ROOT / "deploy/container-entrypoint", folder / "entry/kvcached")
+        bounding = f"--bounding-set=-all{',+ipc_lock' * is_granted}"
+        user = "setpriv", "--reuid=7090", "--regid=7090", "--clear-groups", bounding
+        said = output("prlimit", "--memlock=65536", *user, entry, "serve").stdout
+    assert said == f"serve {is_granted}\n"

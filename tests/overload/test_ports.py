@@ -1,5 +1,6 @@
 """Greedy callers of gRPC and of the admin port."""
 
+import contextlib
 import socket
 from itertools import pairwise
 
@@ -181,3 +182,19 @@ def test_the_admin_port_ends_a_request_that_drips_in(make_daemon, greedy):
     assert "Traceback" not in daemon.log
     greedy.dial(daemon.admin_listen).sendall(b"GET /")
     assert daemon.stop() == 0
+
+
+def test_probes_get_through_however_many_callers_hold_the_admin_port(make_daemon, greedy):
+    daemon = make_daemon(command=serve_with(services__api__admin__server__REQUEST_SECONDS=600))
+    held = []
+    for count, source in enumerate(["127.0.0.2", "127.0.0.3"] * 64, 1):
+        held.append(greedy.dial(daemon.admin_listen, source))
+        held[-1].sendall(b"GET /" * (count % 2))
+    for first in (4, 104):
+        held += [greedy.dial(daemon.admin_listen, f"127.0.0.{first + n}") for n in range(100)]
+        probe = httpx.get(f"http://{daemon.admin_listen}/readyz", timeout=60, trust_env=False)
+        assert probe.status_code == 200
+    for oldest in held[:-128]:
+        with contextlib.suppress(ConnectionResetError):
+            assert oldest.recv(1) == b""
+    assert "Traceback" not in daemon.log

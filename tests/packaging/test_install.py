@@ -47,9 +47,9 @@ def repository(tmp_path_factory):
     copy = tmp_path_factory.mktemp("repository")
     listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
     for name in subprocess.check_output(listing, cwd=ROOT, text=True).split("\0"):
-        if (ROOT / name).is_file():
+        if (ROOT / name).is_file() or (ROOT / name).is_symlink():
             (copy / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, copy / name)
+            shutil.copy(ROOT / name, copy / name, follow_symlinks=False)
     identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
     run("git", "init", "--quiet", cwd=copy)
     run("git", "add", ".", cwd=copy)
@@ -137,3 +137,15 @@ def test_a_git_url_with_the_oldest_dependencies(repository, environment, make_da
     python = environment("3.11")
     install(python, f"git+file://{repository}", *oldest, KVCACHED_NATIVE="0")
     assert_it_serves(python, make_daemon)
+
+
+def test_the_client_alone_from_a_git_url(repository, environment, daemon):
+    python = environment("3.13")
+    install(python, f"git+file://{repository}#subdirectory=client", KVCACHED_NATIVE="0")
+    found = python.parents[1].glob("lib/*/site-packages/*.dist-info")
+    names = {path.name.partition("-")[0] for path in found} - {"typing_extensions"}
+    assert names == {"cgn_kvcached_client", "attrs", "blake3", "msgspec", "numpy", "xxhash"}
+    use = USE.replace("from kvcached.proto import kv_pb2", "")
+    run(python, "-I", "-c", use, daemon.uds, "put", cwd=daemon.folder)
+    doctor = python.with_name("kvcached"), "doctor"
+    run(*doctor, cwd=daemon.folder, KVCACHED_UDS=str(daemon.uds), PYTHONPATH="")

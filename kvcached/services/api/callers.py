@@ -47,8 +47,13 @@ class Callers(Generic[_Account]):
         self._accounts: dict[Hashable, _Account] = {}
         self._connections = 0
 
-    def enter(self, accepted: socket.socket) -> _Account:
-        """Count a connection until `leave`, or raise `Unavailable`."""
+    def enter(
+        self, accepted: socket.socket, make_room: Callable[[], None] = lambda: None
+    ) -> _Account:
+        """Count a connection until `leave`, or raise `Unavailable`.
+
+        If only the listener's limit is in the way, `make_room` may have another one leave.
+        """
         caller = _identify(accepted)
         account = self._accounts.get(caller) or self._new_account()
         if 2 * account.connections >= self._limit:
@@ -56,6 +61,8 @@ class Callers(Generic[_Account]):
                 f"this caller has {account.connections} connections to {self._listener}, which is "
                 f"the limit for one: close some{self._advice}"
             )
+        if self._connections >= self._limit:
+            make_room()
         if self._connections >= self._limit:
             raise Unavailable(
                 f"{self._listener} has {self._limit} connections, which is its limit: "

@@ -5,7 +5,7 @@ from typing import Any
 
 from kvcached.config import Config
 from kvcached.errors import KvcachedError
-from kvcached.tools.doctor import admitted, host, network, trust
+from kvcached.tools.doctor import admitted, host, network, packages, trust
 from kvcached.tools.doctor.finding import Finding
 
 __all__ = ["Finding", "examine"]
@@ -18,6 +18,7 @@ def examine(
     is_running = not isinstance(status, str)
     checks: dict[str, Callable[[Config], Iterable[Finding]]] = {
         "daemon": lambda _: host.daemon(status),
+        "package": packages.clashes,
         "config": host.settings,
         "io_uring": host.io_uring,
         "O_DIRECT": host.direct_io,

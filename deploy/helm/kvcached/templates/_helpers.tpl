@@ -1,24 +1,42 @@
-{{- define "kvcached.labels" -}}
-app.kubernetes.io/name: kvcached
-app.kubernetes.io/instance: {{ .Release.Name }}
+{{- define "kvcached.name" -}}
+{{ .Values.fullnameOverride | default .Release.Name }}
 {{- end -}}
 
-{{- define "kvcached.config" -}}
-{{- $kv := dict
-  "listen" "0.0.0.0:7090"
-  "quic_listen" "0.0.0.0:7091"
-  "admin_listen" "0.0.0.0:9091"
-  "uds" "/run/cognitora/kv.sock"
-  "ssd_dir" "/var/lib/cognitora/kv/ssd"
-  "index_dir" "/var/lib/cognitora/kv/index"
-  "ram_path" (ternary "/arena/arena" "" (ne .Values.arenaDir "")) -}}
-{{- $fixed := dict "kv" $kv -}}
-{{- if .Values.tlsSecret -}}
-{{- $_ := set $fixed "security" (dict
-  "require_mtls" true
-  "ca_file" "/tls/ca.crt"
-  "cert_file" "/tls/tls.crt"
-  "key_file" "/tls/tls.key") -}}
+{{/* A Service's name is stricter than a release's: one DNS label that starts with a letter. */}}
+{{- define "kvcached.serviceName" -}}
+{{- $name := include "kvcached.name" . | replace "." "-" -}}
+{{ regexReplaceAll "^([0-9])" $name "kv-${1}" | trunc 57 | trimSuffix "-" }}-peers
 {{- end -}}
-{{- toToml (mergeOverwrite (deepCopy .Values.config) $fixed) -}}
+
+{{- define "kvcached.selector" -}}
+app.kubernetes.io/name: kvcached
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end -}}
+
+{{- define "kvcached.labels" -}}
+{{ merge (include "kvcached.selector" . | fromYaml) .Values.commonLabels | toYaml }}
+{{- end -}}
+
+{{/* Where pods run. The janitor must run wherever the daemon does. */}}
+{{- define "kvcached.placement" -}}
+{{- $tolerations := .Values.tolerations | default list -}}
+{{- range .Values.gpuTaints -}}
+{{- $tolerations = append $tolerations (dict "key" . "operator" "Exists") -}}
+{{- end -}}
+tolerations: {{ toJson $tolerations }}
+{{- range $key := list "nodeSelector" "affinity" "priorityClassName" "runtimeClassName" "imagePullSecrets" }}
+{{- with get $.Values $key }}
+{{ $key }}: {{ toJson . }}
+{{- end }}
+{{- end }}
+automountServiceAccountToken: false
+enableServiceLinks: false
+{{- end -}}
+
+{{- define "kvcached.port" -}}
+{{ splitList ":" . | last }}
+{{- end -}}
+
+{{- define "kvcached.peerProtocol" -}}
+{{ has (lower .transport) (list "quic" "rdma") | ternary "UDP" "TCP" }}
 {{- end -}}

@@ -1,7 +1,8 @@
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: {{ .Release.Name }}
+  name: {{ include "kvcached.name" . | quote }}
+  namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "kvcached.labels" . | nindent 4 }}
 data:
-  cognitora.toml: | {{- include "kvcached.config" . | nindent 4 }}
+  cognitora.toml: | {{- include "kvcached.config" . | trim | nindent 4 }}

@@ -74,13 +74,22 @@ async def serve(
     config.include_server_header = False
     config.keep_alive_timeout = REQUEST_SECONDS
 
-    async def converse(accepted: socket.socket, account: Account) -> None:
+    oldest_first: dict[trio.CancelScope, Account] = {}
+
+    def end(patience: trio.CancelScope) -> None:
+        patience.cancel()
+        if account := oldest_first.pop(patience, None):
+            callers.leave(account)
+
+    async def converse(
+        accepted: socket.socket, account: Account, patience: trio.CancelScope
+    ) -> None:
         try:
-            await _converse(accepted, account, app, config)
+            await _converse(accepted, account, patience, app, config)
         except Exception:
             logger.exception("a request to the admin port failed")
         finally:
-            callers.leave(account)
+            end(patience)
 
     # Hypercorn's own loop would accept connections until the daemon had no descriptor left.
     with listener:
@@ -91,14 +100,25 @@ async def serve(
             while True:
                 accepted = await accept(listener)
                 try:
-                    nursery.start_soon(converse, accepted, callers.enter(accepted))
+                    # Probes come from strangers too, but their connections are new and short.
+                    account = callers.enter(accepted, lambda: end(next(iter(oldest_first))))
                 except Unavailable as error:
                     refusals.refuse(accepted, _REFUSAL + f"{error}\n".encode())
+                else:
+                    patience = trio.CancelScope(deadline=trio.current_time() + REQUEST_SECONDS)
+                    oldest_first[patience] = account
+                    nursery.start_soon(converse, accepted, account, patience)
 
 
-async def _converse(accepted: socket.socket, account: Account, app: "_App", config: Config) -> None:
+async def _converse(
+    accepted: socket.socket,
+    account: Account,
+    patience: trio.CancelScope,
+    app: "_App",
+    config: Config,
+) -> None:
+    """The connection is closed when `patience` is cancelled or its deadline passes."""
     stream = trio.SocketStream(trio.socket.from_stdlib_socket(accepted))
-    patience = trio.CancelScope(deadline=trio.current_time() + REQUEST_SECONDS)
 
     async def respond(scope: Scope, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
         patience.deadline = trio.current_time() + REQUEST_SECONDS
