@@ -77,9 +77,9 @@ def tiny_model(kind="llama", seed=0, **changes):
     return AutoModelForCausalLM.from_config(config).eval()
 
 
-def model_of(kind):
+def model_of(kind, seed=0, **changes):
     """One of `KINDS`, whose recurrent states fade so slowly that a wrong one shows."""
-    model = tiny_model(kind, **KINDS[kind])
+    model = tiny_model(kind, seed, **KINDS.get(kind, {}) | changes)
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):
             weight.data.fill_(-4)

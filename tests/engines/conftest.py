@@ -1,5 +1,6 @@
 """These need real engines: `make test-engines` runs them in .venv-vllm."""
 
+import functools
 import logging
 import os
 from importlib.util import find_spec
@@ -32,6 +33,14 @@ def model_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def llama(model_folder):
     return model_folder()
+
+
+@pytest.fixture(scope="session")
+def folder_of(tmp_path_factory):
+    """Where the model with a name in `vllm_kinds.KINDS` is saved."""
+    from tests.engines.vllm_kinds import KINDS
+
+    return functools.cache(lambda name: KINDS[name].save(tmp_path_factory.mktemp("model")))
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 import vllm
-from vllm import EngineArgs, SamplingParams
-from vllm.config import LoRAConfig, MultiModalConfig
+from vllm import SamplingParams
+from vllm.config import LoRAConfig, MultiModalConfig, SpeculativeConfig
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.request import Request
@@ -18,7 +18,7 @@ from kvcached.connectors._shared.settings import Settings
 from kvcached.connectors.vllm import _adapters, _internals, _known, _scope, _weights
 from kvcached.connectors.vllm._messages import AS_STARTED
 from tests.connectors.models import tiny_model
-from tests.engines.vllm_engine import write_adapter
+from tests.engines.vllm_engine import configure, write_adapter
 
 COMMIT = "0123456789abcdef0123456789abcdef01234567"
 
@@ -27,11 +27,6 @@ def listed(fields):
     names = " ".join(fields).split()
     assert len(names) == len(set(names))
     return set(names)
-
-
-def configure(model, **options):
-    defaults = {"dtype": "float32", "skip_tokenizer_init": True, "enforce_eager": True}
-    return EngineArgs(model=str(model), **defaults | options).create_engine_config()
 
 
 def request(sampling=None, **fields):
@@ -55,6 +50,7 @@ def test_every_setting_is_classified(llama):
     config = configure(llama)
     assert _known.unsafe_setting(config) is None
     config.lora_config, config.model_config.multimodal_config = LoRAConfig(), MultiModalConfig()
+    config.speculative_config = SpeculativeConfig(method="ngram", num_speculative_tokens=2)
     sections = list(_known.sections(config))
     assert len(sections) == len(_known.SETTINGS)
     for path, section, fields in sections:

@@ -8,16 +8,21 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
 from kvcached.connectors import Unsupported
 from kvcached.connectors._shared import host, pages, plain
+from kvcached.connectors._shared.pages import Pages
 from kvcached.connectors.vllm import _internals
+from kvcached.connectors.vllm._shards import Shards
 from tests.connectors.models import LATENT_ATTENTION, MIXED_WINDOWS, tokens
 from tests.engines.vllm_engine import BIDIRECTIONAL, running_engine
+from tests.engines.vllm_kinds import KINDS
+from tests.engines.vllm_support import transfer_config
 
 PROMPT = tokens(200)
 HYBRID = {"layer_types": ["mamba", "attention"], "mamba_n_heads": 8, "num_local_experts": 0}
 
 
-def test_a_model_that_mixes_windows_with_full_attention_is_exact(model_folder, daemon):
-    with running_engine(model_folder("gemma2", **MIXED_WINDOWS), daemon) as engine:
+def test_without_the_hybrid_manager_every_layer_keeps_every_token(model_folder, daemon):
+    folder = model_folder("gemma2", **MIXED_WINDOWS)
+    with running_engine(folder, daemon, disable_hybrid_kv_cache_manager=True) as engine:
         turn = PROMPT + engine.run(PROMPT, 60).tokens + tokens(10)
         reply = engine.run(turn)
         assert engine.loaded == 8
@@ -38,12 +43,11 @@ def test_latent_attention_pages_are_restored_exactly(model_folder, daemon, monke
 @pytest.mark.parametrize(
     ("kind", "changes", "name"),
     [
-        ("mistral", {"sliding_window": 48}, "MistralForCausalLM.*SlidingWindow"),
         ("deepseek_v2", LATENT_ATTENTION, "DeepseekV2ForCausalLM.*CPU_MLA"),
-        ("granitemoehybrid", HYBRID, "GraniteMoeHybridForCausalLM.*hybrid"),
+        ("granitemoehybrid", HYBRID, "GraniteMoeHybridForCausalLM.*enable-prefix-caching"),
         ("hrm_text", BIDIRECTIONAL, "HrmTextForCausalLM.*cached prefix"),
     ],
-    ids=["sliding window", "latent attention on a CPU", "hybrid", "bidirectional prefill"],
+    ids=["latent attention on a CPU", "states with no prefix cache", "bidirectional prefill"],
 )
 def test_the_rest_are_refused_by_name(model_folder, daemon, our_log, kind, changes, name):
     folder = model_folder(kind, **changes)
@@ -96,3 +100,34 @@ def test_an_engine_with_an_unsafe_setting_runs_uncached(llama, daemon, our_log):
     (line,) = our_log(logging.WARNING)
     assert "scheduler_cls" in line
     assert not daemon.client().stats().puts
+
+
+@pytest.mark.parametrize("group", [0, -1], ids=["the first", "the last"])
+def test_the_self_test_covers_every_group(folder_of, daemon, monkeypatch, group):
+    copy, start = Pages.copy, Shards.start
+
+    def break_one_group(shards):
+        broken = list(shards.own.values())[group]
+        monkeypatch.setattr(Pages, "copy", lambda m, *a, **n: m is broken or copy(m, *a, **n))
+        start(shards)
+
+    monkeypatch.setattr(pages, "_failed_ways", set())
+    monkeypatch.setattr(Shards, "start", break_one_group)
+    with (
+        pytest.raises(Unsupported, match="self-test"),
+        running_engine(folder_of("Granite"), daemon, **KINDS["Granite"].options),
+    ):
+        pass
+
+
+def test_states_are_cached_inside_a_multi_connector(folder_of, daemon):
+    ours = transfer_config(daemon.uds, timeout=30, skip_slow_loads=False)
+    both = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
+    options = KINDS["Granite"].options | {
+        "kv_transfer_config": both | {"kv_connector_extra_config": {"connectors": [ours]}}
+    }
+    with running_engine(folder_of("Granite"), daemon, **options) as engine:
+        cold = engine.run(PROMPT)
+        engine.forget()
+        assert engine.run(PROMPT).matches(cold)
+        assert engine.loaded == 2

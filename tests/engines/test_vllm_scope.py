@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from vllm.lora.request import LoRARequest
 
-from kvcached.connectors.vllm import _worker
+from kvcached.connectors.vllm import _shards
 from tests.connectors.models import VOCABULARY, tiny_model, tokens
 from tests.engines.vllm_engine import running_engine, write_adapter
 
@@ -40,7 +40,7 @@ def filled(llama, module_daemon):
 )
 def test_engine_settings(llama, filled, monkeypatch, options, layout, expected):
     if layout:  # vLLM has only one for a CPU.
-        monkeypatch.setattr(_worker, "_in_memory_order", lambda cache: cache.permute(layout))
+        monkeypatch.setattr(_shards, "_in_memory_order", lambda cache: cache.permute(layout))
     with running_engine(llama, filled, **options) as engine:
         first = engine.run(PROMPT)
         assert (engine.loaded, engine.failed) == (expected, 0)

@@ -6,12 +6,14 @@ import secrets
 import threading
 from typing import NamedTuple
 
+import numpy
 import pytest
 import torch
 from safetensors.torch import save_file
-from vllm import SamplingParams
+from vllm import EngineArgs, SamplingParams
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.platforms.cpu import CpuPlatform
+from vllm.v1.request import Request
 
 from tests.engines.vllm_support import running_llm, transfer_config
 from tests.support import wait_until
@@ -78,15 +80,27 @@ def _settle_remotely(worker, scramble):
     settle_worker(worker, worker_half(), scramble)
 
 
+def _pages_of(worker, tables):
+    layers = worker.vllm_config.compilation_config.static_forward_context
+    groups = worker.model_runner.kv_cache_config.kv_cache_groups
+    return {
+        name: layers[name].kv_cache[table].view(torch.uint8).numpy()
+        for group, table in zip(groups, tables, strict=True)
+        for name in group.layer_names
+    }
+
+
 class Engine:
     def __init__(self, llm):
         self.llm = llm
         self.config = llm.llm_engine.vllm_config
         self.core = llm.llm_engine.engine_core.engine_core
         self.scheduler = self.core.scheduler
-        self.half = ours_of(self.scheduler.connector)._scheduler
+        self.half = self.scheduler.connector and ours_of(self.scheduler.connector)._scheduler
         self.loaded = self.failed = self.preempted = 0
         """What the latest `run` did, by vLLM's metrics."""
+        self.cached = []
+        """How many tokens of each of its prompts were not computed."""
 
     def counter(self, name, **labels):
         metrics = [m for m in self.llm.get_metrics() if m.name == f"vllm:{name}"]
@@ -98,17 +112,30 @@ class Engine:
     def digests(self, token_ids, rank=0):
         return self.half.scopes[rank].digests(token_ids)
 
-    def settle(self):
+    def settle(self, scramble=False):
         """Let the engine and the saves come to rest."""
         if self._is_busy():
             self.step_until(lambda: not self._is_busy())
         if self.half is None:
             return
-        scramble = not self.config.cache_config.enable_prefix_caching
+        scramble = scramble or not self.config.cache_config.enable_prefix_caching
         if self.config.parallel_config.world_size > 1:
             self.llm.collective_rpc(_settle_remotely, args=(scramble,))
         else:  # A remote call would have the connector look at the weights again.
             settle_worker(self.core.model_executor.driver_worker, worker_half(), scramble)
+
+    def forget(self):
+        """Empty vLLM's own cache, so that a hit can only come from the daemon."""
+        assert self.llm.reset_prefix_cache()
+        self.settle(scramble=True)
+
+    def cached_kv(self, prompt):
+        """By layer, the pages that vLLM's own cache has for a prompt, with all ranks' heads."""
+        request = Request("", prompt, greedy(), None, block_hasher=self.core.request_block_hasher)
+        hit, *_ = self.scheduler.kv_cache_manager.get_computed_blocks(request)
+        tables = [[block.block_id for block in table if not block.is_null] for table in hit.blocks]
+        ranks = self.llm.collective_rpc(_pages_of, args=(tables,))
+        return {name: numpy.concatenate([rank[name] for rank in ranks], 1) for name in ranks[0]}
 
     def _is_busy(self):
         return self.scheduler.has_requests() or self.core.batch_queue
@@ -123,6 +150,7 @@ class Engine:
         self.loaded, self.failed, self.preempted = (
             self.counter(name) - earlier for name, earlier in zip(names, before, strict=True)
         )
+        self.cached = [output.num_cached_tokens for output in outputs]
         return [reply_of(output) for output in outputs]
 
     def run(self, prompt, new_tokens=8, **options):
@@ -146,17 +174,30 @@ class Engine:
     def drain(self):
         return self.step_until(lambda: not self.scheduler.requests)
 
-    def wait_for_hits(self, prompt):
+    def wait_for_hits(self, prompt, **options):
         """For both halves to have noticed that the daemon is back."""
-        wait_until(lambda: self.run(prompt) and self.loaded, "a hit")
+
+        def hits():
+            self.run(prompt, **options)
+            if self.config.cache_config.enable_prefix_caching:
+                self.forget()
+            return self.loaded
+
+        wait_until(hits, "a hit")
 
 
 @contextlib.contextmanager
 def running_engine(model, daemon, extra=None, **options):
+    """With no daemon, it has no connector."""
     extra = {"timeout": 30, "skip_slow_loads": False, **(extra or {})}
-    config = transfer_config(daemon.uds, **extra)
+    config = daemon and transfer_config(daemon.uds, **extra)
     with running_llm(model, **SMALL | {"kv_transfer_config": config} | options) as llm:
         yield Engine(llm)
+
+
+def configure(model, **options):
+    defaults = {"dtype": "float32", "skip_tokenizer_init": True, "enforce_eager": True}
+    return EngineArgs(model=str(model), **defaults | options).create_engine_config()
 
 
 def allow_async_scheduling(patch):

@@ -2,9 +2,12 @@
 
 import contextlib
 import multiprocessing
+import operator
 import os
 from concurrent.futures import ProcessPoolExecutor
 from types import SimpleNamespace
+from typing import NamedTuple
+from unittest import mock
 
 import pytest
 
@@ -14,9 +17,9 @@ os.environ.update(ENVIRONMENT)
 
 from vllm.lora.request import LoRARequest
 
-from kvcached.connectors.vllm import _guard, _internals, _provenance, _weights
+from kvcached.connectors.vllm import _guard, _internals, _provenance, _weights, _worker
 from tests.engines import vllm_changes as changes
-from tests.engines.vllm_engine import running_engine
+from tests.engines.vllm_engine import allow_async_scheduling, running_engine
 
 # Each undoes one of the fixes.
 BUGS = {
@@ -29,6 +32,22 @@ BUGS = {
     "loads where vLLM would not": [(_internals, "model_forbids_prefixes", lambda _: False)],
 }
 
+_load = _worker.WorkerHalf._load
+# For models with windows or states.
+GROUP_BUGS = {
+    "loads the first group alone": [
+        (_worker.WorkerHalf, "_load", lambda half, parts, *more: _load(half, parts[:1], *more))
+    ]
+}
+
+
+class Speculation(NamedTuple):
+    tokens: list
+    cached: int
+    loaded: int
+    drafted: int
+    accepted: int
+
 
 class Host:
     """What runs in that process."""
@@ -39,9 +58,11 @@ class Host:
     def start(self, model, uds, bug, options):
         self.stop()
         patch = self._stack.enter_context(pytest.MonkeyPatch.context())
-        for change in BUGS.get(bug, ()):
+        for change in (BUGS | GROUP_BUGS).get(bug, ()):
             patch.setattr(*change)
-        daemon, extra = SimpleNamespace(uds=uds), {"on_unsupported": "run_uncached"}
+        if options.get("async_scheduling"):
+            allow_async_scheduling(patch)
+        daemon, extra = uds and SimpleNamespace(uds=uds), {"on_unsupported": "run_uncached"}
         self.engine = self._stack.enter_context(running_engine(model, daemon, extra, **options))
 
     def stop(self):
@@ -57,6 +78,20 @@ class Host:
             lora = adapter and LoRARequest(*adapter)
             replies = self.engine.run_all(prompts, new_tokens, lora, **options)
         return replies, 0 if self.engine.failed else len(loads)
+
+    def speculate(self, prompt, new_tokens):
+        engine, names = self.engine, ("draft_tokens", "accepted_tokens")
+        before = [engine.counter(f"spec_decode_num_{name}") for name in names]
+        reply = engine.run(prompt, new_tokens)
+        after = [engine.counter(f"spec_decode_num_{name}") for name in names]
+        counts = map(operator.sub, after, before)
+        return Speculation(reply.tokens, *engine.cached, engine.loaded, *counts)
+
+    def forget(self):
+        self.engine.forget()
+
+    def wait_for_hits(self, prompt):
+        self.engine.wait_for_hits(prompt)
 
     def add_adapter(self, adapter):
         self.engine.llm.llm_engine.add_lora(LoRARequest(*adapter))
@@ -95,10 +130,13 @@ def _call(name, arguments, options):
 class Remote(contextlib.AbstractContextManager):
     """Has `Host`'s methods."""
 
-    def __init__(self):
-        context = multiprocessing.get_context("forkserver")
+    def __init__(self, environment=None):
+        context = multiprocessing.get_context("spawn" if environment else "forkserver")
         context.set_forkserver_preload([__name__])
         self._pool = ProcessPoolExecutor(1, context)
+        if environment:
+            with mock.patch.dict(os.environ, environment):
+                self._pool.submit(int).result()
 
     def __getattr__(self, name):
         return lambda *given, **named: self._pool.submit(_call, name, given, named).result(300)

@@ -31,7 +31,7 @@ _REMEDY = (
 
 
 class KvcachedConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
-    """Loads prefixes from kvcached, and saves every full block to it, both asynchronously.
+    """Loads prefixes from kvcached, and saves what later ones need to it, both asynchronously.
 
     With no half, it does nothing, and the engine runs uncached.
     """
@@ -49,20 +49,16 @@ class KvcachedConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             _check_engine(vllm_config)
             self._unsafe_setting = _known.unsafe_setting(vllm_config)
             if role is KVConnectorRole.SCHEDULER and not self._unsafe_setting:
-                block_size = _fit.only_group(vllm_config, kv_cache_config).block_size
-                self._scheduler = SchedulerHalf(
-                    vllm_config, block_size, self._settings, self._tally
-                )
+                groups = _fit.cached_groups(vllm_config, kv_cache_config)
+                self._scheduler = SchedulerHalf(vllm_config, groups, self._settings, self._tally)
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: Any) -> None:
-        # vLLM calls this before it groups the layers, and a refusal here saves the warm-up.
+        # vLLM calls this early, so a refusal here saves the warm-up.
         settings = _settings(vllm_config)
         try:
             with VLLM.expecting_tested_interface():
                 _check_engine(vllm_config)
-                if not _known.unsafe_setting(vllm_config):
-                    _internals.keep_one_group(vllm_config)
         except Unsupported as error:
             _raise_if_refusing(error, settings)
 
@@ -173,8 +169,9 @@ class KvcachedConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         if self._refusal is None and not self._unsafe_setting:
             with self._starting():
+                config, layout = self._vllm_config, self._kv_cache_config
                 self._worker = WorkerHalf(
-                    self._vllm_config, self._kv_cache_config, kv_caches, self._settings, self._tally
+                    self, config, layout, kv_caches, self._settings, self._tally
                 )
 
     def on_kv_cache_ready(self) -> None:
@@ -209,6 +206,12 @@ class KvcachedConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
         return None, self._worker.finished_loads() if self._worker else set()
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        results = super().get_transfer_results(finished_req_ids)
+        if self._worker:
+            results.failed_recving |= self._worker.take_failed_requests()
+        return results
 
     def get_block_ids_with_load_errors(self) -> set[int]:
         return self._worker.take_failed_pages() if self._worker else set()

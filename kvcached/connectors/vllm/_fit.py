@@ -4,8 +4,18 @@ from typing import Any, NoReturn
 
 from kvcached.connectors import Unsupported
 from kvcached.connectors.vllm import _internals
+from kvcached.connectors.vllm._groups import Group, Kind
 
-_PLAIN_PAGES = {"AttentionSpec", "MLAAttentionSpec"}
+_KINDS = {
+    "FullAttention": Kind.FULL,
+    "SlidingWindow": Kind.WINDOW,
+    "ChunkedLocalAttention": Kind.CHUNKED,
+    "Mamba": Kind.STATE,
+}
+# vLLM's own hits do without these, and compute again what they held.
+_REBUILT = {"SlidingWindow", "CircularBuffer"}
+# A page of these means the same wherever it lies.
+_PAGE_KINDS = {"AttentionSpec", "MLAAttentionSpec", "NVFP4AttentionSpec", "MambaSpec"}
 
 
 def refuse(config: Any, reason: str) -> NoReturn:
@@ -15,8 +25,6 @@ def refuse(config: Any, reason: str) -> NoReturn:
 
 def check_model(config: Any) -> None:
     model, parallel = config.model_config, config.parallel_config
-    if model.is_hybrid or model.is_attention_free:
-        refuse(config, "it is a hybrid or state-space model, whose state is not kept by token")
     if (
         model.is_encoder_decoder
         or model.is_diffusion
@@ -24,7 +32,10 @@ def check_model(config: Any) -> None:
         or not getattr(model.hf_text_config, "is_causal", True)
     ):
         refuse(config, "a token's KV depends on more than the tokens before it")
-    if not model.is_prefix_caching_supported or _internals.model_forbids_prefixes(config):
+    # For a model with only recurrent layers, vLLM leaves prefix caching to the user.
+    is_recurrent = model.is_attention_free and model.runner_type == "generate"
+    has_prefixes = model.is_prefix_caching_supported or is_recurrent
+    if not has_prefixes or _internals.model_forbids_prefixes(config):
         refuse(config, "vLLM itself does not continue this model from a cached prefix")
     if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
         refuse(config, "context parallelism spreads a block's tokens over ranks")
@@ -39,21 +50,27 @@ def check_backends(config: Any, names: list[str]) -> None:
         refuse(config, f"its attention backend, {name}, cannot continue from a cached prefix")
 
 
-def only_group(config: Any, layout: Any) -> _internals.Group:
-    """The one group of layers that the KV cache must consist of."""
-    groups = _internals.groups(layout)
-    kinds = [group.kind for group in groups]
-    if kinds != ["FullAttention"]:
-        remedy = ": try --disable-hybrid-kv-cache-manager" if "FullAttention" in kinds else ""
-        refuse(
-            config,
-            f"its KV cache is of kind {' + '.join(kinds) or 'none'}, and only one group that "
-            f"keeps every token, as for full attention, can be restored{remedy}",
-        )
-    for kind in groups[0].page_kinds - _PLAIN_PAGES:
-        refuse(config, f"its KV cache has pages of kind {kind}")
-    if not groups[0].is_dense:
-        refuse(config, "its KV cache is sparse or compressed")
-    if layout.needs_kv_cache_zeroing:
-        refuse(config, "its layers keep KV in different precisions")
-    return groups[0]
+def cached_groups(config: Any, layout: Any) -> list[Group]:
+    """The groups of layers that a hit must restore."""
+    found = []
+    for number, group in enumerate(_internals.groups(layout)):
+        if not group.is_cached and group.manager in _REBUILT:
+            continue
+        if group.manager not in _KINDS or not (group.is_cached and group.is_transferable):
+            is_window = group.manager.endswith("SlidingWindow")
+            remedy = ": try --disable-hybrid-kv-cache-manager" if is_window else ""
+            refuse(config, f"its KV cache has a group of kind {group.manager}{remedy}")
+        for kind in sorted(group.page_kinds - _PAGE_KINDS):
+            refuse(config, f"its KV cache has pages of kind {kind}")
+        if _KINDS[group.manager] is Kind.STATE:
+            _check_states(config)
+        found.append(Group(number, _KINDS[group.manager], group.block_size, group.span))
+    return found or refuse(config, "it has no KV that a later request could reuse")
+
+
+def _check_states(config: Any) -> None:
+    cache = config.cache_config
+    if not cache.enable_prefix_caching:
+        refuse(config, "vLLM keeps its recurrent states only with --enable-prefix-caching")
+    if cache.use_replayssm or cache.use_kda_recoverssm:
+        refuse(config, "--use-replayssm keeps a part of each state outside the KV pages")

@@ -80,11 +80,10 @@ SETTINGS = {
             performance_mode mamba_config engram_config watermark_config structured_outputs_config
             reasoning_config aux_output_config observability_config logging_config profiler_config
             watchdog_config shutdown_timeout instance_id kv_events_config ec_events_config
-            ec_manager_config ec_transfer_config weight_transfer_config model_share_config
-            num_hash_lookahead_tokens""",
+            ec_manager_config ec_transfer_config weight_transfer_config model_share_config""",
         handled="""model_config cache_config parallel_config scheduler_config load_config
             offload_config attention_config lora_config speculative_config
-            diffusion_config quant_config kv_transfer_config""",
+            diffusion_config quant_config kv_transfer_config num_hash_lookahead_tokens""",
         scoped="additional_config",
     ),
     "model_config": Fields(
@@ -120,13 +119,12 @@ SETTINGS = {
             kv_cache_memory_bytes enable_extensible_kv_cache kv_offloading_size
             kv_offloading_backend prefix_caching_hash_algo prefix_cache_retention_interval
             hash_block_size cache_hit_alignment_tokens kv_sharing_fast_prefill mamba_block_size
-            mamba_page_size_padded mamba_cache_dtype mamba_ssm_cache_dtype use_replayssm
-            enable_mamba_shared_prefix_checkpoint replayssm_buffer_len use_kda_recoverssm
+            mamba_page_size_padded enable_mamba_shared_prefix_checkpoint replayssm_buffer_len
             swa_bounded_replay _block_size_resolved _extensible_kv_cache_resolved""",
         handled="""block_size effective_attention_block_size kv_cache_layout prefix_match_unit
             cache_dtype kv_cache_dtype_skip_layers is_attention_free sliding_window
-            enable_prefix_caching skip_page_size_padded""",
-        scoped="sliding_window_cache_dtype",
+            enable_prefix_caching skip_page_size_padded use_replayssm use_kda_recoverssm""",
+        scoped="sliding_window_cache_dtype mamba_cache_dtype mamba_ssm_cache_dtype",
     ),
     "parallel_config": Fields(
         harmless="""data_parallel_size data_parallel_size_local data_parallel_rank
@@ -196,6 +194,24 @@ SETTINGS = {
             max_lora_cls_labels""",
         handled="lora_dtype target_modules enable_tower_connector_lora",
         scoped="enable_embedding_modules enable_mixed_moe_lora_format enable_moe_shared_loras",
+    ),
+    # A draft model's KV is stored with the model's. How drafts are made and judged is not in it.
+    "speculative_config": Fields(
+        harmless="""enforce_eager num_speculative_tokens num_speculative_tokens_per_batch_size
+            draft_enable_eplb resolved_draft_num_redundant_experts tensor_parallel_size moe_backend
+            index_share_for_mtp_iteration draft_lm_head_quantization use_local_argmax_reduction
+            prompt_lookup_max prompt_lookup_min target_model_config target_parallel_config
+            suffix_decoding_max_tree_depth suffix_decoding_max_cached_requests
+            suffix_decoding_corpus_tokens suffix_decoding_max_spec_factor
+            suffix_decoding_min_token_prob rejection_sample_method synthetic_acceptance_rates
+            synthetic_acceptance_length enable_adaptive_verification prefill_context_kv_only
+            prefill_skip_draft_verification draft_sample_method draft_temperature_scale
+            dspark_draft_topk xpress_topc fly_window_size fly_entropy_threshold
+            fly_entropy_top_k""",
+        handled="""model subfolder method custom_method revision code_revision quantization
+            attention_backend kv_cache_dtype max_model_len parallel_drafting speculator_options
+            draft_model_config draft_load_config draft_parallel_config draft_tensor_parallel_size
+            draft_decode_context_parallel_size""",
     ),
 }
 

@@ -23,13 +23,25 @@ class Adapter(NamedTuple):
     identity: str
 
 
+class Stream(NamedTuple):
+    """The blocks of one scope: a pipeline stage's layers of a group, and a shard of their heads."""
+
+    group: int
+    stage: int
+    shards: int
+    shard: int
+
+
 @dataclass
 class RankLayout(KVConnectorHandshakeMetadata):  # type: ignore[misc]
     """What only a worker knows about its bytes."""
 
     rank: int
-    fields: dict[str, str]
-    block_bytes: int
+    own: dict[Stream, dict[str, str]]
+    """The streams that it computes, with their scopes' fields."""
+    others: dict[int, dict[Stream, dict[str, str]]]
+    """The streams that it would read of an engine with this tensor-parallel size."""
+    block_bytes: dict[Stream, int]
 
 
 @dataclass
@@ -39,21 +51,33 @@ class Refusal(KVConnectorHandshakeMetadata):  # type: ignore[misc]
     reason: str
 
 
+class Part(NamedTuple):
+    """Blocks of one stream, and the page of each."""
+
+    stream: Stream
+    pages: list[int]
+    digests: list[bytes]
+
+
 @dataclass
 class Load:
     request_id: str
+    parts: list[Part]
+    """For all ranks. Each reads the streams that have some of its heads."""
     pages: list[int]
-    digests: dict[int, list[bytes]]
-    """By rank."""
+    """Those of all parts, each once."""
     adapter: Adapter | None
 
 
 @dataclass
 class Save:
+    rank: int
+    """The one that writes it, of those that hold these bytes."""
+    stream: Stream
     pages: list[int]
-    scopes: dict[int, bytes]
-    digests: dict[int, list[bytes]]
-    parents: dict[int, bytes | None]
+    scope: bytes
+    digests: list[bytes]
+    parent: bytes | None
     adapter: Adapter | None
     since: int
     """The first step whose work these pages depend on."""

@@ -85,6 +85,12 @@ class Provenance:
         if origin:
             origin.latest = step
 
+    def origin_of(self, page: int) -> Origin | None:
+        return self._origins.get(page)
+
+    def note_copy(self, source: int, target: int) -> None:
+        self._origins[target] = self._origins.get(source)
+
     def _stands_for(self, origin: Origin | None, adapter: Adapter | None, step: int) -> bool:
         if origin is None or not self.trusts(origin):
             return False

@@ -3,12 +3,22 @@
 import sys
 import time
 from concurrent.futures import Future
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from kvcached.connectors._shared.prefill import PrefillRate
 from kvcached.connectors.vllm._lookup import Found
 from kvcached.connectors.vllm._provenance import Origin
+
+
+class State(NamedTuple):
+    """A page that may hold a group's recurrent state after so many of a request's tokens."""
+
+    group: int
+    page: int
+    tokens: int
+    origin: Origin | None
+    """The page's, when it was noted. Once that changes, the page has been reused."""
 
 
 @dataclass
@@ -16,17 +26,31 @@ class Run:
     """A request's hold on its pages, from their allocation until it ends or is preempted."""
 
     reused: int
-    """Leading blocks that came from vLLM's own cache."""
+    """Leading tokens that came from vLLM's own cache."""
+    junctions: set[int] = field(default_factory=set)
+    """The lengths at which it leaves the prefix of an earlier request, and a later one may too."""
     is_allocated: bool = False
     is_traced: bool = False
     """Whether `origin` has been worked out."""
     origin: Origin | None = None
     first_computed: int | None = None
-    """The block at which computing began, once it has."""
+    """The token at which computing began, once it has."""
     offered: int | None = None
-    """Leading blocks that the daemon has, or has been offered."""
+    """Leading tokens of full attention that the daemon has, or has been offered."""
+    saver: int = 0
+    """Chooses among the ranks that hold the same bytes."""
+    windows: dict[int, int] = field(default_factory=dict)
+    """By group, the length at which the daemon last had, or was offered, a window."""
+    windows_considered: int = 0
+    """No window up to this length is still to be offered."""
+    states: list[State] = field(default_factory=list)
+    """Those that are yet to be offered."""
+    states_offered: set[tuple[int, int]] = field(default_factory=set)
+    """Their groups and lengths."""
+    resumable: int = 0
+    """The longest hit that these offers make possible."""
     reported: int = 0
-    """Leading blocks that the daemon knows to be in vLLM's cache."""
+    """Leading tokens that the daemon knows to be in vLLM's cache."""
     prefill: tuple[int, float] | None = None
     """How many tokens were left to compute, and when that began."""
 

@@ -13,14 +13,23 @@ from kvcached.connectors._shared.link import Link
 from kvcached.connectors._shared.prefill import PrefillRate
 from kvcached.connectors._shared.settings import SchedulerSettings
 from kvcached.connectors.vllm import _internals, _known, _media
-from kvcached.connectors.vllm._lookup import Found, Lookups
-from kvcached.connectors.vllm._messages import IDLE_WAIT_SECONDS, Load, RankLayout, Report, Step
+from kvcached.connectors.vllm._groups import Group
+from kvcached.connectors.vllm._lookup import Found, Lookups, Query
+from kvcached.connectors.vllm._messages import (
+    IDLE_WAIT_SECONDS,
+    Load,
+    Part,
+    RankLayout,
+    Report,
+    Step,
+)
 from kvcached.connectors.vllm._provenance import Provenance
 from kvcached.connectors.vllm._request import Run, Tracked
 from kvcached.connectors.vllm._residency import Residency
 from kvcached.connectors.vllm._saves import Saves
 from kvcached.connectors.vllm._scope import engine_fields
 from kvcached.connectors.vllm._stats import Tally
+from kvcached.connectors.vllm._streams import Streams
 
 logger = logging.getLogger(__name__)
 
@@ -34,21 +43,19 @@ class SchedulerHalf:
     """Follows each request from its arrival to its end. Only the scheduler's thread calls it."""
 
     def __init__(
-        self, config: Any, block_size: int, settings: SchedulerSettings, tally: Tally
+        self, config: Any, groups: list[Group], settings: SchedulerSettings, tally: Tally
     ) -> None:
         self._config = config
-        self._block_size = block_size
+        self._groups = groups
         self._tally = tally
-        self._fields = engine_fields(config, settings) | {"block_size": block_size}
+        self._fields = self._first_fields = engine_fields(config, settings)
         self._private_name = secrets.token_hex(16)
         self._may_load = config.kv_transfer_config.is_kv_consumer
         self._link = Link(settings.uds, settings.timeout)
         self._rate = PrefillRate(settings.skip_slow_loads)
         self._residency = Residency(self._link)
-        self._lookups = Lookups(self._link, self._residency, self._rate)
+        self._lookups: Lookups | None = None
         self._provenance = Provenance(config.max_concurrent_batches)
-        self._ranks: list[RankLayout] = []
-        self._rank_fields: dict[int, dict[str, Any]] = {}
         self._tracked: dict[str, Tracked] = {}
         # Requests that hold pages for a load and have not run yet, aborted ones too.
         self._loaders: dict[str, Tracked] = {}
@@ -58,23 +65,28 @@ class SchedulerHalf:
 
     @property
     def scopes(self) -> dict[int, Scope]:
-        """For each rank, the scope of a request with no adapter and no salt."""
-        return {rank: Scope(**fields) for rank, fields in self._rank_fields.items()}
+        """For each rank, the first group's scope for a request with no adapter and no salt."""
+        return {
+            rank: Scope(**self._fields, **self._streams.fields[streams[0]])
+            for rank, streams in self._streams.of_rank.items()
+        }
 
     def bind(self, engine: _internals.Scheduler) -> None:
         self._engine = engine
-        self._saves = Saves(
-            self._config, self._block_size, engine, self._link, self._residency, self._provenance
-        )
         engine.around_reset(self._before_reset, self._after_reset)
 
     def meet(self, ranks: list[RankLayout]) -> None:
-        if not self._ranks:  # vLLM introduces them again after each sleep.
-            self._ranks = ranks
-            self._provenance.start(each.rank for each in ranks)
-            self._residency.block_bytes = ranks[0].block_bytes
-            self._name_scopes()
-            logger.info("kvcached's scope for rank 0 is %r", self.scopes[0])
+        if self._lookups:  # vLLM introduces them again after each sleep.
+            return
+        config, engine, link = self._config, self._engine, self._link
+        streams = Streams(self._groups, ranks, engine.alignment, config.num_hash_lookahead_tokens)
+        self._streams = streams
+        self._lookups = Lookups(link, streams, self._residency, self._rate)
+        self._saves = Saves(config, streams, engine, link, self._residency, self._provenance)
+        self._provenance.start(each.rank for each in ranks)
+        first = streams.own[0]
+        self._residency.block_bytes = max(each.block_bytes.get(first, 0) for each in ranks)
+        logger.info("kvcached's scope for rank 0 is %r", self.scopes[0])
 
     def admit(self, request: Any) -> None:
         tracked = self._tracked[request.request_id] = Tracked(request)
@@ -90,26 +102,28 @@ class SchedulerHalf:
         if tracked.run.first_computed is not None:  # It was preempted.
             tracked.forget_lookup()
             tracked.has_loaded = False
-        tracked.run = Run(reused=computed_tokens // self._block_size)
+        tracked.run = Run(computed_tokens, {request.shared_prefix_boundary})
         # After a failed load vLLM asks again, and the same answer would fail for ever.
         if tracked.has_loaded or not tracked.is_cacheable:
             return 0
         if (found := self._fresh_lookup(tracked)) is None:
             is_late = time.monotonic() - tracked.looked_up_at >= self._link.timeout
             return 0 if is_late else None
-        blocks = min(len(found.tiers), tracked.max_loaded_tokens // self._block_size)
+        hit = found.hit
+        if hit.shared_tokens > computed_tokens and self._streams.tails(hit.streams):
+            tracked.run.junctions = self._engine.keep_junction(request, hit.shared_tokens)
         if (
             found.chains is None
-            or blocks <= tracked.run.reused
+            or hit.tokens <= computed_tokens
             or not (self._may_load and self._link.up and self._provenance.knows(found.adapter))
             or request.skip_reading_external_kv
         ):
             return 0
         # Once that load has ended, vLLM's own cache gives this request the same pages.
-        other = self._loading_from.get(found.chains.digests[0][tracked.run.reused])
+        other = self._loading_from.get(self._first_to_load(tracked))
         if other and other.run.is_allocated and _internals.awaits_load(other.request):
             return None
-        return blocks * self._block_size - computed_tokens
+        return hit.tokens - computed_tokens
 
     def allocate(self, request: Any, loaded_tokens: int) -> None:
         """vLLM has given the request its pages, and asks for `loaded_tokens` of them from us."""
@@ -119,28 +133,29 @@ class SchedulerHalf:
             return
         run.is_allocated = True
         # Another connector may fill these.
-        pages = self._engine.pages(request, run.reused)
+        pages = self._engine.pages_after(request, run.reused)
         self._step.written.update(pages)
         self._provenance.assign(pages, None, self._step.number)
         if loaded_tokens:
-            assert tracked.found is not None and tracked.found.chains is not None
-            count = -(-loaded_tokens // self._block_size)
-            digests = tracked.found.chains.between(run.reused, run.reused + count)
-            load = Load(request.request_id, pages[:count], digests, tracked.found.adapter)
-            self._step.loads.append(load)
+            self._step.loads.append(self._plan_load(tracked, run.reused + loaded_tokens))
             tracked.has_loaded = tracked.is_loading = True
             self._loaders[request.request_id] = tracked
             if self._config.cache_config.enable_prefix_caching:
-                self._loading_from[digests[0][0]] = tracked
+                self._loading_from[self._first_to_load(tracked)] = tracked
 
     def load_tiers(self, request: Any, tokens: int) -> list[Tier | None]:
-        """Where each block of the planned load was when it was looked up."""
+        """Where each aligned stretch of the planned load was when it was looked up."""
         tracked = self._tracked[request.request_id]
         tiers = tracked.found.tiers if tracked.found else ()
-        return list(tiers[tracked.run.reused :][: -(-tokens // self._block_size)])
+        size = self._streams.alignment
+        return list(tiers[tracked.run.reused // size :][: -(-tokens // size)])
 
     def plan_step(self, output: Any) -> Step:
         step, self._step = self._step, Step(number=self._step.number + 1)
+        side = _internals.side_writes(output)
+        step.written |= side.pages
+        for source, target in side.copies:
+            self._provenance.note_copy(source, target)
         # In vLLM's order, because a request may reuse pages that the one before it is to fill.
         filling = [
             (tracked, tokens)
@@ -151,14 +166,18 @@ class SchedulerHalf:
             tracked = self._tracked[load.request_id]
             self._trace(tracked, tracked.run.reused, step.number)
             self._provenance.assign(load.pages, tracked.run.origin, step.number)
+        states = {self._tracked[r]: each for r, each in side.states.items() if r in self._tracked}
+        for tracked, each in states.items():
+            # A state that is taken in the middle of a step is in no block table.
+            self._provenance.assign((page for _, page, _ in each), tracked.run.origin, step.number)
         self._residency.drop(step.written)
         if output.preempted_req_ids and not self._config.cache_config.enable_prefix_caching:
             self._residency.drop_those(self._engine.has_forgotten)
-        self._saves.plan(step, filling)
+        step.is_idle = not self._engine.is_running
+        self._saves.plan(step, dict(filling), states)
 
         step.weights, step.revocations = self._provenance.weights, self._provenance.revocations
         step.computes = bool(output.num_scheduled_tokens)
-        step.is_idle = not self._engine.is_running
         self._loading_from = {
             digest: tracked
             for digest, tracked in self._loading_from.items()
@@ -188,15 +207,17 @@ class SchedulerHalf:
             return
         if tracked.is_loading:
             self._step.abandoned_loads.add(request.request_id)
+            self._engine.disown_load(request)
         else:
             self._loaders.pop(request.request_id, None)
         if tracked.run.prefill is not None:
             tracked.time_prefill(self._rate)
         self._saves.finish(self._step, tracked)
         self._explain(tracked)
-        tracked.forget_lookup()
+        if tracked.lookup is not None:
+            tracked.lookup.cancel()
         if not self._config.cache_config.enable_prefix_caching:
-            self._residency.drop(self._engine.pages(request))
+            self._residency.drop(self._engine.pages_after(request, 0))
 
     def doubt_weights(self) -> None:
         self._step.checks_weights = True
@@ -207,7 +228,8 @@ class SchedulerHalf:
         return Counter(skipped_blocks=skipped)
 
     def close(self) -> None:
-        self._lookups.close()
+        if self._lookups:
+            self._lookups.close()
         self._residency.close()
         self._link.close()
 
@@ -218,8 +240,11 @@ class SchedulerHalf:
             tracked.request.lora_request and adapters and adapters.enable_tower_connector_lora
         )
         trusts_media = _media.is_hashed(self._config) and not encoder_may_change
+        request, tokens = tracked.request, tracked.request.num_tokens
+        longest = min(tracked.max_loaded_tokens, tokens - self._engine.min_computed_tokens)
+        assert self._lookups is not None
         tracked.await_lookup(
-            self._lookups.start(tracked.request, self._rank_fields, trusts_media=trusts_media)
+            self._lookups.start(Query(request, tokens, longest, self._fields, trusts_media))
         )
 
     def _fresh_lookup(self, tracked: Tracked) -> Found | None:
@@ -235,37 +260,66 @@ class SchedulerHalf:
             self._awaited.append(tracked.lookup)
         return tracked.found
 
+    def _first_to_load(self, tracked: Tracked) -> bytes:
+        """A name that is the same for requests whose loads would start with the same blocks."""
+        found = tracked.found
+        assert found is not None and found.chains is not None
+        group = self._streams.group(stream := found.hit.streams[0])
+        first = max(group.needed(found.hit.tokens).start, tracked.run.reused // group.block_size)
+        last = found.hit.tokens // group.block_size - 1
+        return found.chains.digests(stream, range(min(first, last), last + 1)[:1])[0]
+
+    def _plan_load(self, tracked: Tracked, tokens: int) -> Load:
+        """Fill every page that vLLM has given the request for its first `tokens`, and no other."""
+        request, found = tracked.request, tracked.found
+        assert found is not None and found.chains is not None
+        assert tokens == found.hit.tokens or not self._streams.tails(found.hit.streams)
+        places = {}
+        for group in self._groups:
+            blocks = range(tracked.run.reused // group.block_size, -(-tokens // group.block_size))
+            pages = self._engine.table(request, group.id, blocks)
+            skipped = pages.count(_internals.NO_PAGE)  # They lie before the window or the state.
+            places[group.id] = blocks[skipped:][group.order], pages[skipped:][group.order]
+        parts = [
+            Part(stream, pages, found.chains.digests(stream, blocks))
+            for stream in found.hit.streams
+            for blocks, pages in [places[stream.group]]
+        ]
+        pages = [page for _, each in places.values() for page in each]
+        return Load(request.request_id, parts, pages, found.adapter)
+
     def _plan_compute(self, step: Step, tracked: Tracked, tokens: int) -> bool:
         """Note the pages that the step writes. Returns False if it stays inside a known one."""
         request, run = tracked.request, tracked.run
-        first, offset = divmod(request.num_computed_tokens, self._block_size)
+        first, size = request.num_computed_tokens, self._streams.step
         is_new = run.first_computed is None
         if is_new:
             run.first_computed = first
             self._loaders.pop(request.request_id, None)
             if not run.is_traced:
-                self._trace(tracked, first, step.number)
+                # Some models compute the end of a hit again.
+                self._trace(tracked, max(first, run.reused), step.number)
         if is_new or run.prefill:
             tracked.time_prefill(self._rate)
         if run.origin and run.origin.adapter:
             step.adapters.add(run.origin.adapter)
         # A draft model writes ahead of the scheduled tokens.
-        stays_inside = 0 < offset < self._block_size - tokens
+        stays_inside = 0 < first % size < size - tokens
         if stays_inside and not (is_new or self._config.speculative_config):
             return False
-        pages = self._engine.pages(request, first)
+        pages = self._engine.pages_after(request, first)
         step.written.update(pages)
         self._provenance.assign(pages, run.origin, step.number)
         return True
 
-    def _trace(self, tracked: Tracked, blocks: int, step: int) -> None:
-        """Work out the origin of what the request adds to its first `blocks` pages."""
+    def _trace(self, tracked: Tracked, tokens: int, step: int) -> None:
+        """Work out the origin of what the request adds to its first `tokens`."""
         tracked.run.is_traced = True
         adapter = tracked.found.adapter if tracked.found else None
         is_unnamed = tracked.request.lora_request and not adapter
         if is_unnamed or not (tracked.is_cacheable and self._provenance.knows(adapter)):
             return
-        reused = self._engine.pages(tracked.request, 0, blocks)
+        reused = self._engine.pages_before(tracked.request, tokens)
         if not (doubtful := self._provenance.doubtful(reused, adapter, step)):
             tracked.run.origin = self._provenance.begin(reused, adapter, step)
         elif self._engine.has_only_our_connector:
@@ -297,14 +351,11 @@ class SchedulerHalf:
             tracked.is_counted = True
             self._tally.note_uncached(reason, explanation)
 
-    def _name_scopes(self) -> None:
-        fields, weights = dict(self._fields), self._provenance.weights
-        if not self._provenance.is_as_started:
-            fields["weights_update"] = fingerprint([self._private_name, sorted(weights.items())])
-        self._rank_fields = {each.rank: fields | each.fields for each in self._ranks}
-
     def _change_scopes(self) -> None:
-        self._name_scopes()
+        self._fields = dict(self._first_fields)
+        if not self._provenance.is_as_started:
+            weights = sorted(self._provenance.weights.items())
+            self._fields["weights_update"] = fingerprint([self._private_name, weights])
         self._residency.drop_those(lambda page: True)
         for tracked in self._tracked.values():
             tracked.forget_lookup()
@@ -320,6 +371,7 @@ class SchedulerHalf:
 
         Such a request then computes its prompt, as it would with no connector.
         """
+        self._saves.release_pages()
         for request_id, tracked in list(self._loaders.items()):
             if running_too or request_id not in self._tracked:
                 self._engine.take_pages_from(tracked.request)

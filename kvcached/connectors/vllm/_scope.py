@@ -1,15 +1,13 @@
-"""Everything that changes the bytes of vLLM's KV, as scopes and digest chains."""
+"""Everything that changes the bytes of vLLM's KV, and is the same for every rank and request."""
 
 import logging
 import re
 import secrets
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import vllm
 
-from kvcached import Scope
 from kvcached.connectors._shared.identity import (
     config_fingerprint,
     files_fingerprint,
@@ -20,7 +18,6 @@ from kvcached.connectors._shared.identity import (
 from kvcached.connectors._shared.settings import Settings
 from kvcached.connectors.vllm import _internals, _known
 from kvcached.connectors.vllm._fit import refuse
-from kvcached.connectors.vllm._media import Item
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +32,10 @@ _MEDIA_SETTINGS = (
 # The other formats take their weights from elsewhere, such as another process.
 _FORMATS_THAT_READ_THE_MODEL = """auto hf dummy fastsafetensors instanttensor mistral npcache pt
     runai_streamer runai_streamer_sharded safetensors sharded_state""".split()  # noqa: SIM905
+# These guess from the tokens alone, so they have no KV and change no block.
+_DRAFTS_WITHOUT_KV = ("ngram", "ngram_gpu", "suffix")
+_DRAFT_SETTINGS = """method custom_method subfolder code_revision kv_cache_dtype max_model_len
+    parallel_drafting speculator_options""".split()  # noqa: SIM905
 
 
 def engine_fields(config: Any, settings: Settings) -> dict[str, Any]:
@@ -49,7 +50,7 @@ def engine_fields(config: Any, settings: Settings) -> dict[str, Any]:
         "dummy_weights": [model.seed] if config.load_config.load_format == "dummy" else None,
         "media": _pick(model.multimodal_config, *_MEDIA_SETTINGS),
         "adapters": _pick(config.lora_config, "lora_dtype", "target_modules"),
-        "draft": _pick(config.speculative_config, "method", "model", "revision"),
+        "draft": _draft(config),
         "kv_dtype_skip_layers": cache.kv_cache_dtype_skip_layers,
     }
     others |= _known.scoped_settings(config)
@@ -57,7 +58,8 @@ def engine_fields(config: Any, settings: Settings) -> dict[str, Any]:
         others["worker"] = parallel.worker_cls
     source = model.model_weights or model.model
     name, commit = hub_snapshot(Path(source)) or (source, None)
-    return {
+    optional = {"lookahead": config.num_hash_lookahead_tokens, "tenant": settings.tenant}
+    return {name: value for name, value in optional.items() if value} | {
         "model": settings.model or name,
         "revision": settings.revision or _revision(config, source, commit),
         "config": config_fingerprint(model.hf_config),
@@ -65,13 +67,33 @@ def engine_fields(config: Any, settings: Settings) -> dict[str, Any]:
         "kv_dtype": cache.cache_dtype,
         "quantization": f"{model.quantization}/{fingerprint(model.quantization_config)}",
         "engine": f"vllm {vllm.__version__}",
-        "parallel": f"tp{parallel.tensor_parallel_size} pp{parallel.pipeline_parallel_size}",
         "settings": fingerprint(others),
     }
 
 
 def _pick(section: Any, *names: str) -> object:
     return section and [getattr(section, name, None) for name in names]
+
+
+def _draft(config: Any) -> object:
+    """What decides the KV of a draft model, which is stored with the model's own."""
+    speculation = config.speculative_config
+    if speculation is None or speculation.method in _DRAFTS_WITHOUT_KV:
+        return None
+    found = [
+        _pick(speculation, *_DRAFT_SETTINGS),
+        _pick(speculation.draft_load_config, "load_format", "model_loader_extra_config"),
+    ]
+    if draft := speculation.draft_model_config:
+        found += [config_fingerprint(draft.hf_config), draft.dtype, draft.quantization]
+        if draft.model != config.model_config.model:  # MTP's layers are among the model's weights.
+            folder = Path(draft.model)
+            if not folder.exists():
+                found += [draft.model, str(getattr(draft.revision, "resolved", draft.revision))]
+            else:
+                read_after_ns = _internals.configured_at_ns(config)
+                found.append(hub_snapshot(folder) or _files_revision(folder, read_after_ns))
+    return found
 
 
 def _revision(config: Any, source: str, snapshot: str | None) -> str:
@@ -100,37 +122,3 @@ def _files_revision(folder: Path, read_after_ns: int | None) -> str | None:
         )
         return secrets.token_hex(16)
     return found
-
-
-class Chains:
-    """One request's digests, for each rank."""
-
-    def __init__(self, scopes: dict[int, Scope], media: Sequence[Item]) -> None:
-        self.scopes = scopes
-        self.digests: dict[int, list[bytes]] = {rank: [] for rank in scopes}
-        self._block_size = next(iter(scopes.values())).block_size
-        self.blocks = 0
-        self.limit: int | None = None
-        """The block of the first image or sound that cannot be identified."""
-        self._extras: dict[int, bytes] = {}
-        for offset, name in media:
-            block = offset // self._block_size
-            if name is None:
-                self.limit = block
-                break
-            # The chain carries this on to the item's later blocks.
-            self._extras[block] = self._extras.get(block, b"") + name
-
-    def extend(self, token_ids: Sequence[int], blocks: int) -> None:
-        """Have digests for the first `blocks` blocks, or as many as can be identified."""
-        first, last = self.blocks, blocks if self.limit is None else min(blocks, self.limit)
-        if last <= first:
-            return
-        tokens = token_ids[first * self._block_size : last * self._block_size]
-        extras = {at - first: extra for at, extra in self._extras.items() if first <= at < last}
-        for rank, chain in self.digests.items():
-            chain += self.scopes[rank].digests(tokens, extras, parent=chain[-1] if chain else None)
-        self.blocks = last
-
-    def between(self, first: int, last: int) -> dict[int, list[bytes]]:
-        return {rank: chain[first:last] for rank, chain in self.digests.items()}

@@ -16,7 +16,6 @@ import torch
 
 from kvcached import Scope
 from kvcached.connectors._shared import transfer
-from kvcached.connectors._shared.identity import fingerprint
 from kvcached.connectors._shared.link import Link
 from kvcached.connectors._shared.settings import Settings
 from kvcached.connectors.vllm import _fit, _internals
@@ -24,11 +23,12 @@ from kvcached.connectors.vllm._guard import Guard
 from kvcached.connectors.vllm._messages import (
     IDLE_WAIT_SECONDS,
     Load,
-    RankLayout,
+    Part,
     Report,
     Save,
     Step,
 )
+from kvcached.connectors.vllm._shards import Shards
 from kvcached.connectors.vllm._stats import Tally
 
 logger = logging.getLogger(__name__)
@@ -41,7 +41,9 @@ MAX_WAITING_SAVES = 4096
 
 class _Loading(NamedTuple):
     load: Load
+    parts: list[Part]
     result: Future[int]
+    """How many leading blocks of every part have arrived."""
     abandoned: threading.Event
 
 
@@ -57,31 +59,29 @@ class WorkerHalf:
 
     def __init__(
         self,
+        connector: object,
         config: Any,
         layout: Any,
         caches: dict[str, torch.Tensor],
         settings: Settings,
         tally: Tally,
     ) -> None:
-        group = _fit.only_group(config, layout)
-        backends = _internals.attention_backends(config, group.layer_names)
-        _fit.check_backends(config, backends)
-        tensors = [_in_memory_order(_internals.paged(caches[n], layout)) for n in group.layer_names]
-        self._memory = transfer.pages_of(tensors)
-        if self._memory.block_bytes != group.page_bytes:
-            _fit.refuse(config, "its KV pages have padding that may hold more than keys and values")
-        self._page_count = len(tensors[0])
-        self._layers = len(tensors) if len({t[0].nbytes for t in tensors}) == 1 else 1
-        self._rank = _internals.own_rank(config)
-        shapes = [(t.dtype, tuple(t.shape[1:])) for t in tensors]
-        fields = {
-            "rank": str(self._rank),
-            "attention": "+".join(backends),
-            "layout": f"{layout.kv_cache_layout}/{fingerprint([group.layer_names, shapes])}",
-            "device": _device_kind(tensors[0].device),
-        }
-        self.layout = RankLayout(self._rank, fields, self._memory.block_bytes)
-        self._guard = Guard(config, _internals.Worker(), self._rank, tensors[0].device)
+        worker = _internals.Worker()
+        heads = _internals.total_kv_heads(config, worker.model)
+        self._shards = Shards(config, layout, caches, heads)
+        self._rank, self.layout = self._shards.rank, self._shards.layout
+        if not self._shards.own:
+            _fit.refuse(config, f"rank {self._rank} has no KV that a later request could reuse")
+        self._memory = next(iter(self._shards.own.values()))
+        # Only then can vLLM keep the start of a load that failed.
+        self._keeps_leading_blocks = [g.manager for g in _internals.groups(layout)] == [
+            "FullAttention"
+        ]
+        self._guard = Guard(config, worker, self._rank, self._shards.device)
+        self._is_started = False
+        self._prepared_step = 0
+        if _internals.is_written_early(layout):
+            worker.before_writes(connector, self.before_step)
         self._tally = tally
         self._counts: Counter[str] = Counter()
         self._link = Link(settings.uds, settings.timeout, quiet=True)
@@ -92,16 +92,21 @@ class WorkerHalf:
         self._loading: list[_Loading] = []
         self._saving: deque[_Saving] = deque()
         self._failed_pages: set[int] = set()
+        self._failed_requests: set[str] = set()
         self._before_step: object = None
 
     def start(self) -> None:
         """Call once the graphs are captured: pinning memory could make a capture fail."""
-        last = self._page_count - 1
-        transfer.self_test(self._memory, sorted({0, last // 3, last // 2, last}))
+        self._shards.start()
         self._guard.start()
         transfer.connect(self._link, self._memory)
+        self._is_started = True
 
     def before_step(self, step: Step) -> None:
+        """Of two calls for one step, the second does nothing."""
+        if not self._is_started or step.number == self._prepared_step:
+            return
+        self._prepared_step = step.number
         self._guard.before_step(step)
         self._start_saves(step, step.saves_before)
         self._count_unsaved(self._guard.give_up(step.written))
@@ -116,8 +121,9 @@ class WorkerHalf:
         for load in step.loads:
             abandoned = threading.Event()
             is_right = self._guard.permit_load(step, load)
-            result = self._loaders.submit(self._load, load, self._before_step, is_right, abandoned)
-            self._loading.append(_Loading(load, result, abandoned))
+            parts = [part for part in load.parts if part.stream in self._shards.readable]
+            result = self._loaders.submit(self._load, parts, self._before_step, is_right, abandoned)
+            self._loading.append(_Loading(load, parts, result, abandoned))
         if step.is_idle and self._loading:
             wait([loading.result for loading in self._loading], IDLE_WAIT_SECONDS, FIRST_COMPLETED)
 
@@ -129,20 +135,22 @@ class WorkerHalf:
         """vLLM may ask this every fraction of a millisecond."""
         finished, waiting = set(), []
         for loading in self._loading:
-            load, result, abandoned = loading
+            load, parts, result, abandoned = loading
             if not result.done():
                 waiting.append(loading)
                 continue
             finished.add(load.request_id)
-            count = _outcome(result) or 0
             if not abandoned.is_set():
-                self._failed_pages.update(load.pages[count:])
-                self._counts.update(loaded_blocks=count, failed_blocks=len(load.pages) - count)
+                self._end_load(load, parts, _outcome(result) or 0)
         self._loading = waiting
         return finished
 
     def take_failed_pages(self) -> set[int]:
         failed, self._failed_pages = self._failed_pages, set()
+        return failed
+
+    def take_failed_requests(self) -> set[str]:
+        failed, self._failed_requests = self._failed_requests, set()
         return failed
 
     def take_report(self) -> Report | None:
@@ -169,12 +177,26 @@ class WorkerHalf:
         wait([saving.read for saving in self._saving if saving.read.running()])
 
     def close(self) -> None:
+        self._is_started = False
         self.let_go_of_pages()
         self._saver.shutdown()
         self._loaders.shutdown()
         transfer.close(self._link)
 
+    def _end_load(self, load: Load, parts: list[Part], count: int) -> None:
+        blocks = sum(len(part.pages) for part in parts)
+        if self._keeps_leading_blocks:
+            self._failed_pages.update(load.pages[count:])
+            loaded = count * len(parts)
+        elif all(len(part.pages) <= count for part in parts):
+            loaded = blocks
+        else:
+            self._failed_requests.add(load.request_id)
+            loaded = 0
+        self._counts.update(loaded_blocks=loaded, failed_blocks=blocks - loaded)
+
     def _start_saves(self, step: Step, saves: list[Save]) -> None:
+        saves = [save for save in saves if save.rank == self._rank]
         permitted, refused = self._guard.permit_saves(step, saves)
         fence = self._memory.fence() if permitted else None
         for save, is_right in permitted:
@@ -197,18 +219,26 @@ class WorkerHalf:
                 if not saving.read.done():
                     saving.spoiled.set()
                     saving.read.cancel()
-        for load, result, abandoned in self._loading:
+        for load, _, result, abandoned in self._loading:
             if abandoned.is_set() and not result.cancel() and are_wanted(load.pages):
                 wait([result])  # for one batch, which has a timeout
 
     def _load(
-        self, load: Load, fence: object, is_right: Callable[[], bool], abandoned: threading.Event
+        self,
+        parts: list[Part],
+        fence: object,
+        is_right: Callable[[], bool],
+        abandoned: threading.Event,
     ) -> int:
-        count = transfer.load(
-            *(self._link, self._memory, load.digests[self._rank], load.pages),
-            fence=fence,
-            wanted=lambda: is_right() and not abandoned.is_set(),
-        )
+        count = max((len(part.pages) for part in parts), default=0)
+        for stream, pages, digests in parts:
+            arrived = transfer.load(
+                *(self._link, self._shards.pages(stream), digests[:count], pages[:count]),
+                fence=fence,
+                wanted=lambda: is_right() and not abandoned.is_set(),
+            )
+            if arrived < len(pages):
+                count = arrived if self._keeps_leading_blocks else 0
         return count if is_right() else 0
 
     def _save(
@@ -216,12 +246,12 @@ class WorkerHalf:
     ) -> Future[int]:
         return transfer.start_save(
             self._link,
-            self._memory,
-            Scope.unpack(save.scopes[self._rank]),
-            save.digests[self._rank],
+            self._shards.own[save.stream],
+            Scope.unpack(save.scope),
+            save.digests,
             save.pages,
-            parent=save.parents[self._rank],
-            layers=self._layers,
+            parent=save.parent,
+            layers=self._shards.equal_layers(save.stream),
             fence=fence,
             intact=lambda: is_right() and not spoiled.is_set(),
         )
@@ -234,17 +264,3 @@ def _outcome(result: Future[T]) -> T | None:
         logger.error("kvcached could not copy blocks", exc_info=error)
         return None
     return result.result()
-
-
-def _in_memory_order(cache: torch.Tensor) -> torch.Tensor:
-    """Pages first, and the other dimensions as they lie in memory, so that copies are plain."""
-    inner = sorted(range(1, cache.ndim - 1), key=cache.stride, reverse=True)
-    return cache.permute(0, *inner, cache.ndim - 1)
-
-
-def _device_kind(device: torch.device) -> str:
-    """Kernels pack a page in a way of their own, and are chosen by the hardware."""
-    if device.type == "cuda":
-        return f"cuda {torch.cuda.get_device_capability(device)}"
-    features = (torch.backends.cpu.get_cpu_capability(), torch.cpu._is_amx_tile_supported())
-    return f"cpu {features[0]}{' AMX' if features[1] else ''}"
