@@ -84,12 +84,19 @@ class Victims:
     ) -> Generator[int, None, None]:
         """Yield victims, each of which the caller discards. Close this before any other change.
 
-        A few `deferred` leaves let others go first, if those are at least half as old. With
-        `past_spared`, the ancestors of spared leaves come last, for a caller that loses none.
+        A few `deferred` leaves let others go first, if those are at least half as old. So do those
+        whose other ranks are still to come. With `past_spared`, the ancestors of spared leaves come
+        last, for a caller that loses none.
         """
         skipped: list[int] = []
         waiting: list[int] = []
-        last_used = self._catalog.touches
+        last_used, may_defer = self._catalog.touches, True
+
+        def should_wait(leaf: int) -> bool:
+            if waiting and 2 * last_used[leaf] > last_used[waiting[0]] + now:
+                return True
+            return bool(deferred and deferred(leaf)) or self._ranks.is_ahead(leaf, now)
+
         try:
             while (block := self._broken.first) or not broken_only:
                 if block:
@@ -102,14 +109,10 @@ class Victims:
                 block = self._next_leaf(now)
                 if waiting and (not block or len(waiting) == MAX_DEFERRED_LEAVES):
                     self._put_back(waiting, now)
-                    deferred = None
+                    may_defer = False
                 elif not block:
                     break
-                elif (
-                    (is_spared := spared(block))
-                    or (waiting and 2 * last_used[block] > last_used[waiting[0]] + now)
-                    or (deferred and deferred(block))
-                ):
+                elif (is_spared := spared(block)) or (may_defer and should_wait(block)):
                     self._withdraw(block)
                     (skipped if is_spared else waiting).append(block)
                 else:
@@ -137,7 +140,10 @@ class Victims:
             length = self._policy.streak(self._tier, choice, length)
         else:
             length = 1
-        return [self._tail(leaf, length, spared) for leaf in leaves]
+        tails = [self._tail(leaf, length, spared) for leaf in leaves]
+        for tail in tails:
+            self._ranks.note_tail(tail)
+        return tails
 
     def _tail(self, leaf: int, length: int, spared: Predicate) -> list[int]:
         catalog, states = self._catalog, self._states

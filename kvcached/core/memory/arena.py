@@ -240,7 +240,8 @@ class Arena:
     def _evacuate(self, start: int, wanted: int) -> bool:
         """Empty `wanted` pages from `start` into gaps elsewhere, which pins cannot hinder."""
         extents, end = self._extents, start
-        gaps, slots = [], []
+        gaps: list[int] = []
+        slots: list[int] = []
         while end - start < wanted:
             if end == self._pages or end in self._pins or len(slots) == _COMPACTION_SLOTS:
                 return False

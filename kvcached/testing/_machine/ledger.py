@@ -118,7 +118,7 @@ class Ledger:
 
     def needed_by_pins(self) -> set[Block]:
         """The unsaved blocks in RAM that a block which is pinned or being read needs."""
-        store, needed = self._node.store, set()
+        store, needed = self._node.store, set[Block]()
         for block, tiers in self.tiers.items():
             is_pinned = tiers & IN_RAM and store.is_pinned(store.catalog.find(*block.address))
             if is_pinned or self._ram_state(block) == RamState.LOADING:
