@@ -23,7 +23,7 @@ from tests.support import Daemon
 
 SCOPE = Scope(model="bench", dtype="uint8", block_size=1)
 _BLOCK = memoryview(os.urandom(2 * MIB))
-_RAM_BLOCKS = 384
+_RAM_BLOCKS = 288
 _PIECE_BLOCKS = 32
 _MIN_USABLE = 0.97
 
@@ -78,13 +78,12 @@ def bursts(folder: Path, policy: str, disk_rate: float, seconds: float) -> Row:
 def overload(
     folder: Path, policy: str, disk_rate: float, seconds: float, times: float
 ) -> Iterator[Row]:
-    """RAM is full before the clock starts, and the SSD from about half-way."""
-    with daemon_in(
-        folder, policy, disk_rate * seconds / 2 + 4 * _RAM_BLOCKS * len(_BLOCK)
-    ) as daemon:
+    """Both tiers are full before the clock starts."""
+    with daemon_in(folder, policy, 4.1 * _RAM_BLOCKS * len(_BLOCK)) as daemon:
         engine = Engine(cache := daemon.client(timeout=60))
         rate = times * disk_rate
-        engine.run(_RAM_BLOCKS * len(_BLOCK) / rate, rate)
+        while not cache.stats().ssd_evictions:
+            engine.run(0.5, rate)
         before, offered, began = cache.stats(), engine.offered_bytes, time.monotonic()
         engine.run(seconds, rate)
         after, seconds = cache.stats(), time.monotonic() - began
