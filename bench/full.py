@@ -16,7 +16,7 @@ from pathlib import Path
 
 from bench import workloads
 from bench.figures import GIB, KIB, MIB, Row, fio
-from bench.throttle import writes_throttled
+from bench.throttle import throttled
 from kvcached import Client, Scope
 from kvcached.simulator.trace import Trace
 from tests.support import Daemon
@@ -129,7 +129,7 @@ def rows(arguments: argparse.Namespace, folder: Path) -> Iterator[Row]:
         yield from (ranks(folder, policy, arguments.requests) for policy in policies)
     if {"bursts", "overload"}.isdisjoint(arguments.parts):
         return
-    with writes_throttled(folder, arguments.disk_mb_per_sec * 10**6):
+    with throttled([folder], write=arguments.disk_mb_per_sec * 10**6):
         rate = fio(folder, "write", len(_BLOCK), 3 * arguments.disk_mb_per_sec * MIB)
         print(f"fio writes {rate / 1e6:.0f} MB/s", flush=True)
         if "bursts" in arguments.parts:

@@ -35,8 +35,10 @@ def targets(folder: Path, rounds: int = ROUNDS) -> Iterator[Row]:
     median of the rounds' ratios, with their range.
     """
     yield reads(folder, 2 * MIB, 0.9, rounds)
+    yield reads(folder, 256 * KIB, 0.9, rounds)
     yield reads(folder, 64 * KIB, 0.75, rounds)
-    yield spills(folder, 2 * MIB, 0.8, rounds)
+    yield spills(folder, 2 * MIB, 0.9, rounds)
+    yield spills(folder, 256 * KIB, 0.9, rounds)
 
 
 def reads(folder: Path, size: int, target: float, rounds: int) -> Row:

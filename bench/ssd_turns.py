@@ -20,6 +20,7 @@ _TARGET_SECONDS = 0.01
 def rows(daemon: Daemon) -> Iterator[Row]:
     """For a running `watched_daemon` whose SSD is nearly full. It ends up empty."""
     cache = daemon.client(timeout=60)
+    cache.flush()  # It waits until the blocks are listed.
     blocks = cache.stats().cold_blocks
 
     def wait_for(condition: Callable[[Stats], object]) -> None:

@@ -1,7 +1,7 @@
-"""How long a real daemon takes from its launch to its first answer, with many blocks on the SSD.
+"""How long a real daemon takes from its launch to its first hit, and to list a large SSD.
 
-The files are real, and hold 4 KiB each in chains of 64. As after a restart of the daemon, the
-kernel has none of their contents cached, and as many of their inodes as it will keep.
+The files are real, in chains of 64, and each holds 4 KiB of zeros as a hole. As after a restart of
+the daemon, the kernel has none of their contents cached, and as many inodes as it will keep.
 """
 
 import argparse
@@ -24,9 +24,11 @@ from kvcached.wire.kvb import file_bytes, pack_header
 from tests.support import Daemon
 
 SCOPE = Scope(model="bench", dtype="uint8", block_size=1)
+_PROBES = Scope(model="probes", dtype="uint8", block_size=1)
 CHAIN = 64
 BLOCK_BYTES = 4 * KIB
-_TARGET_SECONDS = 5
+_CONTENT = bytes(BLOCK_BYTES)
+_SERVING_SECONDS, _LISTED_SECONDS = 2, 15
 _MANY = 1_000_000
 # "Linear" allows this much more time a block, for the processor's caches.
 _LINEAR = 1.2
@@ -36,20 +38,17 @@ def chain(number: int) -> list[bytes]:
     return SCOPE.digests([number] * CHAIN)
 
 
-def content(digest: bytes) -> bytes:
-    return digest * (BLOCK_BYTES // len(digest))
-
-
 def write_files(folder: Path, count: int) -> None:
     folder.mkdir(exist_ok=True)
     files, now_ns = Folder(folder), time.time_ns()
     for first in range(0, count, CHAIN):
         parent = None
         for digest in chain(first // CHAIN)[: count - first]:
-            address, data = Address(digest), content(digest)
-            meta = BlockMeta(address, 1, len(data), checksum(data), parent, SCOPE, now_ns)
+            address = Address(digest)
+            meta = BlockMeta(address, 1, BLOCK_BYTES, checksum(_CONTENT), parent, SCOPE, now_ns)
             fd = os.open(files.file(address, 0), os.O_WRONLY | os.O_CREAT, 0o600)
-            os.write(fd, pack_header(meta) + data)
+            os.write(fd, pack_header(meta))
+            os.ftruncate(fd, file_bytes(BLOCK_BYTES))
             os.close(fd)
             parent = digest
 
@@ -63,8 +62,12 @@ def drop_from_page_cache(folder: Path) -> None:
 
 
 class Start(NamedTuple):
+    serving_seconds: float
+    """Until a put, and a hit on it."""
     seconds: float
+    """Until every block is listed."""
     cpu_seconds: float
+    longest_put_seconds: float
 
 
 def start_patiently(daemon: Daemon) -> None:
@@ -76,17 +79,29 @@ def start_patiently(daemon: Daemon) -> None:
 
 
 def timed_start(daemon: Daemon, count: int) -> Start:
-    began = time.perf_counter()
+    began, puts = time.perf_counter(), []
     start_patiently(daemon)
-    seconds = time.perf_counter() - began
-    cpu_seconds = int(Path(f"/proc/{daemon.pid}/schedstat").read_text().split()[0]) / 1e9
     with daemon.client(timeout=60) as cache:
+
+        def put_and_hit() -> float:
+            digests, before = _PROBES.digests([len(puts)]), time.perf_counter()
+            assert cache.put(_PROBES, digests, [b"new"]) == 1 and cache.get(digests) == [b"new"]
+            puts.append(time.perf_counter() - before)
+            return time.perf_counter() - began
+
+        serving_seconds = put_and_hit()
+        while cache.stats().ssd_state == "listing":
+            time.sleep(0.05)
+            put_and_hit()
+        seconds = time.perf_counter() - began
+        cpu_seconds = int(Path(f"/proc/{daemon.pid}/schedstat").read_text().split()[0]) / 1e9
         assert cache.stats().cold_blocks == count
         if count:
-            assert cache.get(chain(0)) == list(map(content, chain(0)))
+            assert cache.get(chain(0)) == [_CONTENT] * CHAIN
+        cache.clear(_PROBES.model)
         cache.flush()  # It waits for the index to be rebuilt.
     assert daemon.stop() == 0
-    return Start(seconds, cpu_seconds)
+    return Start(serving_seconds, seconds, cpu_seconds, max(puts))
 
 
 def rows(folder: Path, counts: list[int], rounds: int) -> Iterator[Row]:
@@ -104,16 +119,19 @@ def rows(folder: Path, counts: list[int], rounds: int) -> Iterator[Row]:
                     drop_from_page_cache(daemon.ssd_dir)
                     each.append(timed_start(daemon, count))
             for case, each in starts.items():
-                seconds, cpu_seconds = _middle(each)
-                cost = (cpu_seconds - empty.cpu_seconds) / count
+                start, what = _middle(each), f"Start-up with {count:,} blocks, {case}"
                 figure = (
-                    f"{seconds:.1f} s ({min(each).seconds:.1f}-{max(each).seconds:.1f}), against "
-                    f"{empty.seconds:.1f} when empty; {cost * 1e6:.1f} µs of CPU time a block"
+                    f"{start.serving_seconds:.1f} s, against {empty.serving_seconds:.1f} when "
+                    f"empty; no put then took over {start.longest_put_seconds * 1e3:.0f} ms"
                 )
-                target, is_met = f"{_TARGET_SECONDS} s", seconds < _TARGET_SECONDS
-                if first_costs.setdefault(case, cost) != cost:
+                is_met = start.serving_seconds < _SERVING_SECONDS
+                yield Row(f"{what}: RAM hits and puts", figure, f"{_SERVING_SECONDS} s", is_met)
+                cost = (start.cpu_seconds - empty.cpu_seconds) / count
+                figure = f"{start.seconds:.1f} s; {cost * 1e6:.1f} µs of the loop's time a block"
+                target, is_met = f"{_LISTED_SECONDS} s", start.seconds < _LISTED_SECONDS
+                if first_costs.setdefault(case, cost) != cost and case == "index lost":
                     target, is_met = "linear", cost <= _LINEAR * first_costs[case]
-                yield Row(f"Start-up with {count:,} blocks, {case}", figure, target, is_met)
+                yield Row(f"{what}: all listed", figure, target, is_met)
             if count >= _MANY:
                 start_patiently(daemon)
                 yield from ssd_turns.rows(daemon)

@@ -1,7 +1,7 @@
 """A real disk at a lower rate, through a control group of this process's own. It needs root."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -9,19 +9,23 @@ _GROUPS = Path("/sys/fs/cgroup")
 
 
 @contextmanager
-def writes_throttled(folder: Path, bytes_per_second: int) -> Iterator[None]:
-    """Limit what this process, and those that it starts meanwhile, write to the folder's disk."""
+def throttled(folders: Sequence[Path], *, read: int = 0, write: int = 0) -> Iterator[None]:
+    """Limit this process, and those that it starts meanwhile, on each of the folders' disks.
+
+    The rates are in bytes a second, with 0 for no limit.
+    """
     is_version_1 = (_GROUPS / "blkio").exists()
     top, key = (_GROUPS / "blkio", ":blkio:") if is_version_1 else (_GROUPS, "0::")
     lines = Path("/proc/self/cgroup").read_text().splitlines()
     home = top / next(line for line in lines if key in line).partition(f"{key}/")[2]
     (group := top / f"kvcached-bench-{os.getpid()}").mkdir()
     try:
-        disk = _whole_disk(folder)
-        if is_version_1:
-            (group / "blkio.throttle.write_bps_device").write_text(f"{disk} {bytes_per_second}")
-        else:
-            (group / "io.max").write_text(f"{disk} wbps={bytes_per_second}")
+        for disk in map(_whole_disk, folders):
+            if is_version_1:
+                (group / "blkio.throttle.read_bps_device").write_text(f"{disk} {read}")
+                (group / "blkio.throttle.write_bps_device").write_text(f"{disk} {write}")
+            else:
+                (group / "io.max").write_text(f"{disk} rbps={read or 'max'} wbps={write or 'max'}")
         (group / "cgroup.procs").write_text("0")
         yield
     finally:

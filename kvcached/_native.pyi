@@ -89,6 +89,41 @@ class Hits:
     ) -> tuple[int, list[int], int, int, float] | None:
         """`Client.get_into`, and the use to report. None unless it was a plain hit throughout."""
 
+def file_lengths(folder: int, names: Sequence[bytes]) -> list[int]:
+    """The length of each file, or 0 if it cannot be had."""
+
+def list_folder(folder: int) -> list[bytes]:
+    """The next names in an open folder, or none at its end."""
+
+@final
+class FileRing:
+    """One folder's io_uring and the thread that drives it. Calls are named by tickets.
+
+    A call's buffers stay in use until `collect` has returned its ticket, even after `cancel`.
+    """
+
+    def __new__(cls, folder: int, kept: int, depths: tuple[int, int, int]) -> Self:
+        """`kept` stays open until the last operation has ended, even after the process has.
+
+        `depths` bounds the reads, writes and unlinks in flight. Raises `OSError` if it is refused.
+        """
+    def fileno(self) -> int:
+        """Readable when `collect` has news."""
+    def transfer(
+        self,
+        names: Sequence[bytes],
+        flags: int,
+        metas: Sequence[bytes],
+        pages: Sequence[memoryview],
+    ) -> int:
+        """Start to write the files if `flags` has O_WRONLY, or else to read them."""
+    def unlink(self, names: Sequence[bytes]) -> int: ...
+    def cancel(self, ticket: int) -> None:
+        """Start no more of its files, and interrupt its reads."""
+    def collect(self) -> list[tuple[int, list[int], list[int], list[bool]]]:
+        """Finished tickets, with each file's errno, checksum and whether it was opened."""
+    def close(self) -> None: ...
+
 _Credentials = tuple[bytes, bytes, list[tuple[bytes, int, int]] | None]
 
 @final

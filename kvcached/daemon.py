@@ -36,7 +36,7 @@ from kvcached.services.tiers.manager import TierManager
 from kvcached.services.tiers.peers.service import PeerService
 from kvcached.services.warm.recovery import Recovery
 from kvcached.services.warm.wiper import Wiper
-from kvcached.stats import Stats
+from kvcached.stats import SsdState, Stats
 
 logger = logging.getLogger(__name__)
 
@@ -155,7 +155,9 @@ def _log_ready(
     config: Config, stats: Stats, uds: Path, listening: Endpoint, page: Endpoint | None
 ) -> None:
     kv = config.kv
-    ssd = f"{stats.ssd_cap_bytes >> 20} MiB in {kv.ssd_dir}, {stats.cold_blocks} blocks"
+    folders, more = " and ".join(map(str, kv.ssd_dir)), stats.ssd_state == SsdState.LISTING
+    ssd = f"{stats.ssd_cap_bytes >> 20} MiB in {folders}, {stats.cold_blocks} blocks"
+    ssd += " so far" if more else ""
     summary = {
         "engines": uds,
         "gRPC": listening,

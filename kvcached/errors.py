@@ -50,6 +50,10 @@ class StartupError(KvcachedError):
     """The daemon cannot start. The message is one line that names the cause and the fix."""
 
 
+class UnwritableFolder(StartupError):
+    """A folder cannot be made or written to. For one drive of several, the others go on."""
+
+
 class ConfigError(StartupError):
     """A setting is wrong."""
 

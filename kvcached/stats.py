@@ -13,6 +13,10 @@ class SsdState(enum.StrEnum):
     OUT_OF_SERVICE = "out_of_service"
     RETURNING = "returning"
     """It has recovered, and takes writes again once its blocks are back."""
+    LISTING = "listing"
+    """Start-up is still listing its blocks. It is read as they are found, and takes no writes."""
+    DEGRADED = "degraded"
+    """Some of its drives are out of service, and the others go on."""
 
 
 class Loss(enum.StrEnum):
@@ -134,8 +138,10 @@ class Stats(Counters):
     ssd_state: str = SsdState.OFF.value
     ssd_trouble: str = ""
     """Why the SSD is full or out of service."""
+    ssd_drives: dict[str, str] = attrs.field(factory=dict)
+    """The state of each folder of `ssd_dir`."""
     ssd_outages: int = 0
-    """How often it was taken out of service."""
+    """How often a drive was taken out of service."""
     ssd_blocks_set_aside: int = 0
     """Blocks that wait for it to return. `cold_blocks` and `ssd_used_bytes` leave them out."""
     index_trouble: str = ""

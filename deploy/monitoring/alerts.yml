@@ -32,6 +32,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} serves from RAM and peers only, and flush fails. Run kvcached doctor there."
+      - alert: KvcachedDriveOutOfService
+        expr: cgn_kvcached_ssd_state{state="degraded"} == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has lost a drive, and goes on with its others. Run kvcached doctor there."
       - alert: KvcachedSsdRelapses
         expr: increase(cgn_kvcached_ssd_outages_total[1h]) > 3
         labels: {severity: warning}

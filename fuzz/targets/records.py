@@ -65,8 +65,8 @@ def check(data: bytes) -> None:
 def _check_header(page: bytes, bit: int) -> None:
     if meta := round_trip(kvb.unpack_header, kvb.pack_header, page):
         _check_meta(meta)
-        assert kvb.describes(page, meta)
-        assert not kvb.describes(page, attrs.evolve(meta, checksum=meta.checksum ^ 1))
+        assert kvb.describes(page, pack_meta(meta))
+        assert not kvb.describes(page, pack_meta(attrs.evolve(meta, checksum=meta.checksum ^ 1)))
         damaged = bytearray(page)
         damaged[bit // 8 % len(page)] ^= 1 << bit % 8
         assert parse(kvb.unpack_header, bytes(damaged)) is None, "a flipped bit went unnoticed"

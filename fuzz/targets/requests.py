@@ -26,6 +26,7 @@ from kvcached.services.api.local.share import Share
 from kvcached.services.api.local.window import Window
 from kvcached.services.api.status import Status
 from kvcached.services.cache import Cache
+from kvcached.services.tiers.disk.drives import Drive, Drives
 from kvcached.services.tiers.disk.marks_file import MarksFile
 from kvcached.services.tiers.disk.retention_log import RetentionLog
 from kvcached.services.tiers.manager import TierManager
@@ -140,13 +141,12 @@ async def _serve(choices: Choices) -> None:
     nowhere = Path("/nonexistent")
     tiers = TierManager(
         store,
-        disk,
+        Drives([Drive(0, disk, None, _UnwrittenLog(nowhere))]),
         MemoryIndex(IndexSettings(nowhere)),
         MarksFile([]),
         watermark=0.75,
         evict_interval_seconds=1,
         wall_ns=lambda: FIRST_PUT_NS + int(trio.current_time() * 1e9),
-        retention_log=_UnwrittenLog(nowhere),
         retain_bytes=_RAM_BYTES,
         transport=_TRANSPORT,
     )

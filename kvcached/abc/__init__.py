@@ -2,7 +2,15 @@
 
 from kvcached.abc.index import Index, IndexSettings
 from kvcached.abc.policy import Blocks, Policy, PolicySettings, Use
-from kvcached.abc.storage import Lease, RamStorage, SsdStorage, StorageSettings, StoredBlock
+from kvcached.abc.storage import (
+    Lease,
+    LeaseRun,
+    Listing,
+    RamStorage,
+    SsdStorage,
+    StorageSettings,
+    StoredBlock,
+)
 from kvcached.abc.transport import (
     BlockHost,
     BlockSink,
@@ -34,6 +42,8 @@ __all__ = [
     "Index",
     "IndexSettings",
     "Lease",
+    "LeaseRun",
+    "Listing",
     "NoExchange",
     "NotAdmitted",
     "PeerError",

@@ -26,7 +26,10 @@ class Index(ABC):
 
     @abstractmethod
     def scan(self) -> Iterator[tuple[bytes, bytes]]:
-        """Yield every address and record, in any order. It may block."""
+        """Yield every address and record, in any order. It may block, briefly.
+
+        If it finds damage halfway, it raises `OSError`, and `reset` follows.
+        """
 
     @abstractmethod
     async def apply(self, changes: Sequence[tuple[bytes, bytes | None]]) -> None:

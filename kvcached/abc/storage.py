@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Self
 
 import attrs
 import trio
 
 from kvcached.address import Address
-from kvcached.block import BlockMeta, padded
+from kvcached.block import BlockMeta, checksum, padded
+from kvcached.wire.meta import pack_meta, unpack_meta
 
 
 @attrs.frozen
@@ -39,6 +41,33 @@ class Lease:
 
 
 @attrs.frozen
+class LeaseRun:
+    """Several leases as columns, which cost the event loop far less than a `Lease` each."""
+
+    metas: Sequence[bytes]
+    """As `pack_meta` makes them."""
+    pages: Sequence[memoryview]
+    offsets: Sequence[int]
+
+    @classmethod
+    def of(cls, leases: Sequence[Lease]) -> Self:
+        metas = [pack_meta(lease.meta) for lease in leases]
+        return cls(metas, [lease.pages for lease in leases], [lease.offset for lease in leases])
+
+    def leases(self) -> list[Lease]:
+        return list(map(Lease, map(unpack_meta, self.metas), self.pages, self.offsets))
+
+    def pick(self, positions: Sequence[int]) -> Self:
+        """The run of the leases at these positions."""
+        metas, pages, offsets = self.metas, self.pages, self.offsets
+        return type(self)(
+            [metas[at] for at in positions],
+            [pages[at] for at in positions],
+            [offsets[at] for at in positions],
+        )
+
+
+@attrs.frozen
 class StoredBlock:
     """A block that an `SsdStorage` holds."""
 
@@ -46,6 +75,27 @@ class StoredBlock:
     location: int
     last_used_ns: int
     """Unix time, as far as it is known."""
+
+
+class Listing(ABC):
+    """`SsdStorage.recover` in steps that never block, so that the daemon can serve meanwhile.
+
+    Its calls do not overlap each other. They may come before or during `run`, and beside any call
+    but `write`. They can be cancelled at once, and raise `OSError` if the disk has failed.
+    """
+
+    @abstractmethod
+    async def confirm(
+        self, addresses: Sequence[tuple[bytes, int]], sizes: Sequence[int], locations: Sequence[int]
+    ) -> list[bool]:
+        """Whether each of these copies, which the index remembers, is really here."""
+
+    @abstractmethod
+    async def find_more(self) -> list[StoredBlock] | None:
+        """Some of the copies that were not confirmed, or None after the last.
+
+        `confirm` is not called again. After a call that did not return, it starts over.
+        """
 
 
 class RamStorage(ABC):
@@ -97,6 +147,10 @@ class SsdStorage(ABC):
         address may both be yielded.
         """
 
+    def listing(self) -> Listing | None:
+        """With one, `recover` is not called. With None, the daemon serves only after that."""
+        return None
+
     async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Do background work until cancelled, which happens after every other call has ended."""
         task_status.started()
@@ -109,6 +163,24 @@ class SsdStorage(ABC):
     @abstractmethod
     async def read(self, batch: Sequence[tuple[Lease, int]]) -> list[bool]:
         """Fill each lease from that location. False for a copy that is missing or unreadable."""
+
+    async def write_run(self, run: LeaseRun) -> list[int | None]:
+        """What the daemon calls. Override it only to save the cost of `run.leases()`."""
+        return await self.write(run.leases())
+
+    async def read_run(self, run: LeaseRun, locations: Sequence[int]) -> list[int | None]:
+        """What the daemon calls: `read`, then the `checksum` of each block that came, or None.
+
+        Override it only to compute them in the same pass. Never do that on the event loop.
+        """
+        leases = run.leases()
+        found = await self.read(list(zip(leases, locations, strict=True)))
+
+        def checksums() -> list[int | None]:
+            pairs = zip(leases, found, strict=True)
+            return [checksum(lease.data) if is_found else None for lease, is_found in pairs]
+
+        return await trio.to_thread.run_sync(checksums)
 
     @abstractmethod
     async def delete(self, batch: Sequence[tuple[Address, int]]) -> None:

@@ -36,6 +36,7 @@ logger = logging.getLogger(__name__)
 VERSION = 1
 _FAMILY = "kv"  # It has only addresses: the version is in the default column family.
 _MIB = 1 << 20
+_RECORDS_CHECKED_AT_OPEN = 1 << 16
 _STALL_SECONDS = 10
 _STALL_POLL_SECONDS = 0.01
 
@@ -72,6 +73,12 @@ class RocksIndex(Index):
         while cursor.valid():
             yield cursor.key(), cursor.value()
             cursor.next()
+        try:
+            cursor.status()
+        except Exception as error:
+            raise OSError(errno.EIO, f"the index is damaged: {error}") from None
+        finally:
+            del cursor  # a traceback would keep it, and with it the database's lock
 
     async def apply(self, changes: Sequence[tuple[bytes, bytes | None]]) -> None:
         def write() -> None:
@@ -150,11 +157,13 @@ class RocksIndex(Index):
         self._handles.append(database)
         self._check_version(database)
         self._handles.append(database.get_column_family(_FAMILY))
-        # Damage must show now: halfway through `scan` is too late to start empty.
+        # Damage that shows now spares `scan` its failure.
         cursor = self._handles[-1].iter()
         try:
             cursor.seek_to_first()
-            while cursor.valid():
+            for _ in range(_RECORDS_CHECKED_AT_OPEN):
+                if not cursor.valid():
+                    break
                 cursor.next()
             cursor.status()
         finally:

@@ -1,4 +1,4 @@
-"""Measure the running daemon against the service levels."""
+"""Measure the running daemon against the service levels and its hardware."""
 
 import argparse
 import json
@@ -14,20 +14,21 @@ from kvcached.logs import printable
 from kvcached.tools.units import counted, duration, size
 
 if TYPE_CHECKING:
-    from kvcached.tools.bench import Level
+    from kvcached.tools.bench import Level, Rate
 
 _VERDICTS = {True: "met", False: "MISSED", None: "-"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
-        "It stores at most 8 MiB at a time, here and on one peer, and removes it afterwards. A "
-        "full tier gives up that much of its coldest blocks. The exit status is 1 if a latency "
-        "is missed."
+        "It stores at most --mib, or an eighth of RAM, here and on one peer, and removes it "
+        "afterwards. A full tier gives up that much of its coldest blocks. The exit status is 1 "
+        "if a latency is missed."
     )
     add = parser.add_argument
     add("--seconds", type=seconds, default=2.0, metavar="S", help="for each level (default: 2)")
     add("--block-kib", type=whole(1, 8192), default=64, metavar="N", help="RAM, SSD (default: 64)")
+    add("--mib", type=whole(1, 4096), default=256, metavar="N", help="to store (default: 256)")
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--peer", metavar="NODE", help="the one to read from (default: the nearest)")
     where.add_argument("--local", action="store_true", help="leave the peers alone")
@@ -42,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
         signal.signal(number, signal.default_int_handler)  # So that it cleans up.
     with connect(args) as daemon:
         with progress("measuring") as shown:
-            bench = Bench(daemon, args.seconds, shown.show)
+            bench = Bench(daemon, args.seconds, args.mib << 20, shown.show)
             peer = None if args.local else bench.choose_peer(args.peer)
             where = "here" if peer is None else f"here and on {printable(peer)}"
             print(
@@ -51,6 +52,7 @@ def run(args: argparse.Namespace) -> int:
                 file=sys.stderr,
             )
             levels = bench.run(args.block_kib << 10, peer)
+            rates = bench.rates()
         before, after = bench.status["stats"], daemon.status()["stats"]
     ratio = hit_ratio(before)
     is_ratio_met = None if ratio is None else ratio >= HIT_RATIO_TARGET
@@ -60,6 +62,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         result = {
             "levels": [attrs.asdict(level) for level in levels],
+            "rates": [attrs.asdict(rate) for rate in rates],
             "hit_ratio": {"value": ratio, "target": HIT_RATIO_TARGET, "is_met": is_ratio_met},
             "fallbacks": before["fallbacks"],
             "meanwhile": displaced,
@@ -68,6 +71,8 @@ def run(args: argparse.Namespace) -> int:
     else:
         headings = "level", "block", "samples", "p50", "p99", "p99 target", "result", ""
         print_table([headings, *map(_cells, levels)])
+        print()
+        print_table([("rate", "block", "delivered", "hardware", "share", ""), *map(_row, rates)])
         shown_ratio = "no reads yet" if ratio is None else f"{ratio:.1%}, {_VERDICTS[is_ratio_met]}"
         say(f"Hit ratio of real traffic so far (target {HIT_RATIO_TARGET:.0%}): {shown_ratio}")
         if "buffered" in before["fallbacks"]:
@@ -88,3 +93,10 @@ def _cells(level: "Level") -> tuple[str, ...]:
         _VERDICTS[level.is_met],
         level.note,
     )
+
+
+def _row(rate: "Rate") -> tuple[str, ...]:
+    ours, limit = rate.bytes_per_sec, rate.limit_bytes_per_sec
+    figures = (f"{each / 1e9:.2f} GB/s" if each else "-" for each in (ours, limit))
+    share = f"{ours / limit:.0%}" if ours and limit else "-"
+    return rate.name, size(rate.block_bytes), *figures, share, rate.note

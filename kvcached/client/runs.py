@@ -12,6 +12,8 @@ from kvcached.client.client import Client
 from kvcached.client.session import Session
 from kvcached.wire import local
 
+_LONG_COPY_BYTES = 8 << 20
+
 Copy = Callable[[int, Sequence[int]], None]
 """Copies out the blocks at these offsets, the first of which has this position in the run."""
 
@@ -56,6 +58,8 @@ def _read_unpinned(
     blocks, generations, offsets = table.places(digests[len(run) : len(run) + step], size)
     if not blocks:
         return False
+    if len(blocks) < step and len(blocks) * size >= _LONG_COPY_BYTES:
+        _start_fetching(session, digests[len(run) + len(blocks) :][: len(blocks)])
     mapping.touch(blocks)
     copy(len(run), offsets)
     intact = table.unchanged(blocks, generations)
@@ -63,6 +67,13 @@ def _read_unpinned(
         raise session.lost()
     run += blocks[:intact]
     return intact == step
+
+
+def _start_fetching(session: Session, digests: list[bytes]) -> None:
+    """The blocks after those in RAM come from a lower tier while those are being copied."""
+    if digests:
+        session.outbox.add(local.Prefetch(digests[: local.MAX_BATCH], 0))
+        session.post(session.timeout)
 
 
 def _read_pinned(

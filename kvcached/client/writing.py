@@ -17,7 +17,8 @@ from kvcached.wire import local
 
 # The daemon's work for such a piece holds its event loop for a millisecond or two.
 _MAX_PIECE_BLOCKS = 256
-_MAX_PIECE_BYTES = 16 << 20
+# A piece costs the daemon much the same whatever its size, so a long put has large ones.
+_MIN_PIECE_BYTES, _MAX_PIECE_BYTES, _PIECES_PER_PUT = 16 << 20, 64 << 20, 4
 
 
 def checked_request(
@@ -42,8 +43,9 @@ def checked_request(
 
 
 def put(session: Session, whole: local.Reserve, blocks: Sequence[memoryview]) -> int:
+    piece_bytes = min(max(_MIN_PIECE_BYTES, sum(whole.sizes) // _PIECES_PER_PUT), _MAX_PIECE_BYTES)
     # Reserved room cannot be spilled, so two pieces leave most of the arena to the evictor.
-    spans = list(_spans(whole.sizes, min(_MAX_PIECE_BYTES, session.welcome.arena_bytes // 16)))
+    spans = list(_spans(whole.sizes, min(piece_bytes, session.welcome.arena_bytes // 16)))
     if not spans:
         return 0
     lock = session.hold()

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kvcached.config.schema import GIB, Config
@@ -10,14 +10,14 @@ from kvcached.config.schema import GIB, Config
 
 def machine_warnings(config: Config) -> Iterator[str]:
     kv, cluster, security = config.kv, config.cluster, config.security
-    folders = {
-        "ssd_dir": kv.ssd_dir if kv.ssd_bytes else None,
-        "index_dir": kv.index_dir if kv.index != "memory" else None,
-        "uds": kv.uds and kv.uds.parent,
-        "ram_path": kv.ram_path and kv.ram_path.parent,
-        "trace_path": kv.trace_path and kv.trace_path.parent,
-    }
-    for key, folder in folders.items():
+    folders = [
+        *(("ssd_dir", folder) for folder in kv.ssd_dir if kv.ssd_bytes),
+        ("index_dir", kv.index_dir if kv.index != "memory" else None),
+        ("uds", kv.uds and kv.uds.parent),
+        ("ram_path", kv.ram_path and kv.ram_path.parent),
+        ("trace_path", kv.trace_path and kv.trace_path.parent),
+    ]
+    for key, folder in folders:
         if folder and (trouble := _folder_trouble(folder)):
             yield f"kv.{key}: {trouble}"
 
@@ -31,12 +31,20 @@ def machine_warnings(config: Config) -> Iterator[str]:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if kv.ram_bytes > memory:
         yield f"kv.ram_gib = {kv.ram_gib} exceeds the {memory / GIB:.2f} GiB of memory"
-    for key, path, gib in (("ram", kv.ram_path, kv.ram_gib), ("ssd", kv.ssd_dir, kv.ssd_gib)):
-        if path and (total := shutil.disk_usage(_existing_part(path)).total / GIB) < gib:
-            yield f"kv.{key}_gib = {gib} exceeds the {total:.2f} GiB of {path}'s file system"
+    ram_paths = [kv.ram_path] if kv.ram_path else []
+    for key, paths, gib in (("ram", ram_paths, kv.ram_gib), ("ssd", kv.ssd_dir, kv.ssd_gib)):
+        if paths and (total := _total_bytes(paths) / GIB) < gib:
+            names = " and ".join(map(str, paths))
+            yield f"kv.{key}_gib = {gib} exceeds the {total:.2f} GiB of {names}'s file system"
 
 
 _PEM = ("ca", "cert", "key")
+
+
+def _total_bytes(paths: Sequence[Path]) -> int:
+    """The size of their file systems, each counted once."""
+    parts = {os.stat(part).st_dev: part for part in map(_existing_part, paths)}
+    return sum(shutil.disk_usage(part).total for part in parts.values())
 
 
 def _folder_trouble(folder: Path) -> str:

@@ -179,7 +179,7 @@ def _with_etcd_schemes(config: Config) -> Config:
 
 def _conflicts(config: Config) -> Iterator[str]:
     kv, cluster = config.kv, config.cluster
-    if kv.ssd_dir == kv.index_dir:
+    if kv.index_dir in kv.ssd_dir:
         yield f"kv.index_dir = {_show(kv.index_dir)}: expected a folder other than kv.ssd_dir"
     if kv.ssd_gib and not kv.ssd_bytes:
         yield f"kv.ssd_gib = {kv.ssd_gib}: expected at least 0.000004 (one page), or 0 for no SSD"
@@ -192,6 +192,8 @@ def _conflicts(config: Config) -> Iterator[str]:
 def _plain(value: object) -> object:
     if isinstance(value, Endpoint | Path | IpNetwork):
         return str(value)
+    if isinstance(value, tuple) and len(value) == 1 and isinstance(value[0], Path):
+        return str(value[0])
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
     return "" if value is None else value

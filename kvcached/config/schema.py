@@ -53,9 +53,10 @@ class KvConfig:
     ram_path: Path | None = attrs.field(default=None, metadata=_key(optional(values.path)))
     ram_high_watermark: float = attrs.field(default=0.9, metadata=_key(_fraction))
     evict_interval_ms: int = attrs.field(default=1000, metadata=_key(whole(1, _DAY_MS)))
-    ssd_dir: Path = attrs.field(
-        default=Path("/var/lib/cognitora/kv/ssd"), metadata=_key(values.path)
+    ssd_dir: tuple[Path, ...] = attrs.field(
+        default=(Path("/var/lib/cognitora/kv/ssd"),), metadata=_key(values.folders)
     )
+    """One folder for each drive."""
     ssd_gib: float = attrs.field(default=64, metadata=_key(_disk_gib))
     ssd_ttl_secs: int = attrs.field(default=86400, metadata=_key(whole(0, 2**32 - 1)))
     max_age_secs: int = attrs.field(default=0, metadata=_key(whole(0, 2**32 - 1)))

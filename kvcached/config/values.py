@@ -16,6 +16,7 @@ Parser = Callable[[object], T]
 
 # Linux allows 107 bytes, and the block socket's path is 4 longer.
 MAX_UDS_BYTES = 103
+MAX_DRIVES = 64
 
 
 def flag(value: object) -> bool:
@@ -98,6 +99,20 @@ def path(value: object) -> Path:
     except UnicodeEncodeError:
         raise ValueError("a path in this locale's characters, or a UTF-8 locale") from None
     return absolute(written)
+
+
+def folders(value: object) -> tuple[Path, ...]:
+    """One path, or a list of them."""
+    allowed = f'a path, or a list of 1 to {MAX_DRIVES} in brackets such as ["/a", "/b"]'
+    items = value if isinstance(value, list) else [value]
+    if not 0 < len(items) <= MAX_DRIVES:
+        raise ValueError(allowed)
+    if any(isinstance(item, str) and re.search(r"^\s*\[|,\s*/", item) for item in items):
+        raise ValueError(allowed)  # A list in quotes would make one strange folder.
+    paths = tuple(map(path, items))
+    if len(set(paths)) < len(paths):
+        raise ValueError("each folder only once")
+    return paths
 
 
 def socket_path(value: object) -> Path:

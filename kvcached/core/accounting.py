@@ -57,12 +57,14 @@ class Usage:
         self._store.counters.misses += misses
         self.hits[Tier.RAM] += hits
         self.misses += misses
-        for block in run:
-            if origins[block]:
-                origin, origins[block] = Tier(origins[block]), 0
-                self.hits[Tier.RAM] -= 1
-                self.hits[origin] += 1
-                slowest = max(slowest, origin)
+        found = bytes(map(origins.__getitem__, dict.fromkeys(run)))
+        if found.count(0) < len(found):
+            self._note_origin(run, 0)
+            for origin in (Tier.SSD, Tier.REMOTE):
+                if count := found.count(origin):
+                    self.hits[Tier.RAM] -= count
+                    self.hits[origin] += count
+                    slowest = origin
         if seconds:
             self.record_time(slowest if hits else None, seconds)
         if run:

@@ -6,7 +6,7 @@ Nothing here waits.
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Container, Sequence
-from itertools import accumulate, groupby
+from itertools import accumulate, filterfalse, groupby
 from typing import Self
 
 import attrs
@@ -20,7 +20,8 @@ from kvcached.core.series import PutSeries
 from kvcached.core.store import Store
 from kvcached.errors import InvalidRequest
 from kvcached.wire.local import HELD
-from kvcached.wire.table import IN_RAM, STORED
+from kvcached.wire.record import Record
+from kvcached.wire.table import IN_RAM, IN_SSD, STORED
 
 MAX_RANGES_PER_DIGEST = 1024
 
@@ -111,6 +112,33 @@ class Admission:
         parent = store.parent_entry(meta.parent, meta.address.layer)
         shape = meta.address, meta.layers, meta.size, meta.checksum
         return store.describe(*shape, parent, meta.scope, meta.first_put_ns, last_used)
+
+    def admit_records(
+        self, records: Sequence[Record], drive: int, wall_ns: int, now: float
+    ) -> list[int]:
+        """`admit_copy` for copies found on a drive, and add them. Returns each one's block, or 0.
+
+        Those that nothing can be in conflict with go in together, which is far quicker.
+        """
+        store, catalog = self._store, self._store.catalog
+        digests = [record.digest for record in records]
+        last_uses = [now - max(0, wall_ns - record.last_used_ns) / 1e9 for record in records]
+        plain = dict(zip(digests, range(len(records)), strict=True))
+        for digest in filter(catalog.is_stored, digests):
+            plain.pop(digest, None)
+        together = list(plain.values()) if len(plain) >= MIN_BULK_BLOCKS else []
+        if not store.marks.is_empty:
+            refuses, pairs = store.marks.refuses, ((at, records[at]) for at in together)
+            together = [at for at, each in pairs if not refuses(each.scope, each.first_put_ns)]
+        blocks = {}
+        if together:
+            part = [records[at] for at in together], [last_uses[at] for at in together]
+            blocks = dict(zip(together, store.add_records(*part, now, drive), strict=True))
+        for at in filterfalse(blocks.__contains__, range(len(records))):
+            blocks[at] = self.admit_copy(records[at].meta, IN_SSD, last_uses[at], now)
+            if blocks[at]:
+                store.add_to_ssd([blocks[at]], [records[at].location], now, drive)
+        return list(map(blocks.__getitem__, range(len(records))))
 
     def reserve(
         self, put: Put, now: float, *, earlier: Put | None = None, max_bytes: float = math.inf

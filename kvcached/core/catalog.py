@@ -5,6 +5,7 @@ An entry is a stored block, an address that a GPU holds, or a placeholder for an
 """
 
 from array import array
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -18,6 +19,8 @@ from kvcached.block import BlockMeta, padded
 from kvcached.core.flat import MIN_VECTOR_ITEMS, integers
 from kvcached.core.scopes import ScopeTable
 from kvcached.wire import table
+from kvcached.wire.meta import pack_fixed
+from kvcached.wire.record import Record
 from kvcached.wire.table import DIGEST_OFFSET, ENTRY, IN_RAM, STORED, Layout
 
 MIN_BULK_BLOCKS = 4
@@ -77,6 +80,8 @@ class Catalog:
         """Each names one stay of a block in the store. Work in flight keeps it: see `resolve`."""
         self._admissions = 0
         self.locations = integers("q", capacity)
+        self.drives = integers("B", capacity)
+        """Which drive holds its copy on the SSD."""
         self.scope_numbers = integers("I", capacity)
         self.scopes = ScopeTable()
         self.parents = integers("I", capacity)
@@ -116,6 +121,15 @@ class Catalog:
             # In one gather, the misses in the processor's caches overlap.
             positions = np.asarray(self._heads)[self._buckets(digests)].nonzero()[0].tolist()
         return [position for position in positions if self.entries_of(digests[position])]
+
+    def is_stored(self, digest: bytes) -> bool:
+        """Whether RAM or the SSD holds any layer of it."""
+        entry = self._heads[xxh3_64_intdigest(digest) & self._mask]
+        while entry:
+            _, name, _, _, _, tiers, _, entry = _unpack_entry(self._entries, entry * _ENTRY_BYTES)
+            if name == digest and tiers & STORED:
+                return True
+        return False
 
     def find(self, digest: bytes, layer: int) -> int:
         """The block in RAM or on SSD that covers this address, or 0."""
@@ -217,12 +231,38 @@ class Catalog:
         np.asarray(self.first_children)[at[:-1]] = at[1:]
         return blocks
 
-    def is_bare_tail(self, tail: Sequence[int]) -> bool:
-        """Whether a block and these ancestors of it have no other children, and only RAM."""
+    def enter_records(self, records: Sequence[Record], last_uses: Sequence[float]) -> list[int]:
+        """Number blocks that are not stored, a column at a time. `adopt_all` must follow."""
+        columns = list(zip(*records, strict=True))
+        digests, layers, counts, sizes, checksums, _, scopes, first_puts = columns[:8]
+        blocks = list(map(self.entry_at, digests, layers))
+        at, generations = np.array(blocks), np.asarray(self.generations)
+        generations[at] += 1
+        np.asarray(self.layer_counts)[at], np.asarray(self.sizes)[at] = counts, sizes
+        generations[at] += 1
+        np.asarray(self.checksums)[at] = np.array(checksums, np.uint64)
+        np.asarray(self.first_puts)[at], np.asarray(self.touches)[at] = first_puts, last_uses
+        np.asarray(self.tokens)[at] = at + self.next_serial()
+        # By identity, because a scope's own hash is slow.
+        names = list(map(id, scopes))
+        named = dict(zip(names, scopes, strict=True))
+        numbers = {name: self.scopes.acquire(named[name], n) for name, n in Counter(names).items()}
+        np.asarray(self.scope_numbers)[at] = list(map(numbers.__getitem__, names))
+        return blocks
+
+    def adopt_all(self, blocks: Sequence[int], records: Sequence[Record]) -> None:
+        """Link blocks that are stored by now under their parents."""
+        find, entry_at, adopt = self.find, self.entry_at, self.adopt
+        for block, record in zip(blocks, records, strict=True):
+            if parent := record.parent:
+                adopt(find(parent, record.layer) or entry_at(parent, record.layer), block)
+
+    def is_bare_tail(self, tail: Sequence[int], tier: int) -> bool:
+        """Whether a block and these ancestors of it have no other children, and only `tier`."""
         tiers, first_children, siblings = self.tiers, self.first_children, self.next_siblings
         below = 0
         for block in tail:
-            if tiers[block] != IN_RAM or first_children[block] != below or siblings[below]:
+            if tiers[block] != tier or first_children[block] != below or siblings[below]:
                 return False
             below = block
         return True
@@ -329,6 +369,11 @@ class Catalog:
         start = entry * _ENTRY_BYTES + DIGEST_OFFSET
         return self._entries[start : start + DIGEST_BYTES].tobytes()
 
+    def packed_address(self, entry: int) -> bytes:
+        start = entry * _ENTRY_BYTES + DIGEST_OFFSET
+        digest = self._entries[start : start + DIGEST_BYTES].tobytes()
+        return digest + self.first_layers[entry].to_bytes(4, "little")
+
     def digests(self, run: Sequence[int]) -> bytes:
         """Those of a run, joined."""
         if len(run) < MIN_BULK_BLOCKS:
@@ -347,6 +392,24 @@ class Catalog:
             self.scopes[self.scope_numbers[block]],
             self.first_puts[block],
         )
+
+    def packed_metas(self, run: Sequence[int]) -> list[bytes]:
+        """`pack_meta` of each block's `meta`, with no object in between."""
+        entries, parents, numbers = self._entries, self.parents, self.scope_numbers
+        checksums, first_puts = self.checksums, self.first_puts
+        metas, number, scope, previous, digest = [], -1, b"", 0, b""
+        for block in run:
+            parent = parents[block]
+            above = b"" if not parent else digest if parent == previous else self.digest(parent)
+            _, digest, layer, layers, size, _, _, _ = _unpack_entry(entries, block * _ENTRY_BYTES)
+            if numbers[block] != number:
+                scope = self.scopes[number := numbers[block]].pack()
+            checksum, put_ns, previous = checksums[block], first_puts[block], block
+            metas.append(
+                pack_fixed(digest, layer, layers, size, checksum, put_ns, parent, above, len(scope))
+                + scope
+            )
+        return metas
 
     # The rest is `kvcached.abc.Blocks`.
 

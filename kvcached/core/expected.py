@@ -32,7 +32,7 @@ class Expected:
 
     def discard(self, blocks: Iterable[int]) -> None:
         newer, older = self._newer, self._older
-        self.size_bytes -= sum(newer.pop(block, 0) or older.pop(block, 0) for block in blocks)
+        self.size_bytes -= sum([newer.pop(block, 0) or older.pop(block, 0) for block in blocks])
 
     def age(self, now: float) -> None:
         """Forget the blocks that have waited too long."""

@@ -80,6 +80,19 @@ class BlockQueue:
             following[block] = 0
             following[last] = previous[0] = block
 
+    def take(self, count: int) -> list[int]:
+        """Remove the oldest, up to `count`."""
+        following, previous = self._next, self._previous
+        taken: list[int] = []
+        block = following[0]
+        while block and len(taken) < count:
+            taken.append(block)
+            after = following[block]
+            following[block] = previous[block] = 0
+            block = after
+        following[0], previous[block] = block, 0
+        return taken
+
     def discard(self, block: int) -> None:
         before = self._previous[block]
         if self._next[before] == block:

@@ -2,10 +2,13 @@
 
 import struct
 from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
 
 from kvcached.address import Address
 
-_COPY = struct.Struct("=32sIqq")  # digest, layer, location, footprint
+_COPY = struct.Struct("<32sIqq")  # digest, layer, location, footprint
+_pack_copy = struct.Struct("<36sqq").pack
 _CHUNK_BYTES = 1024 * _COPY.size
 
 
@@ -17,16 +20,19 @@ class Garbage:
         self._count = 0
         self.bytes = 0
         """They count against the SSD's cap, which bounds the queue."""
+        self.on_arrival: Callable[[], None] = lambda: None
 
     def __len__(self) -> int:
         return self._count
 
-    def add(self, address: Address, location: int, footprint: int) -> None:
-        if not self._chunks or len(self._chunks[-1]) == _CHUNK_BYTES:
+    def add(self, addresses: Iterable[bytes], locations: Sequence[int], footprint: int) -> None:
+        """Copies of one footprint, by their packed addresses."""
+        if not self._chunks or len(self._chunks[-1]) >= _CHUNK_BYTES:
             self._chunks.append(bytearray())
-        self._chunks[-1] += _COPY.pack(*address, location, footprint)
-        self._count += 1
-        self.bytes += footprint
+        self._chunks[-1] += b"".join(map(_pack_copy, addresses, locations, repeat(footprint)))
+        self._count += len(locations)
+        self.bytes += footprint * len(locations)
+        self.on_arrival()
 
     def take(self, limit: int) -> list[tuple[Address, int]]:
         """Up to `limit` of the oldest, each with its location."""

@@ -31,7 +31,7 @@ class Retained:
         self._own_until = floats(store.catalog.capacity)
         self._pinned_slots: dict[int, int] = {}
         self._now = 0.0
-        store.listeners.append(self._notice_change)
+        self._is_listening = False
 
     def __len__(self) -> int:
         return len(self._ends)
@@ -62,6 +62,9 @@ class Retained:
             if self._discard(block) and is_saved:
                 store.end_retention([block], now)
             return
+        if not self._is_listening:  # Listening costs every block, retained or not.
+            self._is_listening = True
+            store.listeners.append(self._notice_change)
         if block not in self._ends:
             self.bytes += self.footprint(block)
             if is_saved:

@@ -63,16 +63,12 @@ RAM_MOVES = {
 
 class DiskState(IntEnum):
     ABSENT = 0
-    FOUND = auto()
-    """Start-up has listed it, but it is no victim until its children are known too."""
     STORED = auto()
     RETAINED = auto()
     """It is promised its place, so it is neither evicted nor expired."""
 
 
 class DiskMove(IntEnum):
-    FIND = auto()
-    SETTLE = auto()
     ADD = auto()
     RETAIN = auto()
     RELEASE = auto()
@@ -85,8 +81,6 @@ class DiskMove(IntEnum):
 
 _ANY_COPY_GOES = {DiskState.STORED: DiskState.ABSENT, DiskState.RETAINED: DiskState.ABSENT}
 DISK_MOVES = {
-    DiskMove.FIND: {DiskState.ABSENT: DiskState.FOUND},
-    DiskMove.SETTLE: {DiskState.FOUND: DiskState.STORED},
     DiskMove.ADD: {DiskState.ABSENT: DiskState.STORED},
     DiskMove.RETAIN: {DiskState.STORED: DiskState.RETAINED},
     DiskMove.RELEASE: {DiskState.RETAINED: DiskState.STORED},

@@ -4,8 +4,9 @@ A transition takes a run of blocks, checks it against the tables in `states`, an
 lists, the counters and the byte accounts right. A GPU may hold an address in any state.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Mapping, Sequence
+from itertools import groupby
 
 import attrs
 
@@ -34,15 +35,22 @@ from kvcached.core.states import (
 )
 from kvcached.stats import Counters, Loss
 from kvcached.wire.local import MAX_GPU_ENTRIES
+from kvcached.wire.record import Record
 from kvcached.wire.table import IN_GPU, IN_RAM, IN_SSD, STORED, Layout, nearest_tier
 
-MAX_TIER_BLOCKS = 1 << 24
+MAX_TIER_BLOCKS = 1 << 29
+# A tier has entries for this many blocks of one page, or for all its bytes in blocks of this size.
+_SMALL_BLOCKS, _USUAL_BLOCK_BYTES = 1 << 24, 64 << 10
 _SHARED_USE_SECONDS = 0.1
 _WRITING = (RamState.SAVING, RamState.SPILLING)
 _FOR_ROOM = (Loss.RAM_FULL, Loss.SSD_TOO_SLOW, Loss.SSD_FULL)
 
 Listener = Callable[[int, int, int], None]
 """Hears of an entry and its tiers before and after a change, while the entry can still be read."""
+
+
+def _max_blocks(size: int) -> int:
+    return min(size // PAGE_BYTES, max(_SMALL_BLOCKS, size // _USUAL_BLOCK_BYTES), MAX_TIER_BLOCKS)
 
 
 @attrs.frozen
@@ -56,11 +64,11 @@ class Limits:
 
     @property
     def ram_blocks(self) -> int:
-        return min(self.ram_bytes // PAGE_BYTES, MAX_TIER_BLOCKS)
+        return _max_blocks(self.ram_bytes)
 
     @property
     def ssd_blocks(self) -> int:
-        return min(self.ssd_bytes // PAGE_BYTES, MAX_TIER_BLOCKS)
+        return _max_blocks(self.ssd_bytes)
 
     @property
     def layout(self) -> Layout:
@@ -103,12 +111,17 @@ class Store:
         self.priority = WritePriority(self.catalog)
         self.can_spill = limits.ssd_bytes > 0
         """False while the SSD is out of service."""
+        self.may_gain_copies = False
+        """True while a drive is being listed or is away, and so may hold any block unseen."""
         self.ssd_cap_bytes = limits.ssd_bytes
         """Under the limit while the SSD's file system has no more room."""
         self.marks = ClearMarks()
         self.counters = Counters()
         self.footprint = footprint
-        self.garbage = Garbage()
+        self.garbage: defaultdict[int, Garbage] = defaultdict(Garbage)
+        self.drive_bytes: Counter[int] = Counter()
+        """Both by the number of the drive."""
+        self._is_listing = False
         self.listeners: list[Listener] = []
         self.ssd_listeners: list[Listener] = []
         """They hear only of blocks that reach or leave the SSD, so they cost a put nothing."""
@@ -144,6 +157,14 @@ class Store:
     @property
     def has_large_ssd(self) -> bool:
         return self.ssd_cap_bytes > LARGE_SSD_TO_RAM * self.limits.ram_bytes
+
+    def footprint_of(self, run: Sequence[int]) -> int:
+        """What the blocks take on the SSD, or would."""
+        sizes = list(map(self.catalog.sizes.__getitem__, run))
+        is_uniform = sizes and sizes.count(sizes[0]) == len(sizes)
+        return (
+            len(sizes) * self.footprint(sizes[0]) if is_uniform else sum(map(self.footprint, sizes))
+        )
 
     def settle(self, now: float) -> bool:
         """Spread uses up their chains and holes down them, for a bounded time. Says if done."""
@@ -323,20 +344,37 @@ class Store:
         self._ram.move(RamMove.REMOVE, run)
         self._leave_ram(run, now, cause)
 
-    def add_found(self, run: Sequence[int], locations: Sequence[int]) -> None:
-        """List copies that start-up found on the SSD. `settle_found` must follow."""
-        self._disk.move(DiskMove.FIND, run)
-        self._enter_ssd(run, locations)
+    def begin_listing(self) -> None:
+        """Files come in any order. So no chain is broken, and none has a leaf, until the last."""
+        self._is_listing = self.broken.is_paused = True
 
-    def settle_found(self, run: Sequence[int], now: float) -> None:
-        """Files come in any order, and only now is it known which blocks are leaves."""
-        self._disk.move(DiskMove.SETTLE, run)
+    def end_listing(self) -> None:
+        """`settle_listed` must follow, for every block on the SSD."""
+        self._is_listing = self.broken.is_paused = False
+
+    def settle_listed(self, run: Sequence[int], now: float) -> None:
+        self.broken.note_listed(run)
+        self.ssd_victims.offer_leaves(run, now)
+
+    def add_records(
+        self, records: Sequence[Record], last_uses: Sequence[float], now: float, drive: int
+    ) -> list[int]:
+        """`describe` and `add_to_ssd` for many, of which no tier holds any digest."""
+        run = self.catalog.enter_records(records, last_uses)
+        self.held_bytes += self.catalog.bytes_of(run)
+        self.marks.observe(max(record.first_put_ns for record in records))
+        self._enter_ssd(run, [record.location for record in records], drive)
+        self.catalog.adopt_all(run, records)
+        for block in () if self._is_listing else run:
+            self.broken.note_arrival(block)
         self._settle_on_ssd(run, now)
+        return run
 
-    def add_to_ssd(self, run: Sequence[int], locations: Sequence[int], now: float) -> None:
-        """List copies that were written, or whose disk is back in service."""
-        self._disk.move(DiskMove.ADD, run)
-        self._enter_ssd(run, locations)
+    def add_to_ssd(
+        self, run: Sequence[int], locations: Sequence[int], now: float, drive: int = 0
+    ) -> None:
+        """List copies that were written or found, or whose drive is back in service."""
+        self._enter_ssd(run, locations, drive)
         self._settle_on_ssd(run, now)
 
     def retain(self, run: Sequence[int], now: float) -> None:
@@ -368,7 +406,7 @@ class Store:
         elif move is DiskMove.EXPIRE:
             self.counters.expired += len(run)
             cause = Loss.EXPIRED
-        catalog, deletes, loading = self.catalog, move != DiskMove.TAKE_OFFLINE, RamState.LOADING
+        catalog, deletes = self.catalog, move != DiskMove.TAKE_OFFLINE
         if in_ram := [block for block in run if catalog.tiers[block] & IN_RAM]:
             self.revive(in_ram, now)
             self.saved.discard(in_ram)
@@ -376,20 +414,22 @@ class Store:
                 self.priority.reject(in_ram, now)
         if lost := [block for block in run if not catalog.tiers[block] & IN_RAM]:
             self._lose(lost, now, cause, may_return=not deletes)
-        for block in run:
-            size = catalog.sizes[block]
-            if deletes:
-                self.discard_copy(catalog.address(block), catalog.locations[block], size)
-            if self.ram_states[block] == loading:
-                self._ram.move(RamMove.CANCEL_LOAD, (block,))
-            self.recency.unwatch(block)
-            self.ssd_blocks -= 1
-            self.ssd_bytes -= self.footprint(size)
-            self._remove(block, IN_SSD)
+        states, loading = self.ram_states, RamState.LOADING
+        self._ram.move(RamMove.CANCEL_LOAD, [block for block in lost if states[block] == loading])
+        self._leave_drives(run, deletes)
+        if len(run) > 1 and catalog.is_bare_tail(run, IN_SSD):
+            catalog.toggle(run, IN_SSD)
+            for listener in (*self.listeners, *self.ssd_listeners):
+                for block in run:
+                    listener(block, IN_SSD, 0)
+            self._discard_tail(run)
+        else:
+            for block in run:
+                self._remove(block, IN_SSD)
 
-    def discard_copy(self, address: Address, location: int, size: int) -> None:
+    def discard_copy(self, address: Address, location: int, size: int, drive: int) -> None:
         """Have a copy deleted that the store does not list."""
-        self.garbage.add(address, location, self.footprint(size))
+        self.garbage[drive].add([address.pack()], [location], self.footprint(size))
 
     def remove(self, run: Sequence[int], now: float, cause: Loss = Loss.CLEARED) -> None:
         """Take blocks out of RAM and SSD, whatever they are doing."""
@@ -453,12 +493,11 @@ class Store:
         self.ssd_victims.requeue(block)
 
     def _count_writes(self, run: Sequence[int], sign: int) -> None:
-        states, sizes = self.ram_states, self.catalog.sizes
-        for block in run:
-            if (state := states[block]) in _WRITING:
-                self.writing_bytes += (size := sign * padded(sizes[block]))
-                self.spilling_bytes += size * (state == RamState.SPILLING)
-                self.writing_footprint += sign * self.footprint(sizes[block])
+        states, bytes_of, spilling = self.ram_states, self.catalog.bytes_of, RamState.SPILLING
+        if writing := [block for block in run if states[block] in _WRITING]:
+            self.writing_bytes += sign * bytes_of(writing)
+            self.spilling_bytes += sign * bytes_of([b for b in writing if states[b] == spilling])
+            self.writing_footprint += sign * self.footprint_of(writing)
 
     def _enter_ram(self, run: Sequence[int], slots: Sequence[int]) -> None:
         self.arena.bind(slots, run)
@@ -471,15 +510,11 @@ class Store:
         catalog = self.catalog
         self.ram_victims.discard(run, now)
         self.ram_blocks -= len(run)
-        if len(run) > 1 and catalog.is_bare_tail(run):
-            lost, forget = len(run), self.policy.forget
+        if len(run) > 1 and catalog.is_bare_tail(run, IN_RAM):
+            lost = len(run)
             self._lose(run, now, cause)
             self._toggle_ram(run)
-            for block in run:
-                forget(block)
-            for scope, blocks in Counter(map(catalog.scope_numbers.__getitem__, run)).items():
-                catalog.scopes.release(scope, blocks)
-            catalog.discard_tail(run)
+            self._discard_tail(run)
         else:
             unsaved = [block for block in run if not catalog.tiers[block] & IN_SSD]
             if (lost := len(unsaved)) < len(run):
@@ -493,6 +528,28 @@ class Store:
         self.arena.unbind(list(map(catalog.pages.__getitem__, run)))
         return lost
 
+    def _discard_tail(self, tail: Sequence[int]) -> None:
+        catalog, forget = self.catalog, self.policy.forget
+        for block in tail:
+            forget(block)
+        for scope, blocks in Counter(map(catalog.scope_numbers.__getitem__, tail)).items():
+            catalog.scopes.release(scope, blocks)
+        catalog.discard_tail(tail)
+
+    def _leave_drives(self, run: Sequence[int], deletes: bool) -> None:
+        catalog, unwatch = self.catalog, self.recency.unwatch
+        sizes, drives, locations = catalog.sizes, catalog.drives, catalog.locations
+        for (drive, size), alike in groupby(run, lambda block: (drives[block], sizes[block])):
+            blocks, footprint = list(alike), self.footprint(size)
+            self.ssd_bytes -= footprint * len(blocks)
+            self.drive_bytes[drive] -= footprint * len(blocks)
+            if deletes:
+                places = [locations[block] for block in blocks]
+                self.garbage[drive].add(map(catalog.packed_address, blocks), places, footprint)
+        for block in run:
+            unwatch(block)
+        self.ssd_blocks -= len(run)
+
     def _toggle_ram(self, run: Sequence[int]) -> None:
         tiers = self.catalog.tiers
         self.catalog.toggle(run, IN_RAM)
@@ -500,21 +557,27 @@ class Store:
             for block in run:
                 listener(block, (after := tiers[block]) ^ IN_RAM, after)
 
-    def _enter_ssd(self, run: Sequence[int], locations: Sequence[int]) -> None:
+    def _enter_ssd(self, run: Sequence[int], locations: Sequence[int], drive: int) -> None:
+        self._disk.move(DiskMove.ADD, run)
         catalog = self.catalog
+        places, drives, tiers = catalog.locations, catalog.drives, catalog.tiers
         for block, location in zip(run, locations, strict=True):
-            catalog.locations[block] = location
-            catalog.tiers[block] |= IN_SSD
-            self.ssd_bytes += self.footprint(catalog.sizes[block])
+            places[block], drives[block] = location, drive
+            tiers[block] |= IN_SSD
+        footprint = self.footprint_of(run)
+        self.ssd_bytes += footprint
+        self.drive_bytes[drive] += footprint
         self.ssd_blocks += len(run)
 
     def _settle_on_ssd(self, run: Sequence[int], now: float) -> None:
-        self.ssd_victims.add(run, now)
-        tiers = self.catalog.tiers
+        self.ssd_victims.add(run, now, offers=not self._is_listing)
+        tiers, watch = self.catalog.tiers, self.recency.watch
         self.saved.add([block for block in run if tiers[block] & IN_RAM])
         for block in run:
-            self.recency.watch(block)
-            self._announce(block, tiers[block] ^ IN_SSD)
+            watch(block)
+        for listener in (*self.listeners, *self.ssd_listeners):
+            for block in run:
+                listener(block, (after := tiers[block]) ^ IN_SSD, after)
 
     def _announce(self, entry: int, before: int) -> None:
         after = self.catalog.tiers[entry]

@@ -97,9 +97,9 @@ class Cache:
 
     def ssd_health(self) -> tuple[bool, str]:
         """Whether the SSD is readable or off, and its state or what is wrong with it."""
-        if not (health := self._tiers.health):
+        if not (drives := self._tiers.drives):
             return True, SsdState.OFF
-        return health.is_readable, health.state if health.is_readable else health.complaint
+        return bool(drives.readable), drives.state if drives.readable else drives.complaint
 
     def reserve(self, put: Put, earlier: Put | None, max_bytes: int) -> list[int]:
         """Stamp a piece of a put, which continues `earlier`, and take its slots at once."""

@@ -7,8 +7,6 @@ import trio
 from kvcached.abc import Lease
 from kvcached.block import checksum
 
-# About a third of a millisecond of hashing; below it a thread costs more than it saves.
-_INLINE_BYTES = 4 << 20
 _limiter = trio.lowlevel.RunVar[trio.CapacityLimiter]("checksum threads")
 
 
@@ -18,8 +16,6 @@ async def verify(leases: Sequence[Lease]) -> list[bool]:
     def check() -> list[bool]:
         return [checksum(lease.data) == lease.meta.checksum for lease in leases]
 
-    if sum(lease.meta.size for lease in leases) <= _INLINE_BYTES:
-        return check()
     try:
         limiter = _limiter.get()
     except LookupError:

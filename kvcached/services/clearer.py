@@ -10,7 +10,7 @@ import trio
 from kvcached.core.store import Store
 from kvcached.errors import KvcachedError
 from kvcached.services.sweep import sweep
-from kvcached.services.tiers.disk.health import SsdHealth
+from kvcached.services.tiers.disk.drives import Drives
 from kvcached.services.tiers.disk.indexer import Indexer
 from kvcached.services.tiers.disk.marks_file import MarksFile
 from kvcached.services.tiers.disk.retention import Retention
@@ -32,7 +32,7 @@ class Clearer:
     _store: Store
     _marks_file: MarksFile
     _indexer: Indexer
-    _health: SsdHealth | None
+    _drives: Drives | None
     _saver: Saver | None
     _retention: Retention | None
     _after_removal: Callable[[], None]
@@ -54,6 +54,8 @@ class Clearer:
             cleared += len(run)
 
         await sweep(catalog, STORED, remove_refused)
+        if self._drives:
+            await self._drives.listed()  # The marks refuse the rest as they are found.
         self._after_removal()
         if self._saver:
             await self._saver.await_deletions(stall_seconds)
@@ -93,24 +95,24 @@ class Clearer:
             await self._retention.rewrite_log()
 
     async def _look_at_the_folders(self, seconds: float) -> None:
-        if self._health and not self._health.is_readable:
+        if self._drives and not self._drives.readable:
             return
         with trio.move_on_after(seconds), suppress(OSError):
-            if self._health:
-                await self._health.check()
+            if self._drives:
+                await self._drives.check()
             await self._indexer.sync()
 
     async def _save_marks(self) -> str | None:
         """Why they were not saved, or None."""
-        health = self._health
+        drives = self._drives
         scope: AbstractContextManager[object] = nullcontext()
-        if health:
-            scope = health.until_out() if health.is_readable else trio.move_on_after(_MARK_SECONDS)
+        if drives:
+            scope = drives.until_out() if drives.readable else trio.move_on_after(_MARK_SECONDS)
         try:
             with scope:
                 await self._marks_file.save(self._store.marks)
                 return None
         except OSError as error:
             return str(error)
-        assert health
-        return health.complaint
+        assert drives
+        return drives.complaint

@@ -50,7 +50,7 @@ class ClusterClear:
         self._wait_seconds = poll_seconds(config.kv.peer_timeout_ms / 1000)
         self._tiers = tiers
         self._cluster = cluster
-        self._file = MarksFile(tiers.marks_file.folders, FILE_NAME)
+        self._file = MarksFile(tiers.marks_file.folders, FILE_NAME, tiers.marks_file.guard)
         self._known = ClearMarks()
         self._file.load_into(self._known)
         # A mark is saved here only once it has been enforced.

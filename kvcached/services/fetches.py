@@ -1,5 +1,6 @@
 """The fetches in flight from all lower tiers: sharing them, and the RAM that they land in."""
 
+import math
 from collections import Counter
 from collections.abc import Container, Hashable, Sequence
 from itertools import groupby
@@ -13,6 +14,7 @@ from kvcached.services.tiers.lower import Flight, LowerTier
 
 MAX_BLOCKS_IN_FLIGHT = 2048
 """From one tier."""
+_RECOUNT_SECONDS = 0.5
 
 
 class Fetches:
@@ -31,9 +33,14 @@ class Fetches:
         """In flight from one tier. A stalled tier keeps its slots, so it gets only part of RAM."""
         self._bytes: Counter[LowerTier] = Counter()
         self._blocks: Counter[LowerTier] = Counter()
+        self._written_off: dict[Flight, int] = {}
+        """Flights that no longer count against their tier, with their sizes. Up to `max_bytes`."""
+        self._recount_at = -math.inf
 
     def capacity(self, tier: LowerTier, size: int) -> int:
         """How many more fetches of this size the tier may have in flight."""
+        if self._bytes[tier] >= self.max_bytes or self._blocks[tier] >= MAX_BLOCKS_IN_FLIGHT:
+            self._write_off()
         by_bytes = -((self._bytes[tier] - self.max_bytes) // max(size, 1))
         return max(0, min(by_bytes, MAX_BLOCKS_IN_FLIGHT - self._blocks[tier]))
 
@@ -79,10 +86,23 @@ class Fetches:
             self.waiting_reads -= 1
             self._arena.unpin_all(slots)
 
+    def _write_off(self) -> None:
+        """Keep a drive that hangs for good from using up the share of the others."""
+        if (now := trio.current_time()) < self._recount_at:
+            return
+        self._recount_at, total = now + _RECOUNT_SECONDS, sum(self._written_off.values())
+        for flight in self.flights.values():
+            if flight.is_written_off and flight not in self._written_off and total < self.max_bytes:
+                total += self._written_off.setdefault(flight, flight.copy.size)
+                self._bytes[flight.copy.tier] -= flight.copy.size
+                self._blocks[flight.copy.tier] -= 1
+
     def _end(self, flights: Sequence[Flight]) -> None:
-        tier = flights[0].copy.tier
-        self._bytes[tier] -= sum(flight.copy.size for flight in flights)
-        self._blocks[tier] -= len(flights)
+        tier, counted = flights[0].copy.tier, flights
+        if self._written_off:
+            counted = [each for each in flights if self._written_off.pop(each, None) is None]
+        self._bytes[tier] -= sum([flight.copy.size for flight in counted])
+        self._blocks[tier] -= len(counted)
         self.expected.add([flight.block for flight in flights if flight.block], trio.current_time())
         self._admission.abort([flight.slot for flight in flights if flight.slot is not None])
         for flight in flights:

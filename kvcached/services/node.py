@@ -3,6 +3,8 @@
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from kvcached import plugins
@@ -17,7 +19,7 @@ from kvcached.services.runtime.locks import SessionLocks
 from kvcached.services.runtime.process import own_folders
 from kvcached.services.runtime.table import SharedTable
 from kvcached.services.tiers.disk.marks_file import MarksFile
-from kvcached.services.tiers.disk.retention_log import RetentionLog
+from kvcached.services.tiers.disk.opening import is_same_folder, open_drives
 from kvcached.services.tiers.manager import TierManager
 from kvcached.services.tiers.peers.service import PeerService, open_transport
 from kvcached.services.warm.cells import CellFile
@@ -55,22 +57,24 @@ def open_node(config: Config, gate: AddressGate, stack: ExitStack) -> Node:
             raise wrong_kind
         return plugin
 
-    folders = {"kv.ssd_dir": kv.ssd_dir} if kv.ssd_bytes else {}
+    def open_storage(folder: Path) -> SsdStorage:
+        settings = StorageSettings(kv.ssd_bytes, folder, options(kv.ssd_backend))
+        storage: SsdStorage = open_plugin(SsdStorage, plugins.STORAGE, "ssd_backend", settings)
+        return storage
+
+    drives = open_drives(kv.ssd_dir, open_storage, stack) if kv.ssd_bytes else None
+    mark_folders = [drive.path for drive in drives or () if drive.path]
     if kv.index != "memory":
-        folders["kv.index_dir"] = kv.index_dir
-    stack.enter_context(own_folders(folders))
-    mark_folders = list(folders.values())
-    if os.access(kv.ssd_dir, os.W_OK) and not any(map(kv.ssd_dir.samefile, mark_folders)):
+        if not any(map(partial(is_same_folder, kv.index_dir), mark_folders)):
+            stack.enter_context(own_folders({"kv.index_dir": kv.index_dir}))
+        mark_folders.append(kv.index_dir)
+    for folder in () if drives else kv.ssd_dir:
         # Even with the tier off: its old files must not come back if it is turned on again.
         # But if another daemon uses the folder, its blocks and marks are not this one's to touch.
-        with suppress(StartupError):
-            stack.enter_context(own_folders({"kv.ssd_dir": kv.ssd_dir}))
-            mark_folders.append(kv.ssd_dir)
-
-    ssd: SsdStorage | None = None
-    if kv.ssd_bytes:
-        settings = StorageSettings(kv.ssd_bytes, kv.ssd_dir, options(kv.ssd_backend))
-        ssd = open_plugin(SsdStorage, plugins.STORAGE, "ssd_backend", settings)
+        if os.access(folder, os.W_OK) and not any(map(folder.samefile, mark_folders)):
+            with suppress(StartupError):
+                stack.enter_context(own_folders({"kv.ssd_dir": folder}))
+                mark_folders.append(folder)
     cells = None
     if kv.ram_path:
         cells = CellFile(kv.ram_path, kv.ram_bytes, may_resize=kv.ram_backend == "shm")
@@ -89,17 +93,16 @@ def open_node(config: Config, gate: AddressGate, stack: ExitStack) -> Node:
         policy_options=options(kv.policy),
         ram=ram.buffer,
         table=table.memory,
-        footprint=ssd.footprint if ssd else padded,
+        footprint=drives.all[0].storage.footprint if drives else padded,
         peer_holds=lambda address: cluster.reads.holds(address),
     )
     tiers = TierManager(
         store,
-        ssd,
+        drives,
         index,
-        MarksFile(list(dict.fromkeys(mark_folders))),
+        MarksFile(mark_folders, guard=drives.unless_out if drives else None),
         watermark=kv.ram_high_watermark,
         evict_interval_seconds=kv.evict_interval_ms / 1000,
-        retention_log=RetentionLog(kv.ssd_dir),
         retain_bytes=kv.retain_bytes,
         transport=open_transport(config, ram.buffer, gate),
         peer_stall_seconds=kv.peer_timeout_ms / 1000,

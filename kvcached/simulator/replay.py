@@ -260,7 +260,7 @@ class _Node:
             store.counters.bytes_written += size
             store.add_to_ssd(run, run, now)
         store.end_write(run, (), now)
-        store.garbage.take(len(store.garbage))
+        store.garbage.clear()
 
     def _notice_change(self, block: int, before: int, after: int) -> None:
         if not after & STORED:

@@ -4,13 +4,21 @@ import mmap
 import random
 import tempfile
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from pathlib import Path
 
 import attrs
 import trio
 
-from kvcached.abc import Address, Lease, RamStorage, SsdStorage, StorageSettings, StoredBlock
+from kvcached.abc import (
+    Address,
+    Lease,
+    LeaseRun,
+    RamStorage,
+    SsdStorage,
+    StorageSettings,
+    StoredBlock,
+)
 from kvcached.block import PAGE_BYTES
 from kvcached.testing._samples import blank_lease, sample_lease
 
@@ -97,7 +105,15 @@ async def check_ssd_storage(
     options: Mapping[str, object] | None = None,
 ) -> None:
     """Check an SSD plugin, in temporary folders. Opened twice on one, it must find its blocks."""
-    for check in (_round_trips, _copies_are_apart, _calls_overlap, _recovers, _survives_cancelling):
+    for check in (
+        _round_trips,
+        _moves_runs,
+        _copies_are_apart,
+        _calls_overlap,
+        _recovers,
+        _lists,
+        _survives_cancelling,
+    ):
         with tempfile.TemporaryDirectory() as folder:
             settings = StorageSettings(_CAPACITY_BYTES, Path(folder), options or {})
             with trio.move_on_after(_PATIENCE_SECONDS) as patience:
@@ -146,6 +162,22 @@ async def _round_trips(trial: _Trial) -> None:
         reused = await _write(storage, [lent])
         lent.data[:] = bytes(65536)
         assert await _held(storage, [sample_lease(1, 65536)], reused) == [True], "lease was kept"
+
+
+async def _moves_runs(trial: _Trial) -> None:
+    leases = [sample_lease(n, size) for n, size in enumerate(_SIZES)]
+    targets = [blank_lease(lease.meta) for lease in (*leases, sample_lease(99, 1))]
+    async with trial.open() as storage:
+        locations = [at for at in await storage.write_run(LeaseRun.of(leases)) if at is not None]
+        assert len(locations) == len(leases), "write_run failed"
+        assert all(await _held(storage, leases, locations)), "write_run must do as write does"
+        sums = await storage.read_run(LeaseRun.of(targets), [*locations, locations[0]])
+    assert sums == [*(lease.meta.checksum for lease in leases), None], (
+        "read_run must give the checksum of each block, and None for one that was never written"
+    )
+    assert all(bytes(t.data) == bytes(s.data) for t, s in zip(targets, leases, strict=False)), (
+        "read_run gave the wrong bytes"
+    )
 
 
 async def _copies_are_apart(trial: _Trial) -> None:
@@ -205,6 +237,26 @@ async def _recovers(trial: _Trial) -> None:
         assert all(new != old for new, old in zip(again, locations[1:], strict=True)), (
             "a location from before the restart was given out again"
         )
+
+
+async def _lists(trial: _Trial) -> None:
+    leases = [sample_lease(n, size) for n, size in enumerate(_SIZES)]
+    async with trial.open() as storage:
+        locations = await _write(storage, leases)
+        await storage.delete([(leases[0].meta.address, locations[0])])
+        await storage.sync()
+    with closing(trial.factory(trial.settings)) as storage:
+        if listing := storage.listing():
+            addresses = [lease.meta.address for lease in leases[:3]]
+            confirmed = await listing.confirm(addresses, _SIZES[:3], locations[:3])
+            assert confirmed == [False, True, True], "confirm must say which copies are here"
+            found = []
+            while (more := await listing.find_more()) is not None:
+                found += [(block.meta, block.location) for block in more]
+            others = set(zip((lease.meta for lease in leases[3:]), locations[3:], strict=True))
+            assert len(found) == len(others) and set(found) == others, (
+                "find_more must give each copy that was not confirmed, once"
+            )
 
 
 async def _survives_cancelling(trial: _Trial) -> None:

@@ -9,7 +9,16 @@ from typing import Self, TypeVar
 
 import trio
 
-from kvcached.abc import Address, BlockMeta, Lease, SsdStorage, StorageSettings, StoredBlock
+from kvcached.abc import (
+    Address,
+    BlockMeta,
+    Lease,
+    LeaseRun,
+    SsdStorage,
+    StorageSettings,
+    StoredBlock,
+    checksum,
+)
 
 _Result = TypeVar("_Result")
 
@@ -184,6 +193,12 @@ class FaultyDisk(SsdStorage):
                 self.harmed.add(lease.meta.address)
                 found[n] = False
         return found
+
+    async def read_run(self, run: LeaseRun, locations: Sequence[int]) -> list[int | None]:
+        """With no thread, which would not keep to a mock clock."""
+        leases = run.leases()
+        found = zip(leases, await self.read(list(zip(leases, locations, strict=True))), strict=True)
+        return [checksum(lease.data) if is_found else None for lease, is_found in found]
 
     async def delete(self, batch: Sequence[tuple[Address, int]]) -> None:
         await self._wait(0)

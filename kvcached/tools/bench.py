@@ -4,7 +4,8 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from statistics import median
 from typing import Any, Literal
 
 import attrs
@@ -14,19 +15,23 @@ from kvcached.address import Scope
 from kvcached.block import Tier
 from kvcached.client import Client
 from kvcached.errors import InvalidRequest, KvcachedError
+from kvcached.stats import SsdState
 from kvcached.tools.control import TIMEOUT_SECONDS, Control
+from kvcached.tools.disk_limit import bare_drives
 from kvcached.tools.units import size
 from kvcached.wire import local
 
 logger = logging.getLogger(__name__)
 
-BUDGET_BYTES = 8 << 20
+_LEVEL_BYTES = 8 << 20
+RATE_BLOCK_BYTES = 2 << 20
 PEER_BLOCK_BYTES = 1 << 20
 HIT_RATIO_TARGET = 0.55
 _RAM_SHARE = 1 / 8
 _MAX_BLOCKS = 128
 _MAX_SAMPLES = 200_000
 _MIN_SAMPLES = 100
+_MIN_RATE_ROUNDS = 3
 _LOOKUPS_PER_ROUND = 1024
 
 
@@ -43,11 +48,27 @@ class Level:
     """Which peer, or why it was not measured."""
 
 
+@attrs.frozen
+class Rate:
+    """What a tier delivers to one call, beside what its hardware does with nothing in the way."""
+
+    name: str
+    block_bytes: int
+    bytes_per_sec: int | None = None
+    limit_bytes_per_sec: int | None = None
+    note: str = ""
+    """What the limit is, or why something was not measured."""
+
+
 class Bench:
     """Every read is checked. No more than `budget_bytes` is stored at a time."""
 
     def __init__(
-        self, daemon: Control, seconds: float, progress: Callable[[str, float], None]
+        self,
+        daemon: Control,
+        seconds: float,
+        max_bytes: int,
+        progress: Callable[[str, float], None],
     ) -> None:
         self._uds = daemon.uds
         self._daemon = daemon
@@ -55,7 +76,7 @@ class Bench:
         self._progress = progress
         self.status = daemon.status()
         self._stats = self.status["stats"]
-        self.budget_bytes = min(BUDGET_BYTES, int(self._stats["ram_cap_bytes"] * _RAM_SHARE))
+        self.budget_bytes = min(max_bytes, int(self._stats["ram_cap_bytes"] * _RAM_SHARE))
 
     def choose_peer(self, wanted: str | None) -> str | None:
         """The one named, or else the nearest."""
@@ -78,6 +99,66 @@ class Bench:
             if peer is None:
                 return [*levels, attrs.evolve(remote, note="no peer was used")]
             return [*levels, self._reads(cache, remote, "peer", peer)]
+
+    def rates(self) -> list[Rate]:
+        with Client(self._uds, TIMEOUT_SECONDS) as cache:
+            return self._ssd_rates(cache)
+
+    def _ssd_rates(self, cache: Client) -> list[Rate]:
+        """Each round stores new blocks and reads them back, and then the bare drives do as much."""
+        rates = [Rate(f"SSD {what}", RATE_BLOCK_BYTES) for what in ("write", "read")]
+        room = min(self.budget_bytes, self._stats["ssd_cap_bytes"] // 8)
+        if not (count := room // RATE_BLOCK_BYTES):
+            note = f"a block is larger than the {size(room)} it may use"
+            return [attrs.evolve(r, note=note if room else "there is no SSD tier") for r in rates]
+        states = self._stats["ssd_drives"]
+        folders = [folder for folder in states if states[folder] != SsdState.OUT_OF_SERVICE]
+        scope = self._scope(rates[0])
+        digests = self._digests(scope, count)
+        blocks = [blake3(digest).digest(RATE_BLOCK_BYTES) for digest in digests]
+        buffers = [bytearray(b"\1") * RATE_BLOCK_BYTES for _ in blocks]
+
+        def ours() -> tuple[float, float]:
+            with self._removing(cache, digests, None):
+                if cache.put(scope, digests, blocks) < count:
+                    raise KvcachedError("SSD write: RAM has no room for the blocks; lower --mib")
+                _send_reports(cache)
+                began = time.perf_counter()
+                move = local.MoveBenchBlocks(TIMEOUT_SECONDS, digests, "ssd", None)
+                self._daemon.call(move, local.Done)
+                written = time.perf_counter()
+                found = cache.get_into(digests, buffers)
+                seconds = written - began, time.perf_counter() - written
+                _check_read("SSD read", found == count, buffers == blocks)
+                return seconds
+
+        rounds: list[tuple[float, float]] = []
+        limits: list[tuple[float, float]] = []
+        note = f"O_DIRECT on one file{' on each drive' if len(folders) > 1 else ''}"
+        with ExitStack() as stack:
+            bare, started, share = None, time.monotonic(), 0.0
+            while share < 1:
+                rounds.append(ours())
+                try:
+                    if len(limits) == len(rounds) - 1:
+                        bare = bare or stack.enter_context(
+                            bare_drives(folders, RATE_BLOCK_BYTES, count)
+                        )
+                        limits.append((bare.write(), bare.read()))
+                except OSError as error:
+                    note = f"no limit: {error.strerror} for O_DIRECT in ssd_dir, as this user"
+                spent = (time.monotonic() - started) / self._seconds
+                share = min(spent, len(rounds) / _MIN_RATE_ROUNDS)
+                self._progress("measuring the SSD's rates", min(share, 1))
+
+        def rate(times: list[tuple[float, float]], side: int) -> int | None:
+            seconds = [each[side] for each in times]
+            return int(count * RATE_BLOCK_BYTES / median(seconds)) if seconds else None
+
+        return [
+            Rate(each.name, each.block_bytes, rate(rounds, side), rate(limits, side), note)
+            for side, each in enumerate(rates)
+        ]
 
     def _gpu(self, cache: Client, level: Level) -> Level:
         digests = self._digests(self._scope(level), _LOOKUPS_PER_ROUND)
@@ -103,7 +184,7 @@ class Bench:
         to: Literal["ssd", "peer"] | None,
         peer: str | None = None,
     ) -> Level:
-        room = self.budget_bytes
+        room = min(self.budget_bytes, _LEVEL_BYTES)
         if to == "ssd":
             room = min(room, self._stats["ssd_cap_bytes"] // 8)
         if not (count := min(room // level.block_bytes, _MAX_BLOCKS)):
@@ -125,13 +206,7 @@ class Bench:
                 started = time.perf_counter()
                 found = cache.get_into([digest], [buffer])
                 yield time.perf_counter() - started
-                if not found:
-                    raise KvcachedError(
-                        f"{level.name}: a block went missing; the cache is under heavy load, was "
-                        "cleared, or another `kvcached bench` is running"
-                    )
-                if buffer != block:
-                    raise KvcachedError(f"{level.name}: a read returned wrong bytes; report this")
+                _check_read(level.name, bool(found), buffer == block)
 
         with self._removing(cache, digests, peer):
             for digest, block in zip(digests, blocks, strict=True):
@@ -178,7 +253,7 @@ class Bench:
                     "blocks of %s may remain until evicted: %s", local.BENCH_MODEL, error
                 )
 
-    def _scope(self, level: Level) -> Scope:
+    def _scope(self, level: Level | Rate) -> Scope:
         # The same in every run, so that the next one removes what a killed one left.
         fields: dict[str, Any] = {"node": self._stats["node_id"], "size": level.block_bytes}
         return Scope(
@@ -188,6 +263,16 @@ class Bench:
     @staticmethod
     def _digests(scope: Scope, count: int) -> list[bytes]:
         return [scope.key_digest(str(number)) for number in range(count)]
+
+
+def _check_read(name: str, is_found: bool, is_right: bool) -> None:
+    if not is_found:
+        raise KvcachedError(
+            f"{name}: a block went missing; the cache is under heavy load, was cleared, or "
+            "another `kvcached bench` is running"
+        )
+    if not is_right:
+        raise KvcachedError(f"{name}: a read returned wrong bytes; report this")
 
 
 def _send_reports(cache: Client) -> None:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 import attrs
@@ -19,9 +20,10 @@ from kvcached.errors import FormatError, InvalidRequest, KvcachedError, NewerFor
 from kvcached.services import cluster_clear
 from kvcached.services.runtime.private import private_umask
 from kvcached.services.tiers.disk import marks_file, retention_log
+from kvcached.services.tiers.disk.drives import tag_of
 from kvcached.services.tiers.disk.small_files import read_file, replace_durably
 from kvcached.wire.marks import unpack_marks
-from kvcached.wire.record import pack_record, unpack_record
+from kvcached.wire.record import PURGE_KEY, drive_of, pack_record, unpack_record
 from kvcached.wire.retention import unpack_log
 from kvcached.wire.table import IN_SSD
 
@@ -60,7 +62,7 @@ def check(kv: KvConfig, *, repair: bool, progress: Callable[[str, float], None])
     """Nothing is changed without `repair`, nor before everything has been read."""
     if kv.ssd_backend != "files":
         raise InvalidRequest(f"only the `files` backend can be checked, not {kv.ssd_backend!r}")
-    folders = [kv.ssd_dir, *([kv.index_dir] if kv.index != "memory" else [])]
+    folders = [*kv.ssd_dir, *([kv.index_dir] if kv.index != "memory" else [])]
     try:
         if not (present := [folder for folder in folders if folder.exists()]):
             raise InvalidRequest(
@@ -100,7 +102,8 @@ class _Checker:
         self.report = Report()
         self._kv = kv
         self._folders = folders
-        self._files = Folder(kv.ssd_dir)
+        self._drives = {tag_of(path): Folder(path) for path in kv.ssd_dir}
+        """By their tags in the index."""
         self._has_index = kv.index == "rocksdb"
         self._is_index_lost = False
         self._records: dict[bytes, bytes] = {}
@@ -112,26 +115,28 @@ class _Checker:
         progress("reading the index", 0)
         self._check_marks(marks_file.FILE_NAME)
         self._check_marks(cluster_clear.FILE_NAME)
-        self._check_retention()
+        for folder in self._kv.ssd_dir:
+            self._check_retention(folder / retention_log.FILE_NAME)
         self._read_index()
-        unlisted: list[StoredBlock] = []
+        unlisted: list[tuple[int, StoredBlock]] = []
         listed = set()
-        for block in self._sound_blocks(progress):
-            self.report.sound_files += 1
-            self.report.sound_bytes += block.meta.size
-            if self._is_listed(block):
-                listed.add(block.meta.address.pack())
-            else:
-                unlisted.append(block)
-        for block in unlisted:
-            self._adopt(block, listed)
+        for drive, files in self._drives.items():
+            for block in self._sound_blocks(files, progress):
+                self.report.sound_files += 1
+                self.report.sound_bytes += block.meta.size
+                if self._is_listed(files, block):
+                    listed.add(block.meta.address.pack())
+                else:
+                    unlisted.append((drive, block))
+        for drive, block in unlisted:
+            self._adopt(drive, block, listed)
         self._check_leftover_records(listed)
 
     def repair(self) -> None:
         for path in self._useless:
             os.unlink(path)
-        if self._useless:
-            fsync(self._kv.ssd_dir)
+        for folder in set(map(os.path.dirname, self._useless)):
+            fsync(folder)
         for copy, content in self._rewrites.items():
             replace_durably(copy, content)
         if self._changes or self._is_index_lost:
@@ -157,8 +162,7 @@ class _Checker:
                 self._rewrites[path] = sound
             self.report.add(path, what, "restore it from its other copy" if sound else None)
 
-    def _check_retention(self) -> None:
-        path = self._kv.ssd_dir / retention_log.FILE_NAME
+    def _check_retention(self, path: Path) -> None:
         try:
             if damaged := sum(record is None for record in unpack_log(read_file(path))):
                 self.report.add(path, f"{damaged} records are damaged; retain those again", None)
@@ -180,14 +184,17 @@ class _Checker:
         except FormatError as error:
             self._is_index_lost = True
             self.report.add(path, f"the index is damaged ({error})", "rebuild it from the files")
+        self._records.pop(PURGE_KEY, None)
         self.report.index_records = len(self._records)
 
-    def _sound_blocks(self, progress: Callable[[str, float], None]) -> Iterator[StoredBlock]:
-        paths = sorted(self._files.block_paths()) if self._kv.ssd_dir.exists() else []
+    def _sound_blocks(
+        self, files: Folder, progress: Callable[[str, float], None]
+    ) -> Iterator[StoredBlock]:
+        paths = sorted(files.block_paths()) if files.path.exists() else []
         with ThreadPoolExecutor(_THREADS) as pool:
             for start in range(0, len(paths), _BATCH):
                 batch = paths[start : start + _BATCH]
-                outcomes = zip(batch, pool.map(self._verify, batch), strict=True)
+                outcomes = zip(batch, pool.map(partial(self._verify, files), batch), strict=True)
                 for done, (path, outcome) in enumerate(outcomes, start):
                     progress("verifying block files", done / len(paths))
                     if isinstance(outcome, StoredBlock):
@@ -195,9 +202,9 @@ class _Checker:
                     else:
                         self._discard(path, outcome)
 
-    def _verify(self, path: bytes) -> StoredBlock | str:
+    def _verify(self, files: Folder, path: bytes) -> StoredBlock | str:
         try:
-            return self._files.verify(path)
+            return files.verify(path)
         except NewerFormat as error:
             raise NewerFormat(f"cannot read {os.fsdecode(path)}: {error}") from None
         except FormatError as error:
@@ -212,19 +219,26 @@ class _Checker:
         self._useless.append(path)
         self.report.add(os.fsdecode(path), what, "remove the file")
 
-    def _is_listed(self, block: StoredBlock) -> bool:
-        record = _on_ssd(self._records.get(block.meta.address.pack()))
-        return record is not None and (record.meta, record.location) == (block.meta, block.location)
+    def _folder_of(self, raw: bytes) -> Folder | None:
+        """The drive that a sound record names, if it is still one of `ssd_dir`."""
+        return self._drives.get(drive_of(raw) or next(iter(self._drives)))
 
-    def _adopt(self, block: StoredBlock, listed: set[bytes]) -> None:
-        key, path = block.meta.address.pack(), self._files.file(block.meta.address, block.location)
+    def _is_listed(self, files: Folder, block: StoredBlock) -> bool:
+        record = _on_ssd(raw := self._records.get(block.meta.address.pack(), b""))
+        if record is None or self._folder_of(raw) is not files:
+            return False
+        return (record.meta, record.location) == (block.meta, block.location)
+
+    def _adopt(self, drive: int, block: StoredBlock, listed: set[bytes]) -> None:
+        key = block.meta.address.pack()
+        path = self._drives[drive].file(block.meta.address, block.location)
         if key in listed:
             self.report.sound_files -= 1
             self.report.sound_bytes -= block.meta.size
             return self._discard(path, "another file holds the same block")
         listed.add(key)
         if self._has_index:
-            self._changes[key] = pack_record(block, IN_SSD)
+            self._changes[key] = pack_record(block, IN_SSD, drive if len(self._drives) > 1 else 0)
             if not self._is_index_lost:
                 what = "the index lacks it, or disagrees with its header"
                 self.report.add(os.fsdecode(path), what, "index it")
@@ -244,7 +258,9 @@ class _Checker:
             else:
                 if not tiers & IN_SSD:
                     continue  # What RAM held at the stop; the next start sorts that out.
-                if (path := self._files.file(block.meta.address, block.location)) not in useless:
+                if not (files := self._folder_of(raw)):
+                    self.report.add(subject, "its drive is not in kv.ssd_dir", "remove the record")
+                elif (path := files.file(block.meta.address, block.location)) not in useless:
                     self.report.add(os.fsdecode(path), "the file is missing", "remove its record")
             self._changes[key] = None
 
@@ -256,9 +272,9 @@ class _Checker:
             await index.sync()
 
 
-def _on_ssd(raw: bytes | None) -> StoredBlock | None:
+def _on_ssd(raw: bytes) -> StoredBlock | None:
     try:
-        block, tiers = unpack_record(raw or b"")
+        block, tiers = unpack_record(raw)
     except NewerFormat:
         raise
     except FormatError:

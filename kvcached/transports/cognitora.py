@@ -145,9 +145,8 @@ async def _receive_block(
     body = memoryview(bytearray(header.body_bytes))
     await stream.receive_into([body])
     traffic["legacy_bytes_received"] += len(body)
-    meta = BlockMeta(
-        header.address, 1, len(body), checksum(body), None, UNKNOWN_SCOPE, time.time_ns()
-    )
+    summed = await trio.to_thread.run_sync(checksum, body)
+    meta = BlockMeta(header.address, 1, len(body), summed, None, UNKNOWN_SCOPE, time.time_ns())
     lease = sink.reserve(meta)
     if lease is None:
         return False

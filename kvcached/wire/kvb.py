@@ -1,4 +1,4 @@
-"""The one-page header of a `.kvb` block file."""
+"""The one-page header of a `.kvb` block file. `native/src/files/header.rs` repeats it."""
 
 import struct
 
@@ -17,7 +17,7 @@ _SEAL = struct.Struct("<8sQ")
 _LEAD = struct.Struct("<II")  # version, length of the metadata
 _META_AT = _SEAL.size + _LEAD.size
 # Packed metadata starts with the address, the layer count, the size and the payload's checksum.
-_IDENTITY = struct.Struct("<8sQII32sIIQQ")
+_IDENTITY = struct.Struct("<8sQII56s")
 
 
 def file_bytes(size: int) -> int:
@@ -26,7 +26,10 @@ def file_bytes(size: int) -> int:
 
 
 def pack_header(meta: BlockMeta) -> bytes:
-    packed = pack_meta(meta)
+    return header_around(pack_meta(meta))
+
+
+def header_around(packed: bytes) -> bytes:
     body = (_LEAD.pack(VERSION, len(packed)) + packed).ljust(HEADER_BYTES - _SEAL.size, b"\0")
     return _SEAL.pack(MAGIC, checksum(body)) + body
 
@@ -38,14 +41,13 @@ def unpack_header(page: bytes | memoryview) -> BlockMeta:
     return meta
 
 
-def describes(page: bytes | memoryview, meta: BlockMeta) -> bool:
-    """Whether `page` is an intact header for the bytes that `meta` names."""
+def describes(page: bytes | memoryview, packed: bytes) -> bool:
+    """Whether `page` is an intact header for the bytes that this packed metadata names."""
     if len(page) != HEADER_BYTES:
         return False
     found, seal = _IDENTITY.unpack_from(page), checksum(page[_SEAL.size :])
     length = min(found[3], HEADER_BYTES - _META_AT)
-    identity = *meta.address, meta.layers, meta.size, meta.checksum
-    return found == (MAGIC, seal, VERSION, length, *identity)
+    return found == (MAGIC, seal, VERSION, length, packed[: len(found[-1])])
 
 
 def _packed_meta(page: bytes | memoryview) -> bytes:

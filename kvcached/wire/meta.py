@@ -13,6 +13,11 @@ from kvcached.errors import FormatError, InvalidRequest
 _FIXED = struct.Struct("<32sIIQQq?32sH")
 _NO_PARENT = bytes(DIGEST_BYTES)
 
+FIXED_BYTES, pack_fixed, unpack_fixed = _FIXED.size, _FIXED.pack, _FIXED.unpack_from
+"""All but the scope, which follows. An empty parent is packed as zeros."""
+address_in = struct.Struct("<32sI").unpack_from
+"""The digest and the layer of packed metadata."""
+
 MAX_META_BYTES = _FIXED.size + MAX_SCOPE_BYTES
 
 
@@ -29,6 +34,11 @@ def pack_meta(meta: BlockMeta) -> bytes:
         len(scope),
     )
     return fixed + scope
+
+
+def size_in(packed: bytes) -> int:
+    size: int = _FIXED.unpack_from(packed)[3]
+    return size
 
 
 def unpack_meta(raw: bytes) -> BlockMeta:

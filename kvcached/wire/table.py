@@ -45,8 +45,10 @@ IN_RAM = 1 << Tier.RAM
 IN_SSD = 1 << Tier.SSD
 STORED = IN_RAM | IN_SSD
 
-# 16 MiB of heads. They are touched at random, so more would cost memory even in a small cache.
-_MAX_BUCKETS = 1 << 22
+# 16 MiB of heads. They are touched at random, so more cost memory even while the cache is empty.
+_USUAL_BUCKETS = 1 << 22
+# A table for terabytes gets more. Few blocks are as small as its capacity allows for.
+_MAX_ENTRIES_PER_BUCKET = 16
 
 
 def nearest_tier(tiers: int) -> Tier | None:
@@ -63,7 +65,8 @@ class Layout:
 
     @classmethod
     def for_entries(cls, entries: int) -> Self:
-        return cls(entries + 1, min(1 << (entries // 2).bit_length(), _MAX_BUCKETS))
+        most = max(_USUAL_BUCKETS, 1 << (entries // _MAX_ENTRIES_PER_BUCKET).bit_length())
+        return cls(entries + 1, min(1 << (entries // 2).bit_length(), most))
 
     @classmethod
     def unpack(cls, header: bytes, file_bytes: int) -> Self:

@@ -4,6 +4,8 @@ mod buffer;
 mod copy;
 mod crew;
 mod digest;
+#[cfg(target_os = "linux")]
+mod files;
 mod gil;
 mod hits;
 #[cfg(target_os = "linux")]
@@ -24,6 +26,9 @@ mod _native {
     use crate::copy::{copy_in, copy_out};
     #[pymodule_export]
     use crate::digest::digest_chain;
+    #[cfg(target_os = "linux")]
+    #[pymodule_export]
+    use crate::files::{FileRing, file_lengths, list_folder};
     #[pymodule_export]
     use crate::hits::Hits;
     #[cfg(target_os = "linux")]

@@ -70,7 +70,7 @@ SLOW_START = """
 import sys, trio
 from kvcached.cli import main
 from kvcached.services.tiers import manager
-manager.restore = lambda *_: trio.sleep_forever()
+manager.Lister.run = lambda *_: trio.sleep_forever()
 sys.exit(main())
 """
 

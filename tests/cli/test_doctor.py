@@ -45,9 +45,11 @@ def test_the_machines_troubles_come_with_their_fixes(examine, monkeypatch, tmp_p
     (tmp_path / "file").touch()
     assert examine("O_DIRECT", ssd_dir=tmp_path / "file/ssd").startswith("fail cannot write")
     assert examine("RDMA", transport="rdma", plugins={"rdma": {"device": "x"}}).startswith("fail")
-    monkeypatch.setattr("kvcached.backends.ssd.ring._call", refusal(errno.EPERM))
+    monkeypatch.setattr("kvcached.tools.doctor.host.try_ring", refusal(errno.EPERM))
+    monkeypatch.setattr("kvcached.accel.ENABLED", True)
     assert "seccomp" in examine("io_uring")
     monkeypatch.setattr("kvcached.accel.ENABLED", False)
+    assert "install Rust" in examine("io_uring")
     assert examine("accelerator").startswith("warn")
     small = {resource.RLIMIT_NOFILE: (1024, 1024), resource.RLIMIT_AS: (1 << 20, 1 << 20)}
     monkeypatch.setattr("resource.getrlimit", lambda limit: small.get(limit, (-1, -1)))

@@ -138,6 +138,10 @@ def test_bench_measures_and_leaves_no_trace(cli, node, cache):
         assert level["samples"] >= 100 and 0 < level["p50_seconds"] <= level["p99_seconds"]
     assert result.status == (not all(level["is_met"] for level in local))
     assert peer["is_met"] is None and "8.0 MiB" in result.err
+    rates = {rate["name"]: rate for rate in result.data["rates"]}
+    for rate in (rates["SSD write"], rates["SSD read"]):
+        assert rate["bytes_per_sec"] > 0
+        assert bool(rate["limit_bytes_per_sec"]) == ("buffered" not in before.fallbacks)
     after = cache.stats()
     assert after.promotions - before.promotions >= local[2]["samples"]
     for name in ("hits", "misses", "match_hits", "evictions", "hot_blocks", "warm_blocks"):

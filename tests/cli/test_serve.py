@@ -86,7 +86,7 @@ def test_the_trial_config_stays_on_loopback_and_in_the_state_directory(make_daem
     path = write()
     kv = load_config(path).kv
     assert all(each.is_loopback for each in (kv.listen, kv.quic_listen, kv.admin_listen))
-    assert all(each.is_relative_to(state) for each in (path, kv.ssd_dir, kv.index_dir))
+    assert all(each.is_relative_to(state) for each in (path, *kv.ssd_dir, kv.index_dir))
     path.write_text("# edited")
     assert write().read_text() == "# edited"
 

@@ -157,7 +157,7 @@ def test_empty_values_and_home(load, monkeypatch):
     monkeypatch.setenv("HOME", "/home/me")
     kv = load('kv = { uds = "", admin_listen = "", ram_path = "", ssd_dir = "~/ssd" }').kv
     assert (kv.uds, kv.admin_listen, kv.ram_path) == (None, None, None)
-    assert kv.ssd_dir == Path("/home/me/ssd")
+    assert kv.ssd_dir == (Path("/home/me/ssd"),)
 
 
 @pytest.mark.parametrize(
@@ -204,6 +204,10 @@ def test_a_misplaced_demand_for_mtls_is_an_error(load, key):
         ('kv.listen = "a..b:1"', "host:port"),
         (f'kv.uds = "/{"x" * 103}"', "103 bytes"),
         ('kv.ssd_dir = ""', "not empty"),
+        ("kv.ssd_dir = []", "a list of 1 to 64"),
+        ('kv.ssd_dir = "/a,/b"', "in brackets"),
+        ('kv.ssd_dir = ["/a", "/a/"]', "only once"),
+        ('kv.ssd_dir = ["/a", 1]', "in quotes"),
         ('kv.ssd_dir = "a\\u0000"', "control characters"),
         ('kv.index_dir = "/var/lib/cognitora/kv/ssd"', "other than kv.ssd_dir"),
         ("kv.plugins = 1", "[kv.plugins.quic]"),

@@ -12,6 +12,7 @@ from kvcached.core.admission import Put
 from kvcached.core.store import Limits, Store
 from kvcached.policies.lru import LruPolicy
 from kvcached.services.runtime.layers import running
+from kvcached.services.tiers.disk.drives import Drive, Drives
 from kvcached.services.tiers.disk.marks_file import MarksFile
 from kvcached.services.tiers.disk.retention_log import RetentionLog
 from kvcached.services.tiers.manager import TierManager
@@ -48,18 +49,25 @@ class Rig:
         watermark=0.5,
         ssd_bytes=64 << 20,
         disk=FaultyDisk,
+        disks=(),
+        index=None,
         **options,
     ):
-        self.disk, self.index = disk(), FaultyIndex(IndexSettings(Path()))
+        self.disks = disks or [disk()]
+        self.disk, self.index = self.disks[0], index or FaultyIndex(IndexSettings(Path()))
+        folders = [Path(f"/nonexistent/{number}") for number in range(len(self.disks))]
+        drives = [
+            Drive(number, each, folder, KeptLog(folder), is_alone=len(folders) == 1)
+            for number, (each, folder) in enumerate(zip(self.disks, folders, strict=True))
+        ]
         self.store = Store(Limits(ram_blocks * BLOCK_BYTES, ssd_bytes, gpu_blocks=1), policy)
         self.tiers = TierManager(
             self.store,
-            self.disk,
+            Drives(drives),
             self.index,
             MarksFile([]),
             watermark=watermark,
             evict_interval_seconds=1,
-            retention_log=KeptLog(Path("/nonexistent")),
             retain_bytes=1 << 20,
             **options,
         )
@@ -107,10 +115,13 @@ class Rig:
 
 
 @asynccontextmanager
-async def started(**options):
+async def started(marks=None, **options):
     rig = Rig(**options)
+    for mark in (marks or {}).items():
+        rig.store.marks.add(*mark)
     async with running(rig.tiers.run), running(rig.tiers.evictor.run):
         try:
             yield rig
         finally:
-            rig.disk.mend()
+            for disk in rig.disks:
+                disk.mend()

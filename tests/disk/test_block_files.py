@@ -7,20 +7,25 @@ import sys
 import pytest
 import trio
 
-from kvcached.abc import Address, StartupError, StorageSettings, StoredBlock, checksum
-from kvcached.backends.ssd import BlockFiles, engine, held, ring, ring_lock
+from kvcached import accel
+from kvcached.abc import Address, LeaseRun, StartupError, StorageSettings, StoredBlock, checksum
+from kvcached.backends.ssd import BlockFiles, engine, held, ring_lock, uring
+from kvcached.libc import libc
 from kvcached.services.runtime.process import own_folders
 from kvcached.testing import check_ssd_storage
 from kvcached.testing._check_storage import in_service
 from kvcached.testing._samples import blank_lease, sample_lease
+from kvcached.wire.kvb import pack_header
 from tests.disk.faults import beside, flip_bit, mounted, stalled
 
 
 @pytest.fixture(params=["io_uring", "threads"])
 def options(request):
     if request.param == "io_uring":
+        if not accel.ENABLED:
+            pytest.skip("io_uring needs the native extension")
         try:
-            ring.Ring(1, 1, 1).close()
+            uring.try_ring()
         except OSError as error:
             pytest.skip(f"this machine refuses io_uring: {error}")
     return {"io_uring": request.param == "io_uring"}
@@ -65,6 +70,19 @@ async def test_a_file_is_a_header_page_and_the_padded_block(tmp_path, options, p
         assert len(content) == files.footprint(size) == (pages + 2) * 4096
         assert content[4096:][:size] == lease.data
     assert [block.meta for block in recovered(tmp_path)] == [lease.meta]
+
+
+async def test_a_run_is_checksummed_as_it_is_read(tmp_path, options):
+    leases = [sample_lease(n, size) for n, size in enumerate([1, 4097, 3 << 20] * 8)]
+    async with opened(tmp_path, options) as files:
+        locations = await files.write_run(LeaseRun.of(leases))
+        for lease in leases:  # Whichever engine wrote it, the header is the documented one.
+            assert file_of(tmp_path, lease).read_bytes()[:4096] == pack_header(lease.meta)
+        flip_bit(file_of(tmp_path, leases[2]), 2 << 20)
+        targets = [blank_lease(lease.meta) for lease in leases]
+        sums = await files.read_run(LeaseRun.of(targets), locations)
+    assert sums == [checksum(target.data) for target in targets]
+    assert [n for n, lease in enumerate(leases) if sums[n] != lease.meta.checksum] == [2]
 
 
 async def test_large_writes_that_find_their_name_taken_free_their_slots(tmp_path, options):
@@ -201,7 +219,7 @@ def test_a_ring_that_outlives_its_daemon_keeps_the_next_one_out(tmp_path, option
     monkeypatch.setattr(ring_lock, "_WAIT_SECONDS", 0.05)
     folder_fd = os.open(tmp_path, os.O_RDONLY)
     lock = ring_lock.take(folder_fd)
-    lingering = ring.Ring(1, 1, 1, kept_fd=lock)
+    lingering = accel.native.FileRing(-1, lock, (1, 1, 1))
     os.close(lock)
     os.close(folder_fd)
     with pytest.raises(StartupError, match="the last daemon's reads and writes"):
@@ -240,7 +258,7 @@ async def test_nothing_is_leaked(tmp_path, options):
 async def test_sync_covers_each_new_file_or_the_file_system(tmp_path, monkeypatch, count, synced):
     calls, whole = [], []
     monkeypatch.setattr(os, "fsync", lambda fd: calls.append(os.readlink(f"/proc/self/fd/{fd}")))
-    monkeypatch.setattr(held, "_sync_file_system", whole.append)
+    monkeypatch.setattr(libc, "syncfs", whole.append)
     async with opened(tmp_path) as files:
         await files.sync()
         assert whole.pop(), "what the last daemon wrote may never have been synced"
@@ -273,11 +291,16 @@ async def test_an_unaligned_arena_is_a_visible_fallback(tmp_path):
         assert "buffered" in files.fallbacks
 
 
-async def test_a_kernel_without_io_uring_is_a_visible_fallback(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(ring, "_SETUP_SUBMIT_ALL", 1 << 31)  # a flag that this kernel lacks
+@pytest.mark.parametrize("why", ["is refused (Invalid argument)", "needs the native extension"])
+async def test_no_io_uring_is_a_visible_fallback(tmp_path, monkeypatch, caplog, why):
+    if "native" in why:
+        monkeypatch.setattr(accel, "ENABLED", False)
+    elif not accel.ENABLED:
+        pytest.skip("io_uring needs the native extension")
+    monkeypatch.setattr(uring, "MAX_READS", 1 << 20)  # more than any kernel allows
     lease = sample_lease(1, 100)
     async with opened(tmp_path) as files:
-        assert "threads" in files.fallbacks and "io_uring is refused" in caplog.text
+        assert "threads" in files.fallbacks and f"io_uring {why}" in caplog.text
         assert await files.write([lease]) == [0] and await reads_back(files, lease)
 
 

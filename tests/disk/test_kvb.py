@@ -9,6 +9,7 @@ from kvcached.address import MAX_SCOPE_BYTES, Address, Scope
 from kvcached.block import BlockMeta, checksum
 from kvcached.errors import FormatError, NewerFormat
 from kvcached.wire import kvb
+from kvcached.wire.meta import pack_meta
 
 SCOPE = Scope(model="m", dtype="d", block_size=1)
 META = BlockMeta(Address(b"D" * 32, 2), 4, 4000, 0x0807060504030201, b"P" * 32, SCOPE, 9)
@@ -40,7 +41,7 @@ def test_every_flipped_bit_is_damage_and_never_a_newer_version():
         page[offset] ^= 2
         with pytest.raises(FormatError) as caught:
             kvb.unpack_header(page)
-        assert caught.type is FormatError and not kvb.describes(page, META)
+        assert caught.type is FormatError and not kvb.describes(page, pack_meta(META))
         page[offset] ^= 2
 
 
@@ -60,8 +61,8 @@ def test_a_newer_version_is_recognised():
     ],
 )
 def test_a_header_describes_only_its_own_block(change):
-    assert kvb.describes(kvb.pack_header(META), META)
-    assert not kvb.describes(kvb.pack_header(META), attrs.evolve(META, **change))
+    assert kvb.describes(kvb.pack_header(META), pack_meta(META))
+    assert not kvb.describes(kvb.pack_header(META), pack_meta(attrs.evolve(META, **change)))
 
 
 @given(st.binary(max_size=100), st.integers(0, 5000))

@@ -8,7 +8,9 @@ from itertools import pairwise
 import pytest
 import trio
 
+from kvcached.address import Address
 from kvcached.errors import FlushError
+from kvcached.wire.record import PURGE_KEY
 from kvcached.wire.selector import Selector
 from tests.disk.rig import BLOCK_BYTES, RAM_BLOCKS, started
 
@@ -109,6 +111,7 @@ async def test_probes_back_off_to_a_bound_and_a_relapse_waits_longer(
 
 async def test_a_full_disk_is_still_read(rig, autojump_clock):
     cold = await rig.put_cold("cold")
+    await rig.tiers.retention.retain(cold, 1000, 5)  # Or they would give way.
     rig.disk.space_bytes = rig.disk.used_bytes
     rig.put("new", 40)
     with pytest.raises(FlushError, match="40 of 40 blocks were not saved: the SSD is full"):
@@ -251,7 +254,7 @@ async def test_a_failed_index_fails_flush_until_it_is_rebuilt(rig, autojump_cloc
     assert "Input/output" in rig.stats().index_trouble and await rig.read(kept) == [b"x"] * 16
     rig.index.error = None
     await trio.sleep(61)
-    assert {key for key, _ in rig.index.scan()} == {address.pack() for address in kept}
+    assert {key for key, _ in rig.index.scan()} == {PURGE_KEY, *map(Address.pack, kept)}
     assert (rig.stats().index_trouble, rig.stats().index_rebuilds) == ("", 1)
     assert caplog.text.count("the index failed") == 1
 

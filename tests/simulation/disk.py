@@ -28,9 +28,12 @@ def name_of(digest):
 class Disk:
     """A file's content is durable once it is synced, and its name once its folder is."""
 
-    def __init__(self, world, name, root, cap_bytes):
-        self.ssd_dir, self.index_dir = root / "ssd", root / "index"
-        self.prefix = f"{root}/"
+    def __init__(self, world, name, kv):
+        self.ssd_dirs, self.index_dir = kv.ssd_dir, kv.index_dir
+        self.prefix = f"{kv.index_dir.parent}/"
+        self._folders = (*self.ssd_dirs, self.index_dir)
+        # Of several drives, some may be spared the faults of system calls that the others have.
+        self._spared = tuple(str(folder) for folder in self.ssd_dirs[1:] if world.chance(0.5))
         self.odds = {}
         """For each fault, the chance that it strikes a call, and until when."""
         self.stalled_until = -math.inf
@@ -42,7 +45,7 @@ class Disk:
         """Files that the disk refused to remove, or to show at start-up."""
         self._world = world
         self._name = name
-        self._cap_bytes = cap_bytes
+        self._cap_bytes = kv.ssd_bytes
         self._latency_seconds = world.pick(0.0001, 0.002, 0.03)
         self._files = {}
         self._durable_names = {}
@@ -52,7 +55,9 @@ class Disk:
         self.stalled_until = -math.inf
         self.changed.fire()
 
-    def strikes(self, fault):
+    def strikes(self, fault, path=""):
+        if path.startswith(self._spared):
+            return False
         probability, until = self.odds.get(fault, (0, -math.inf))
         if trio.current_time() < until and self._world.chance(probability):
             self._world.struck(fault, self._name)
@@ -69,18 +74,19 @@ class Disk:
                 await self.changed.wait()
 
     def block_files(self):
-        return [path for path in _files_in(self.ssd_dir) if path.endswith(_BLOCK_SUFFIX)]
+        paths = (path for folder in self.ssd_dirs for path in _files_in(folder))
+        return [path for path in paths if path.endswith(_BLOCK_SUFFIX)]
 
     def has_synced(self, name):
         """Whether a file of this block would outlast a power cut."""
-        prefix = f"{self.ssd_dir}/{name}"
+        prefix = tuple(f"{folder}/{name}" for folder in self.ssd_dirs)
         return any(f.synced for path, f in self._durable_names.items() if path.startswith(prefix))
 
     # System calls. `call` is the real one, with its arguments bound.
 
     def open(self, call, path, flags, process):
         if flags & os.O_CREAT:
-            self._refuse_if("read-only file system", errno.EROFS)
+            self._refuse_if("read-only file system", errno.EROFS, path)
         elif path.endswith(_BLOCK_SUFFIX):
             self._withhold_if("failed open", path, process)
         return call()
@@ -90,8 +96,8 @@ class Disk:
         return call()
 
     def write(self, call, path, process):
-        self._refuse_if("full disk", errno.ENOSPC)
-        self._refuse_if("failed write", errno.EIO)
+        self._refuse_if("full disk", errno.ENOSPC, path)
+        self._refuse_if("failed write", errno.EIO, path)
         written = call()
         if path.endswith(_BLOCK_SUFFIX):
             self.stranded.discard(path)
@@ -101,21 +107,22 @@ class Disk:
         return written
 
     def fsync(self, path):
-        self._refuse_if("failed sync", errno.EIO)
+        self._refuse_if("failed sync", errno.EIO, path)
         if os.path.isdir(path):
             self._sync_names(path)
         elif os.path.exists(path):
             self._file(path).synced = _read(path)
 
-    def sync_all(self):
-        self._refuse_if("failed sync", errno.EIO)
-        for folder in (self.ssd_dir, self.index_dir):
-            for path in _files_in(folder):
-                self._file(path).synced = _read(path)
+    def sync_all(self, path):
+        self._refuse_if("failed sync", errno.EIO, path)
+        # The index shares the first drive's file system.
+        for folder in (path, self.index_dir) if path == str(self.ssd_dirs[0]) else (path,):
+            for name in _files_in(folder):
+                self._file(name).synced = _read(name)
             self._sync_names(str(folder))
 
     def unlink(self, call, path):
-        if self.strikes("failed unlink"):
+        if self.strikes("failed unlink", path):
             self.stranded.add(path)
             raise OSError(errno.EIO, os.strerror(errno.EIO))
         call()
@@ -158,7 +165,7 @@ class Disk:
         self._sync_names(str(self.index_dir))
 
     def cut_power(self):
-        present = {p: self._file(p) for f in (self.ssd_dir, self.index_dir) for p in _files_in(f)}
+        present = {p: self._file(p) for f in self._folders for p in _files_in(f)}
         self._files = {}
         for path in sorted({*present, *self._durable_names}):
             now, before = present.get(path), self._durable_names.get(path)
@@ -189,18 +196,22 @@ class Disk:
             # This is no damage: whatever was promised must have been synced.
             self.suspect.add(Path(path).name[:16])
             _rewrite(path, left)
+            # But of two drives' copies of one block, start-up cannot tell which is the torn one.
+            name, folders = Path(path).name[:16], map(Path, self.block_files())
+            if len({file.parent for file in folders if file.name.startswith(name)}) > 1:
+                self.on_damage(name)
 
     def _spoil_write(self, path, written, process):
         """Returns the count of bytes that the caller hears of."""
         cut = self._world.dice.randrange(written)
-        if process.is_dead or self.strikes("short write"):
+        if process.is_dead or self.strikes("short write", path):
             os.truncate(path, cut)
             return cut
-        if self.strikes("torn write"):
+        if self.strikes("torn write", path):
             self._damage(path)
             os.truncate(path, cut)
             os.truncate(path, written)
-        elif self.strikes("lost write"):
+        elif self.strikes("lost write", path):
             self._damage(path)
             os.truncate(path, 0)
         return written
@@ -210,14 +221,14 @@ class Disk:
         if used > self._cap_bytes:
             self._world.fail(Broken.LEAK, f"{self._name} has {used} bytes of files, over its cap")
 
-    def _refuse_if(self, fault, code):
-        if self.strikes(fault):
+    def _refuse_if(self, fault, code, path):
+        if self.strikes(fault, path):
             raise OSError(code, os.strerror(code))
 
     def _withhold_if(self, fault, path, process):
-        if self.strikes(fault):
+        if self.strikes(fault, path):
             self._damage(path)
-            if not process.is_ready:
+            if not (process.is_ready and process.has_listed):
                 self.stranded.add(path)
             raise OSError(errno.EIO, os.strerror(errno.EIO))
 

@@ -21,7 +21,7 @@ class Machine:
         self.network = network
         self.config = config
         self.name = config.cluster.node_id
-        self.disk = Disk(world, self.name, config.kv.ssd_dir.parent, config.kv.ssd_bytes)
+        self.disk = Disk(world, self.name, config.kv)
         self.index = LoggedIndex(world, self.disk)
         self.process = None
         self.changed = Pulse()
@@ -55,11 +55,19 @@ class Machine:
         return self.process
 
     def notice_ready(self):
+        drives = self.process.node.tiers.drives
+        if drives and len(drives.all) < len(self.config.kv.ssd_dir):
+            self._restart_for_a_drive()
         if not self.process.is_dead:
             self.process.is_ready = True
             self.world.note(f"{self.name} is ready")
             self.on_ready()
             self.changed.fire()
+
+    def _restart_for_a_drive(self):
+        """One that could not be opened comes back only so."""
+        self.world.reached("start without a drive")
+        self.process.kill()
 
     async def run(self):
         """Start a daemon whenever the last one is gone, as a supervisor would."""

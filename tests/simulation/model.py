@@ -155,16 +155,35 @@ class Model:
                     del debts[digest]
 
     def _check_removal(self, machine, name):
+        if machine.process.node.tiers.store.counters.ssd_evictions:
+            # Its file system was full, and then old blocks give way unless they are retained.
+            for digest in [digest for digest in self.flushed[machine] if name_of(digest) == name]:
+                del self.flushed[machine][digest]
         for digest, block in self.owed(machine).items():
             if name_of(digest) == name:
                 self._world.fail(Broken.LOST, f"{machine.name} removed the file of {block.label}")
 
-    def _check_start(self, machine):
-        found = machine.process.ever_held
+    def _check_listing(self, process):
+        machine, drives = process.machine, process.node.tiers.drives
+        if process.is_dead or (drives and len(drives.readable) < len(drives.all)):
+            return  # The audit asks for them again.
         for digest, block in self.owed(machine).items():
             self._world.reached("saved block checked after a restart")
-            if digest not in found:
+            if digest not in process.ever_held:
                 self._world.fail(Broken.LOST, f"{machine.name} had saved {block.label}")
+
+    def _check_start(self, machine):
+        process = machine.process
+        found, drives, checks = process.ever_held, process.node.tiers.drives, [self._check_listing]
+
+        def check_once_listed():
+            if checks and process.has_listed:
+                checks.pop()(process)
+
+        check_once_listed()
+        if checks:
+            self._world.reached("served while listing")
+            drives.listeners.append(check_once_listed)
         warm, machine.owed_warm = machine.owed_warm, {}
         for digest, first_put_ns in warm.items():
             self._world.reached("warm block checked after a restart")

@@ -86,6 +86,10 @@ class Process:
                 for task in self.tasks():
                     task._cancel_status._scope.cancel()  # trio has no public way past a shield.
 
+    @property
+    def has_listed(self):
+        return not (self.node.tiers.drives and self.node.tiers.drives.is_listing)
+
     def tasks(self):
         found, waiting = [], [trio.lowlevel.current_root_task()]
         while waiting:

@@ -29,7 +29,7 @@ def draw_configs(world, root):
             ram_gib=world.pick(12, 20, 40) * PAGE_BYTES / GIB,
             ram_path=world.pick(None, home / "tmpfs" / "arena"),
             ram_high_watermark=world.pick(0.5, 0.9, 1.0),
-            ssd_dir=home / "disk" / "ssd",
+            ssd_dir=tuple(home / "disk" / f"ssd{n}" for n in range(world.pick(1, 1, 1, 2, 3))),
             index_dir=home / "disk" / "index",
             ssd_gib=world.pick(0, *[tight_bytes] * 3, *[ROOMY_SSD_BYTES] * 4) / GIB,
             ssd_ttl_secs=world.pick(0, 0, 0, 0, 1),

@@ -3,20 +3,18 @@
 Each replacement acts only for the tasks of a daemon, and leaves the rest of the process alone.
 """
 
-import contextlib
 import contextvars
 import errno
 import os
 import random
 import secrets
 import time
-from functools import partial
 
 import numpy.random  # noqa: F401  Importing it draws random bits, which must not be a run's.
 import outcome
 import trio
 
-from kvcached.backends.ssd import held
+from kvcached.libc import libc
 from kvcached.services import checksums
 from kvcached.services.warm import recovery
 from tests.simulation.world import PROCESS
@@ -41,8 +39,7 @@ def replacements(world):
     }
     return [
         *((os, name, _system_call(getattr(os, name), call)) for name, call in calls.items()),
-        (os, "scandir", _in_daemons(os.scandir, partial(_sorted_scandir, os.scandir))),
-        (held, "_sync_file_system", _system_call(None, _syncfs)),
+        (libc, "syncfs", _system_call(libc.syncfs, _syncfs)),
         (trio.to_thread, "run_sync", _run_sync),
         (time, "time_ns", _in_daemons(time.time_ns, wall_ns)),
         (time, "time", _in_daemons(time.time, lambda: wall_ns() / 1e9)),
@@ -133,7 +130,7 @@ def _fsync(process, call, fd):
 
 def _syncfs(process, call, fd):
     _may_die(process)
-    process.machine.disk.sync_all()
+    process.machine.disk.sync_all(_path_of(fd))
 
 
 def _unlink(process, call, name):
@@ -146,11 +143,6 @@ def _unlink(process, call, name):
 def _replace(process, call, source, target):
     _may_die(process)
     process.machine.disk.replace(call, os.fsdecode(source), os.fsdecode(target))
-
-
-def _sorted_scandir(real, path):
-    with real(path) as entries:
-        return contextlib.nullcontext(sorted(entries, key=lambda entry: entry.name))
 
 
 async def _run_sync(function, *args, abandon_on_cancel=False, limiter=None, thread_name=None):

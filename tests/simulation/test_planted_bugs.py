@@ -7,8 +7,8 @@ import trio
 
 from kvcached.backends.ssd.held import HeldFolder
 from kvcached.cluster.peers import Peer
+from kvcached.core.garbage import Garbage
 from kvcached.core.marks import ClearMarks
-from kvcached.core.store import Store
 from kvcached.services.api.local.ingest import Ingest
 from kvcached.services.api.local.session import Session
 from kvcached.services.reader import Reader
@@ -23,6 +23,10 @@ from tests.simulation.run import simulate
 from tests.simulation.world import Broken
 
 _MAX_SEEDS = 400
+
+
+def _trust_what_came(real, checksums, wanted):
+    return None not in checksums
 
 
 async def _trust(real, leases):
@@ -69,7 +73,7 @@ def _back_off_for_good(real, self, now):
 
 
 _BUGS = {
-    "SSD reads are not verified": (tier, "verify", _trust, Broken.WRONG_BYTES),
+    "SSD reads are not verified": (tier, "_are_intact", _trust_what_came, Broken.WRONG_BYTES),
     "blocks from peers are not verified": (receiver, "verify", _trust, Broken.WRONG_BYTES),
     "warm RAM is not verified": (recovery, "_keep_intact", _trust_warm_blocks, Broken.WRONG_BYTES),
     "pins end with the socket": (SessionLocks, "is_held", _do_nothing, Broken.WRONG_BYTES),
@@ -81,7 +85,7 @@ _BUGS = {
     "a dead client keeps its pins": (Session, "release_all", _do_nothing, Broken.LEAK),
     "a broken fetch keeps its slot": (receiver.Receiver, "abort", _do_nothing, Broken.LEAK),
     "a fetch's task never ends": (Fetcher, "_bring", _linger, Broken.LEAK),
-    "evicted files stay": (Store, "discard_copy", _do_nothing, Broken.LEAK),
+    "evicted files stay": (Garbage, "add", _do_nothing, Broken.LEAK),
     "a peer is never forgiven": (Peer, "is_backed_off", _back_off_for_good, Broken.UNHEALED),
     "flush never ends": (Ingest, "_flush", _never_return, Broken.HANG),
 }

@@ -28,6 +28,8 @@ _PATHS = (
     "retain refused",
     "released",
     "start refused",
+    "start without a drive",
+    "served while listing",
     "read checked against a clear",
     "saved block checked after a restart",
     "saved block read at the end",

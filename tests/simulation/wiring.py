@@ -8,14 +8,15 @@ import trio
 
 from kvcached import credentials, daemon, plugins
 from kvcached.backends import ram
-from kvcached.backends.ssd import threads
+from kvcached.backends.ssd import BlockFiles
+from kvcached.backends.ssd.threads import ThreadEngine
 from kvcached.cluster import followers, publisher, records
 from kvcached.core.store import Limits
-from kvcached.services import checksums, node, read_ahead, sweep
+from kvcached.services import node, read_ahead, sweep
 from kvcached.services.api import callers, status
 from kvcached.services.runtime import table
 from kvcached.services.tiers import manager
-from kvcached.services.tiers.disk import flush, saver, tier
+from kvcached.services.tiers.disk.batches import Batches
 from kvcached.services.tiers.peers import service
 from kvcached.transports import own_keys
 from kvcached.transports.peer import PeerTransport
@@ -32,14 +33,10 @@ _load_plugin = functools.cache(plugins.load_plugin)
 _version = functools.cache(status.version)
 
 # With a few small blocks, only small batches end in the middle of anything.
+_SMALL_BATCHES = {"scan": 4, "trim": 2, "delete": 2, "read": 2, "listed": 4}
+_SMALL_BATCHES["listed_before_serving"] = 0
 _KNOBS = [
-    (checksums, "_INLINE_BYTES", 0),
-    (threads, "_TURN_SECONDS", -1),
     (sweep, "_ENTRIES_PER_STEP", 3),
-    (flush, "_SCAN_BATCH", 4),
-    (saver, "_TRIM_BATCH", 2),
-    (saver, "_DELETE_BATCH", 2),
-    (tier, "_GROUP_BLOCKS", 2),
     (read_ahead, "PIECE_BYTES", 8192),
     (read_ahead, "_MAX_WINDOW_BLOCKS", 3),
     (frame, "MAX_FRAME_BLOCKS", 2),
@@ -49,10 +46,11 @@ _KNOBS = [
 
 
 def replacements(world):
-    return [*_outward_parts(), *_savings(), *(knob for knob in _KNOBS if world.chance(0.4))]
+    batches = Batches(**{name: size for name, size in _SMALL_BATCHES.items() if world.chance(0.4)})
+    return [*_outward_parts(batches), *_savings(), *(knob for knob in _KNOBS if world.chance(0.4))]
 
 
-def _outward_parts():
+def _outward_parts(batches):
     def open_node(*args, real=daemon.open_node):
         opened = real(*args)
         PROCESS.get().adopt(opened)
@@ -79,7 +77,7 @@ def _outward_parts():
         (own_keys, "throwaway", lambda: _NO_CREDENTIALS),
         (own_keys, "warn_if_out_of_date", lambda *args: None),
         (credentials, "watch", do_nothing),
-        (node, "TierManager", partial(manager.TierManager, wall_ns=wall_ns)),
+        (node, "TierManager", partial(manager.TierManager, wall_ns=wall_ns, batches=batches)),
     ]
 
 
@@ -98,6 +96,9 @@ def _savings():
 
 
 def _find_plugin(group, name):
+    if name == "files":
+        turn_seconds = PROCESS.get().machine.world.pick(-1, 0.01)
+        return partial(BlockFiles, threads=partial(ThreadEngine, turn_seconds=turn_seconds))
     if name != PLUGIN_NAME:
         return _load_plugin(group, name)
     if group == plugins.INDEX:

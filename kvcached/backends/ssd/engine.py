@@ -1,14 +1,10 @@
 """What the two I/O engines have in common."""
 
 import errno
-import os
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-import attrs
-
-from kvcached.abc import Lease
-from kvcached.wire import kvb
+from kvcached.abc import LeaseRun
 
 # Operations in flight at once. Each kind has its own bound, so spills never queue ahead of reads.
 MAX_READS = 64
@@ -19,29 +15,14 @@ FILE_MODE = 0o600
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-@attrs.define
-class Transfer:
-    """One whole file to read or write: open, move the header and the block, close."""
+class Outcome(NamedTuple):
+    """What became of each file of a call."""
 
-    name: bytes
-    flags: int
-    lease: Lease
-    pages_at: int
-    """The address of the lease's memory."""
-    opened: bool = False
-    error: int = errno.ECANCELED
-
-    def finish(self, result: int, header: memoryview) -> None:
-        """Record the outcome: a count of bytes or `-errno`."""
-        writing = self.flags & os.O_WRONLY
-        if result < 0:
-            self.error = -result
-        elif result != kvb.file_bytes(self.lease.meta.size):
-            self.error = errno.ENOSPC if writing else errno.ENODATA
-        elif writing or kvb.describes(header, self.lease.meta):
-            self.error = 0
-        else:
-            self.error = errno.EBADMSG
+    errors: list[int]
+    """0 or an errno: ENODATA for a file that is cut short, and EBADMSG for a wrong header."""
+    checksums: list[int]
+    """Of the blocks that were read."""
+    opened: list[bool]
 
 
 class Engine(Protocol):
@@ -49,9 +30,8 @@ class Engine(Protocol):
 
     async def run(self) -> None: ...
 
-    async def read(self, transfers: Sequence[Transfer]) -> None: ...
-
-    async def write(self, transfers: Sequence[Transfer]) -> None: ...
+    async def transfer(self, names: Sequence[bytes], flags: int, run: LeaseRun) -> Outcome:
+        """Open each file, move its header and its block, and close it. O_WRONLY means write."""
 
     async def unlink(self, names: Sequence[bytes]) -> list[int]:
         """For each name, 0 or an errno."""

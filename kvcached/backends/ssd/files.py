@@ -4,15 +4,26 @@ import errno
 import logging
 import os
 import random
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import trio
 
-from kvcached.abc import Address, Lease, SsdStorage, StartupError, StorageSettings, StoredBlock
+from kvcached import accel
+from kvcached.abc import (
+    Address,
+    Lease,
+    LeaseRun,
+    Listing,
+    SsdStorage,
+    StartupError,
+    StorageSettings,
+    StoredBlock,
+)
 from kvcached.backends.ssd import ring_lock
-from kvcached.backends.ssd.engine import NO_ROOM, Engine, Transfer
+from kvcached.backends.ssd.engine import NO_ROOM, Engine, Outcome
 from kvcached.backends.ssd.folder import Folder, name_of
 from kvcached.backends.ssd.held import HeldFolder
+from kvcached.backends.ssd.listing import FolderListing
 from kvcached.backends.ssd.prober import Prober
 from kvcached.backends.ssd.threads import ThreadEngine
 from kvcached.backends.ssd.uring import UringEngine
@@ -20,6 +31,7 @@ from kvcached.block import PAGE_BYTES
 from kvcached.errors import ConfigError
 from kvcached.libc import address_of
 from kvcached.wire import kvb
+from kvcached.wire.meta import address_in
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +39,8 @@ _OPTIONS = ("io_uring", "direct_io")
 _READ = os.O_RDONLY | os.O_NOATIME | os.O_NOFOLLOW
 # A file is written under its final name. Nothing trusts it without its length and its header.
 _WRITE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+# The optional flags, with the errors that refuse them. O_NOATIME is for one's own files.
+_REFUSALS = {os.O_DIRECT: (errno.EINVAL, errno.EFAULT), os.O_NOATIME: (errno.EPERM,)}
 _NAME_ATTEMPTS = 4
 # Beyond this many new files, one sync of the file system is quicker than one for each.
 _MAX_UNSYNCED = 256
@@ -40,7 +54,11 @@ _FILE_ERRORS = frozenset(
 
 
 class BlockFiles(SsdStorage):
-    def __init__(self, settings: StorageSettings) -> None:
+    """`threads` makes, from the folder's descriptor, the engine that stands in for io_uring."""
+
+    def __init__(
+        self, settings: StorageSettings, threads: Callable[[int], Engine] = ThreadEngine
+    ) -> None:
         io_uring, direct_io = _read_options(settings.options)
         if settings.path is None:
             raise StartupError("the SSD tier needs a folder: set kv.ssd_dir")
@@ -56,7 +74,7 @@ class BlockFiles(SsdStorage):
         if not self._direct:
             why = "the file system refuses O_DIRECT" if direct_io else "O_DIRECT is turned off"
             self._fall_back("buffered", why)
-        self._engine = self._choose_engine(io_uring)
+        self._engine = self._open_ring(io_uring) or threads(self._held.fd)
         # None stands for any file, such as those that a killed daemon never synced.
         self._unsynced: list[bytes] | None = None
         self._syncing = trio.Lock()
@@ -74,49 +92,62 @@ class BlockFiles(SsdStorage):
         return kvb.file_bytes(size)
 
     def recover(self, known: Iterable[StoredBlock]) -> Iterator[StoredBlock]:
-        return self._folder.recover(known, self._held.fd)
+        return FolderListing(self._held).recover(known)
+
+    def listing(self) -> Listing:
+        return FolderListing(self._held)
 
     async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         task_status.started()
         await self._engine.run()
 
     async def write(self, leases: Sequence[Lease]) -> list[int | None]:
-        locations: list[int | None] = [None] * len(leases)
-        unnamed, errors = list(range(len(leases))), []
-        for attempt in range(_NAME_ATTEMPTS):
-            tries = {n: self._free_location(leases[n].meta.address, attempt) for n in unnamed}
-            transfers = [self._transfer(leases[n], at, _WRITE) for n, at in tries.items()]
-            await self._move(self._write_or_remove, transfers)
-            unnamed = []
-            for (n, location), transfer in zip(tries.items(), transfers, strict=True):
-                if transfer.error == errno.EEXIST and attempt + 1 < _NAME_ATTEMPTS:
-                    unnamed.append(n)
-                    continue
-                self._note_written(transfer)
-                errors.append(transfer.error)
-                locations[n] = None if transfer.error else location
-            if not unnamed:
-                break
-        _raise_if_the_disk_failed(errors)
-        return locations
+        return await self.write_run(LeaseRun.of(leases))
 
     async def read(self, batch: Sequence[tuple[Lease, int]]) -> list[bool]:
-        transfers = [self._transfer(lease, location, _READ) for lease, location in batch]
-        with self._prober.watching(transfers):
-            await self._move(self._engine.read, transfers)
-        errors = [transfer.error for transfer in transfers]
+        run = LeaseRun.of([lease for lease, _ in batch])
+        return [found is not None for found in await self.read_run(run, [at for _, at in batch])]
+
+    async def write_run(self, run: LeaseRun) -> list[int | None]:
+        addresses = list(map(address_in, run.metas))
+        locations = [0] * len(addresses)
+        names = list(map(name_of, addresses, locations))
+        errors, pending = [errno.EEXIST] * len(names), list(range(len(names)))
+        for attempt in range(_NAME_ATTEMPTS):
+            for at in pending if attempt or self._missing or self._prober.stubborn else ():
+                if attempt or names[at] in self._missing or names[at] in self._prober.stubborn:
+                    # Counting up would be quadratic for a caller whose digests all start alike.
+                    locations[at] = random.randrange(1, 10**9)
+                    names[at] = name_of(addresses[at], locations[at])
+            part = run.pick(pending) if attempt else run
+            outcome = await self._transfer([names[at] for at in pending], _WRITE, part)
+            for at, error in zip(pending, outcome.errors, strict=True):
+                errors[at] = error
+            if errno.EEXIST not in errors:
+                break
+            pending = [at for at in pending if errors[at] == errno.EEXIST]
+        self._note_written(names, run, errors)
+        _raise_if_the_disk_failed(errors)
+        return [None if error else at for at, error in zip(locations, errors, strict=True)]
+
+    async def read_run(self, run: LeaseRun, locations: Sequence[int]) -> list[int | None]:
+        names = list(map(name_of, map(address_in, run.metas), locations))
+        with self._prober.watching(names):
+            errors, checksums, _ = await self._transfer(names, _READ, run)
+        found: list[int | None] = list(checksums)
         if any(errors):
             _raise_if_the_disk_failed(errors)
-            for transfer in transfers:
-                if transfer.error:
-                    self._warn("read", transfer.name, transfer.error)
-                if transfer.error == errno.ENOENT:
-                    _reserve(self._missing, transfer.name)
-        return [not error for error in errors]
+            for at, (name, error) in enumerate(zip(names, errors, strict=True)):
+                if error:
+                    found[at] = None
+                    self._warn("read", name, error)
+                if error == errno.ENOENT:
+                    _reserve(self._missing, name)
+        return found
 
     async def delete(self, batch: Sequence[tuple[Address, int]]) -> None:
         names = [name_of(address, location) for address, location in batch]
-        errors = await self._unlink(names)
+        errors = await self._unlink(names) if names else []
         for name in names:
             self._missing.pop(name, None)
         _raise_if_the_disk_failed(errors)
@@ -140,52 +171,46 @@ class BlockFiles(SsdStorage):
         self._engine.close()
         self._held.close()
 
-    def _choose_engine(self, io_uring: bool) -> Engine:
-        why = "io_uring is turned off"
-        if io_uring:
+    def _open_ring(self, is_wanted: bool) -> Engine | None:
+        why = "io_uring needs the native extension" if is_wanted else "io_uring is turned off"
+        if is_wanted and accel.ENABLED:
             try:
                 return UringEngine(self._held.fd)
             except OSError as error:
                 why = f"io_uring is refused ({error.strerror}) or Linux is older than 5.18"
         self._fall_back("threads", why)
-        return ThreadEngine(self._held.fd)
+        return None
 
-    def _free_location(self, address: Address, attempt: int) -> int:
-        name = name_of(address, 0) if self._missing or self._prober.stubborn else b""
-        if attempt == 0 and name not in self._missing and name not in self._prober.stubborn:
-            return 0
-        # Counting up would be quadratic for a caller whose digests all start alike.
-        return random.randrange(1, 10**9)
-
-    def _transfer(self, lease: Lease, location: int, flags: int) -> Transfer:
-        pages_at = address_of(lease.pages)
-        if self._direct and pages_at % PAGE_BYTES == 0:
+    async def _transfer(self, names: list[bytes], flags: int, run: LeaseRun) -> Outcome:
+        if not names:
+            await trio.lowlevel.checkpoint()
+            return Outcome([], [], [])
+        if self._direct and address_of(run.pages[0]) % PAGE_BYTES == 0:
             flags |= os.O_DIRECT
         elif self._direct:
             self._fall_back("buffered", "the RAM tier is not page-aligned, as O_DIRECT needs")
-        return Transfer(name_of(lease.meta.address, location), flags, lease, pages_at)
+        return await self._move(names, flags, run)
 
-    async def _move(
-        self, move: Callable[[Sequence[Transfer]], Awaitable[None]], transfers: list[Transfer]
-    ) -> None:
-        """Run the transfers, and again without an optional flag that was refused."""
-        await move(transfers)
-        refused = [(t, flag) for t in transfers if t.error and (flag := _refused_flag(t))]
-        if not refused:
-            return
-        for transfer, flag in refused:
-            transfer.flags &= ~flag
-            transfer.opened = False
-        await move([transfer for transfer, _ in refused])
-        if any(flag == os.O_DIRECT and not transfer.error for transfer, flag in refused):
-            self._fall_back("buffered", "O_DIRECT was refused for some files")
-
-    async def _write_or_remove(self, transfers: Sequence[Transfer]) -> None:
-        await self._engine.write(transfers)
-        # An open that refuses O_DIRECT has created the file first.
-        partial = [t.name for t in transfers if t.error and (t.opened or t.error == errno.EINVAL)]
-        if partial:
-            await self._unlink(partial)
+    async def _move(self, names: list[bytes], flags: int, run: LeaseRun) -> Outcome:
+        """Transfer the files, and some again without an optional flag that was refused."""
+        outcome = errors, checksums, opened = await self._engine.transfer(names, flags, run)
+        if not any(errors):
+            return outcome
+        if flags & os.O_WRONLY:
+            # An open that refuses O_DIRECT has created the file first.
+            states = zip(names, errors, opened, strict=True)
+            if partial := [name for name, e, was in states if e and (was or e == errno.EINVAL)]:
+                await self._unlink(partial)
+        for flag, refusals in _REFUSALS.items():
+            refused = [at for at, error in enumerate(errors) if error in refusals]
+            if flags & flag and refused:
+                part = [names[at] for at in refused], flags & ~flag, run.pick(refused)
+                again = await self._move(*part)
+                for n, at in enumerate(refused):
+                    errors[at], checksums[at] = again.errors[n], again.checksums[n]
+                if flag == os.O_DIRECT and not all(again.errors):
+                    self._fall_back("buffered", "O_DIRECT was refused for some files")
+        return outcome
 
     async def _unlink(self, names: list[bytes]) -> list[int]:
         errors = await self._engine.unlink(names)
@@ -196,12 +221,17 @@ class BlockFiles(SsdStorage):
                     _reserve(self._prober.stubborn, name)
         return errors
 
-    def _note_written(self, transfer: Transfer) -> None:
-        self._prober.note_write(transfer)
-        if transfer.error:
-            self._warn("write", transfer.name, transfer.error)
-        elif self._unsynced is not None and len(self._unsynced) < _MAX_UNSYNCED:
-            self._unsynced.append(transfer.name)
+    def _note_written(self, names: list[bytes], run: LeaseRun, errors: list[int]) -> None:
+        if any(errors):
+            for name, pages, error in zip(names, run.pages, errors, strict=True):
+                self._prober.note_write(kvb.file_bytes(len(pages)), error)
+                if error:
+                    self._warn("write", name, error)
+            names = [name for name, error in zip(names, errors, strict=True) if not error]
+        elif names:
+            self._prober.note_write(kvb.file_bytes(max(map(len, run.pages))), 0)
+        if self._unsynced is not None and len(self._unsynced) + len(names) <= _MAX_UNSYNCED:
+            self._unsynced += names
         else:
             self._unsynced = None
 
@@ -231,14 +261,6 @@ def _reserve(names: dict[bytes, None], name: bytes) -> None:
     names[name] = None
     if len(names) > _MAX_RESERVED_NAMES:
         del names[next(iter(names))]
-
-
-def _refused_flag(transfer: Transfer) -> int:
-    if transfer.error in (errno.EINVAL, errno.EFAULT):
-        return transfer.flags & os.O_DIRECT
-    if transfer.error == errno.EPERM:  # the file belongs to another user
-        return transfer.flags & os.O_NOATIME
-    return 0
 
 
 def _read_options(options: Mapping[str, object]) -> list[bool]:

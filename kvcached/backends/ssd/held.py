@@ -10,10 +10,11 @@ import os
 import stat
 from collections.abc import Iterable
 
-from kvcached.abc import StartupError
 from kvcached.backends.ssd.engine import FILE_MODE, NO_ROOM
 from kvcached.backends.ssd.folder import Folder
 from kvcached.block import PAGE_BYTES
+from kvcached.errors import UnwritableFolder
+from kvcached.libc import libc
 
 logger = logging.getLogger(__name__)
 
@@ -136,8 +137,8 @@ class HeldFolder:
     def _misplaced(self, what: str) -> OSError:
         return OSError(errno.ENOENT, f"{self.path} {what}; put it back, or restart the daemon")
 
-    def _unwritable(self, error: OSError) -> StartupError:
-        return StartupError(
+    def _unwritable(self, error: OSError) -> UnwritableFolder:
+        return UnwritableFolder(
             f"cannot write in ssd_dir {self.path}: {error.strerror}; "
             "fix its permissions or choose another folder"
         )
@@ -148,6 +149,6 @@ def _is_on(path: os.PathLike[str], device: int) -> bool:
 
 
 def _sync_file_system(fd: int) -> None:
-    if ctypes.CDLL(None, use_errno=True).syncfs(fd):
+    if libc.syncfs(fd):
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))

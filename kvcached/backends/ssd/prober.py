@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import trio
 
-from kvcached.backends.ssd.engine import NO_ROOM, Transfer
+from kvcached.backends.ssd.engine import NO_ROOM
 from kvcached.backends.ssd.held import HeldFolder
-from kvcached.wire import kvb
 
 
 class Prober:
@@ -17,31 +16,30 @@ class Prober:
         self._thread = trio.CapacityLimiter(1)
         self._refused_bytes = 0
         """The size of the last file that found no room, which a page might have."""
-        self._reads: dict[object, Sequence[Transfer]] = {}
-        self._reads_at_last_probe: dict[object, Sequence[Transfer]] = {}
+        self._reads: dict[object, Sequence[bytes]] = {}
+        self._reads_at_last_probe: dict[object, Sequence[bytes]] = {}
         self.stubborn: dict[bytes, None] = {}
         """Files that the disk would not remove. Probes try again, so their names are not free."""
 
     @contextlib.contextmanager
-    def watching(self, reads: Sequence[Transfer]) -> Iterator[None]:
+    def watching(self, reads: Sequence[bytes]) -> Iterator[None]:
         self._reads[key := object()] = reads
         try:
             yield
         finally:
             del self._reads[key]
 
-    def note_write(self, transfer: Transfer) -> None:
-        size = kvb.file_bytes(transfer.lease.meta.size)
-        if transfer.error in NO_ROOM:
-            self._refused_bytes = size
-        elif not transfer.error and size >= self._refused_bytes:
+    def note_write(self, file_bytes: int, error: int) -> None:
+        if error in NO_ROOM:
+            self._refused_bytes = file_bytes
+        elif not error and file_bytes >= self._refused_bytes:
             self._refused_bytes = 0
 
     async def probe(self, *, is_direct: bool) -> bool:
         """As `SsdStorage.probe`."""
         held, stubborn = self._held, list(self.stubborn)
         earlier, self._reads_at_last_probe = self._reads_at_last_probe, dict(self._reads)
-        slow = [read.name for key in earlier if key in self._reads for read in earlier[key]]
+        slow = [name for key in earlier if key in self._reads for name in earlier[key]]
         removed: list[bytes] = []
 
         def examine() -> bool:

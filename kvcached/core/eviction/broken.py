@@ -34,6 +34,8 @@ class BrokenChains:
         """The last digests of runs that were just evicted or refused, and so will not follow."""
         self.is_broken = integers("B", catalog.capacity)
         self.bytes = 0
+        self.is_paused = False
+        """While any absent parent may yet be found on the SSD, nothing is marked."""
 
     def note_arrival(self, block: int) -> None:
         """A block is about to be stored, perhaps as the first of a new chain."""
@@ -42,6 +44,11 @@ class BrokenChains:
             self._to_check.append(block)
         if self.bytes:
             self.note_change(block)
+
+    def note_listed(self, run: Sequence[int]) -> None:
+        """Blocks came in any order, and by now so have all the parents that will."""
+        needs, tiers = self._catalog.needs, self._catalog.tiers
+        self._to_check.extend([b for b in run if needs[b] and not tiers[needs[b]] & STORED])
 
     def note_change(self, entry: int) -> None:
         """An entry has come or gone, which may mend or break its children."""
@@ -75,6 +82,8 @@ class BrokenChains:
 
     def settle(self, now: float) -> bool:
         """Bring a bounded number of marks up to date, and say if that was all."""
+        if self.is_paused:
+            return True
         for _ in range(_BLOCKS_PER_STEP):
             if block := self._to_check.first:
                 self._to_check.discard(block)

@@ -88,7 +88,9 @@ def dependants(store: Store, block: int, keep: Container[int] = ()) -> list[int]
     catalog, states = store.catalog, store.ram_states
     if not catalog.is_needed(block) or catalog.tiers[block] & IN_SSD:
         return []
-    if store.broken.is_broken[block] or store.peer_holds(catalog.address(block)):
+    if store.broken.is_broken[block] or store.may_gain_copies:
+        return []
+    if store.peer_holds(catalog.address(block)):
         return []
     found = [block]
     for parent in found:

@@ -38,8 +38,11 @@ class Victims:
     def __contains__(self, block: int) -> bool:
         return self._states[block] != _ABSENT
 
-    def add(self, blocks: Sequence[int], now: float) -> None:
-        """They may come in any order. The policy is offered only those that end up as leaves."""
+    def add(self, blocks: Sequence[int], now: float, *, offers: bool = True) -> None:
+        """They may come in any order. The policy is offered only those that end up as leaves.
+
+        Unless it `offers`, that is left to `offer_leaves`.
+        """
         states, children, needs = self._states, self._children, self._catalog.needs
         for block in blocks:
             states[block] = _INNER
@@ -48,7 +51,11 @@ class Victims:
                 if states[parent] == _OFFERED:
                     self._withdraw(parent)
         self._broken.extend(filter(self._is_broken.__getitem__, blocks))
-        for block in filterfalse(children.__getitem__, blocks):
+        if offers:
+            self.offer_leaves(blocks, now)
+
+    def offer_leaves(self, blocks: Sequence[int], now: float) -> None:
+        for block in filterfalse(self._children.__getitem__, blocks):
             self._offer_if_leaf(block, now)
 
     def discard(self, blocks: Sequence[int], now: float) -> None:

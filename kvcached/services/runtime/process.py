@@ -16,7 +16,7 @@ from pathlib import Path
 
 import trio
 
-from kvcached.errors import StartupError
+from kvcached.errors import StartupError, UnwritableFolder
 from kvcached.services.runtime.systemd import notify_stopping
 
 logger = logging.getLogger(__name__)
@@ -97,7 +97,7 @@ def own_folders(folders: Mapping[str, Path]) -> Iterator[None]:
                     f"another daemon is using {folder}: stop it, or change {key}"
                 ) from None
             except OSError as error:
-                raise StartupError(
+                raise UnwritableFolder(
                     f"cannot write to {folder} ({error.strerror}): "
                     f"set {key} to a folder that this user can write to"
                 ) from None

@@ -43,6 +43,8 @@ class Flight:
     """Set by the tier, once the block is in the store."""
     done: trio.Event = attrs.field(factory=trio.Event)
     """A tier sets it early to send the reads on, if the slot cannot be given back yet."""
+    is_written_off: bool = False
+    """Set by the tier with `done`, if it hangs on a failed source while others could deliver."""
 
 
 Finder = Callable[[Address, int], Copy | None]

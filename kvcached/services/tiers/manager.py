@@ -3,12 +3,12 @@
 import logging
 import time
 from collections.abc import Callable, Mapping
-from contextlib import AsyncExitStack, nullcontext, suppress
+from contextlib import AsyncExitStack, suppress
 
 import attrs
 import trio
 
-from kvcached.abc import Index, SsdStorage, Transport
+from kvcached.abc import Index, Transport
 from kvcached.core.accounting import Usage
 from kvcached.core.admission import Admission
 from kvcached.core.store import Store
@@ -19,18 +19,18 @@ from kvcached.services.expiry import Expiry
 from kvcached.services.fetches import Fetches
 from kvcached.services.reader import Reader
 from kvcached.services.runtime.layers import Service, running
-from kvcached.services.runtime.process import collector_paused
 from kvcached.services.runtime.shared_call import SharedCall
 from kvcached.services.tiers.cognitora import CognitoraTier
+from kvcached.services.tiers.disk.batches import Batches
+from kvcached.services.tiers.disk.drives import Drives
+from kvcached.services.tiers.disk.duplicates import Duplicates
 from kvcached.services.tiers.disk.flush import Flusher
-from kvcached.services.tiers.disk.health import SsdHealth
 from kvcached.services.tiers.disk.indexer import Indexer
+from kvcached.services.tiers.disk.lister import Lister
 from kvcached.services.tiers.disk.marks_file import MarksFile
 from kvcached.services.tiers.disk.offline import OfflineBlocks
 from kvcached.services.tiers.disk.outages import Outages
-from kvcached.services.tiers.disk.restore import restore
 from kvcached.services.tiers.disk.retention import Retention
-from kvcached.services.tiers.disk.retention_log import RetentionLog
 from kvcached.services.tiers.disk.saver import Saver
 from kvcached.services.tiers.disk.shutdown import save_ram
 from kvcached.services.tiers.disk.tier import DiskTier
@@ -51,51 +51,50 @@ class TierManager:
     def __init__(
         self,
         store: Store,
-        ssd: SsdStorage | None,
+        drives: Drives | None,
         index: Index,
         marks_file: MarksFile,
         *,
         watermark: float,
         evict_interval_seconds: float,
         wall_ns: Callable[[], int] = time.time_ns,
-        retention_log: RetentionLog | None = None,
         retain_bytes: int = 0,
         transport: Transport | None = None,
         peer_stall_seconds: float = 1.0,
         saves_on_stop: bool = False,
+        batches: Batches = Batches(),  # noqa: B008  It is frozen.
     ) -> None:
         self.store = store
-        self._ssd = ssd
+        self.drives = drives
         self._saves_on_stop = saves_on_stop
-        self._index = index
         self.marks_file = marks_file
         self._wall_ns = wall_ns
         rewriting = self._rewriting = SharedCall(lambda: self._clearer.rewrite_files())
-        self.indexer = Indexer(store, index, wall_ns, rewriting.request)
+        tags = [drive.tag for drive in drives or ()]
+        self.indexer = Indexer(store, index, tags, wall_ns, rewriting.request)
         self.usage = Usage(store)
         self.reporters: list[Callable[[Stats], None]] = [self.usage.report, self.indexer.report]
         """Other services add what they know to the stats here."""
         self.after_clear: list[Callable[[], None]] = [self.indexer.request_purge]
         """Each is to erase, in the background, the traces of blocks that a clear removed."""
         self._services: list[Service] = [self.indexer.run, rewriting.run]
-        health = self.health = SsdHealth(ssd) if ssd else None
-        saver = self.saver = Saver(store, health) if health else None
+        saver = self.saver = Saver(store, drives, batches) if drives else None
         self.evictor = Evictor(store, saver, watermark, evict_interval_seconds)
         self.admission = Admission(store, self.evictor.notice_growth)
+        self._duplicates: Duplicates | None = None
+        if drives and saver:
+            self._duplicates = Duplicates(store, self.admission, drives, saver.is_unsynced)
+        self._lister = Lister(
+            store, self.admission, drives, self._duplicates, index, self.indexer, wall_ns, batches
+        )
         self._flusher: Flusher | None = None
         self.retention: Retention | None = None
         lower: list[LowerTier] = []
-        if ssd and health and saver:
-            self._flusher = Flusher(store, health, saver, self.indexer)
-            if retention_log:
-                self.retention = Retention(
-                    store, health, self._flusher, retention_log, retain_bytes, wall_ns
-                )
-            offline = OfflineBlocks(store, self.admission, self.indexer, self.retention)
-            outages = Outages(store, health, offline, saver, rewriting.request)
-            lower.append(disk := DiskTier(store, health, offline))
-            self._services += [ssd.run, health.run, saver.run, disk.run, outages.run]
-            self.reporters += [health.report, outages.report, disk.report]
+        if drives and saver:
+            self._flusher = Flusher(store, drives, saver, self.indexer, batches.scan)
+            if all(drive.retention_log for drive in drives):
+                self.retention = Retention(store, drives, self._flusher, retain_bytes, wall_ns)
+            lower.append(self._add_disk(drives, saver, batches))
         if self.retention:
             self._services.append(self.retention.run)
             self.reporters.append(self.retention.report)
@@ -104,7 +103,7 @@ class TierManager:
             peers = self.remote = PeerTier(store, self.admission, transport, peer_stall_seconds)
             lower += [peers, CognitoraTier(peers.peers, store.marks, peers.fetcher)]
         self._clearer: Clearer = Clearer(
-            store, marks_file, self.indexer, self.health, self.saver, self.retention, self._erase
+            store, marks_file, self.indexer, drives, self.saver, self.retention, self._erase
         )
         self.expiry = Expiry(store, wall_ns, self._notice_expiry)
         self.reader = Reader(
@@ -112,17 +111,16 @@ class TierManager:
         )
 
     async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        """Reconcile the index, the files and the limits, then move blocks until cancelled.
+        """Reconcile the index, the files and the limits, and move blocks until cancelled.
 
-        The loops of the evictor and of expiry are not among these tasks: the caller runs them.
+        With many files, it has started before they are all listed. The loops of the evictor and of
+        expiry are not among these tasks: the caller runs them.
         """
         self.marks_file.load_into(self.store.marks)
-        with collector_paused(), self.retention.restoring() if self.retention else nullcontext():
-            sources = self._ssd, self._index
-            await restore(self.store, self.admission, *sources, self.indexer, self._wall_ns())
-        if not self.store.marks.is_empty:  # The last daemon may have died before it could.
-            self.indexer.request_purge(soon=False)
+        if self.retention:
+            self.retention.load()
         async with AsyncExitStack() as stack:
+            await stack.enter_async_context(running(self._list))
             for service in self._services:
                 await stack.enter_async_context(running(service))
             if self.saver:
@@ -161,7 +159,10 @@ class TierManager:
 
     async def clear(self, selector: Selector, stall_seconds: float, asker: str) -> int:
         """Remove blocks for good, and count them. Raises `KvcachedError` if some may be left."""
-        cleared = await self.enforce({selector: self.stamp_clear()}, stall_seconds, asker)
+        mark_ns = self.stamp_clear()
+        cleared = await self.enforce({selector: mark_ns}, stall_seconds, asker)
+        if self._lister.latest_ns > mark_ns:  # Files listed since show that the clock went back.
+            cleared += await self.enforce({selector: self.stamp_clear()}, stall_seconds, asker)
         if left := await self.left_behind(selector):
             raise KvcachedError(f"cleared {cleared} blocks, but {left}")
         return cleared
@@ -170,7 +171,9 @@ class TierManager:
         """Remove what was first put up to the times given. Every clear comes through here."""
         for selector in marks:
             logger.info("clearing %s, for %s", selector, asker)
+        refused = self._lister.refused
         cleared = await self._clearer.enforce(marks, stall_seconds)
+        cleared += self._lister.refused - refused
         logger.info("cleared %d blocks, for %s", cleared, asker)
         return cleared
 
@@ -191,11 +194,55 @@ class TierManager:
             warm_blocks=store.ram_blocks,
             cold_blocks=store.ssd_blocks,
             evictions=counters.ram_evictions + counters.ssd_evictions + counters.expired,
-            fallbacks=list(self._ssd.fallbacks) if self._ssd else [],
         )
         for report in self.reporters:
             report(stats)
         return stats
+
+    def _add_disk(self, drives: Drives, saver: Saver, batches: Batches) -> DiskTier:
+        store, lister, on_return = self.store, self._lister, self._rewriting.request
+        duplicates = self._duplicates
+        assert duplicates is not None
+        offline = [
+            OfflineBlocks(store, self.admission, drive, duplicates, self.indexer, self.retention)
+            for drive in drives
+        ]
+        disk = DiskTier(store, drives, offline, batches.read)
+        for drive in drives:
+            self._services += [drive.storage.run, drive.health.run]
+        self._services += [saver.run, disk.run]
+        for drive, blocks in zip(drives, offline, strict=True):
+            self._services.append(
+                Outages(store, drives, drive, blocks, saver, lister, duplicates, on_return).run
+            )
+        self.reporters += [drives.report, disk.report]
+        return disk
+
+    async def _list(self, *, task_status: trio.TaskStatus[None]) -> None:
+        began, has_started = trio.current_time(), trio.Event()
+
+        def serve() -> None:
+            if not has_started.is_set():
+                has_started.set()
+                task_status.started()
+
+        await self._lister.run(serve)
+        self.indexer.begin()
+        if drives := self.drives:
+            if self._duplicates:
+                serve()  # Settling them takes the drives' own tasks.
+                await drives.on_each(self._duplicates.settle)
+            if self.retention and len(drives.readable) == len(drives.all):
+                self.retention.forget_unfound()
+            drives.end_listing()
+        if has_started.is_set():
+            seconds = trio.current_time() - began
+            logger.info("listed the SSD's %d blocks in %.1f s", self.store.ssd_blocks, seconds)
+        serve()
+        if self.saver:
+            await self.saver.space.warn_if_short()
+        if self.store.marks.marks or (drives and len(drives.all) > 1):
+            self._rewriting.request()  # A folder may be new, or may have missed a change.
 
     def _erase(self) -> None:
         for erase in self.after_clear:
@@ -208,6 +255,8 @@ class TierManager:
 
     async def _drain(self) -> None:
         """Let the writes in flight end, so that the next start has nothing to repair."""
+        if self.drives and self.drives.is_listing:
+            return
         while self.saver and self.saver.is_writing and self.saver.is_usable:
             await self.saver.progress.wait()
         with suppress(OSError):  # The next start repairs it.

@@ -19,6 +19,7 @@ from kvcached.abc import (
 from kvcached.backends.memory_index import MemoryIndex
 from kvcached.core.marks import ClearMarks
 from kvcached.core.store import Limits, Store
+from kvcached.services.tiers.disk.drives import Drive, Drives
 from kvcached.services.tiers.disk.marks_file import MarksFile
 from kvcached.services.tiers.manager import TierManager
 from kvcached.testing._fakes import FaultyDisk
@@ -84,7 +85,7 @@ class Node:
     @property
     def is_ssd_away(self) -> bool:
         """Whether the SSD's blocks may be set aside."""
-        return bool(self.tiers.health and not self.tiers.health.is_writable)
+        return bool(self.tiers.drives and not self.tiers.drives.writable)
 
     async def start(self, config: Config) -> None:
         self.config = config
@@ -116,7 +117,7 @@ class Node:
             )
             self.tiers = TierManager(
                 self.store,
-                self.disk if config.ssd_bytes else None,
+                Drives([Drive(0, self.disk)]) if config.ssd_bytes else None,
                 self.index,
                 self._marks,
                 watermark=config.watermark,

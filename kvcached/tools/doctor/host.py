@@ -13,7 +13,7 @@ from typing import Any
 
 from kvcached import accel
 from kvcached.backends.ram import available_memory
-from kvcached.backends.ssd.ring import Ring
+from kvcached.backends.ssd.uring import try_ring
 from kvcached.block import PAGE_BYTES
 from kvcached.config import Config
 from kvcached.config.machine import machine_warnings
@@ -42,6 +42,9 @@ def daemon(status: dict[str, Any] | str) -> Iterator[Finding]:
     if stats["ssd_state"] == SsdState.OUT_OF_SERVICE:
         fix = "mend the disk or kv.ssd_dir; the daemon takes it back by itself within 30 s"
         yield Finding("fail", f"the SSD is out of service: {stats['ssd_trouble']}", fix)
+    elif stats["ssd_state"] == SsdState.DEGRADED:
+        fix = "mend it; it is back within 30 s, or at a restart if it was missing at the start"
+        yield Finding("fail", f"a drive is out of service: {stats['ssd_trouble']}", fix)
     elif stats["ssd_state"] == SsdState.FULL:
         fix = "free some room on its file system, or lower kv.ssd_gib"
         yield Finding("warn", f"the SSD is full: {stats['ssd_trouble']}", fix)
@@ -72,8 +75,12 @@ def io_uring(config: Config) -> Iterator[Finding]:
     if unused := _unless_files_use(config, "io_uring"):
         yield unused
         return
+    if not accel.ENABLED:
+        detail = "it needs the accelerator, so the SSD tier uses threads"
+        yield Finding("warn", detail, "install Rust and reinstall kvcached")
+        return
     try:
-        Ring(entries=1, files=1, workers=1).close()
+        try_ring()
     except OSError as error:
         fix = (
             "run Linux 5.18 or later, `sysctl kernel.io_uring_disabled=0`, and allow "
@@ -88,7 +95,11 @@ def direct_io(config: Config) -> Iterator[Finding]:
     if unused := _unless_files_use(config, "direct_io"):
         yield unused
         return
-    folder = _existing_part(config.kv.ssd_dir)
+    for folder in config.kv.ssd_dir:
+        yield from _direct_io_in(_existing_part(folder))
+
+
+def _direct_io_in(folder: Path) -> Iterator[Finding]:
     kind = _file_system(folder)
     fix = "put kv.ssd_dir on a local SSD with ext4 or XFS"
     try:

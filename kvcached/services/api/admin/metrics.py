@@ -115,6 +115,12 @@ class _Collector(Collector):
         for state in SsdState:
             states.add_metric([state.value], int(state == stats.ssd_state))
         yield states
+        drives = GaugeMetricFamily(
+            f"{_PREFIX}ssd_drive_up", "1 unless it is out of service.", labels=["folder"]
+        )
+        for folder, drive_state in stats.ssd_drives.items():
+            drives.add_metric([folder], int(drive_state != SsdState.OUT_OF_SERVICE))
+        yield drives
         yield GaugeMetricFamily(
             f"{_PREFIX}index_failed", "1 until it is rebuilt.", int(bool(stats.index_trouble))
         )

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from itertools import repeat
 from typing import Any
 
 import attrs
@@ -206,7 +207,8 @@ class Ingest:
 
 
 def _addresses(digests: list[bytes], layer: int) -> list[Address]:
-    return [Address(digest, layer) for digest in digests]
+    """A long read names all its remaining blocks for each piece, so no Python runs for each."""
+    return list(map(tuple.__new__, repeat(Address), zip(digests, repeat(layer))))
 
 
 def _footprint(sizes: list[int]) -> int:

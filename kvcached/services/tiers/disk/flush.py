@@ -10,13 +10,12 @@ from kvcached.core.eviction.spilling import BATCH_BLOCKS
 from kvcached.core.store import Store
 from kvcached.errors import FlushError
 from kvcached.services.sweep import sweep
-from kvcached.services.tiers.disk.health import SsdHealth
+from kvcached.services.tiers.disk.drives import Drives
 from kvcached.services.tiers.disk.indexer import Indexer
 from kvcached.services.tiers.disk.saver import Saver
 from kvcached.stats import SsdState
 from kvcached.wire.table import IN_RAM, IN_SSD, STORED
 
-_SCAN_BATCH = 512
 # The index may be on another disk, whose probes say nothing about it.
 _MIN_INDEX_SECONDS = 10.0
 
@@ -56,13 +55,17 @@ class Snapshot:
 class Flusher:
     """Writes a set of blocks, syncs the disk and the index, and counts what is not safe."""
 
-    def __init__(self, store: Store, health: SsdHealth, saver: Saver, indexer: Indexer) -> None:
+    def __init__(
+        self, store: Store, drives: Drives, saver: Saver, indexer: Indexer, scan_batch: int
+    ) -> None:
+        self._scan_batch = scan_batch
         self._store = store
-        self._health = health
+        self._drives = drives
         self._saver = saver
         self._indexer = indexer
 
     async def flush(self, stall_seconds: float, model: str | None) -> int:
+        await self._drives.listed()
         if model is None:  # One model's blocks have to be counted first.
             self.require_service(self._store.ram_blocks)
         catalog, snapshot = self._store.catalog, Snapshot(self._store)
@@ -72,21 +75,20 @@ class Flusher:
                 if model is None or catalog.scope(block).model == model:
                     snapshot.add(block)
 
-        await sweep(catalog, IN_RAM, add_if_wanted, _SCAN_BATCH)
+        await sweep(catalog, IN_RAM, add_if_wanted, self._scan_batch)
         await self.save(snapshot, stall_seconds)
         return len(snapshot)
 
     def require_service(self, blocks: int) -> None:
-        if not self._health.is_readable:
-            raise _unsafe(blocks, self._health.complaint)
+        if not self._drives.readable:
+            raise _unsafe(blocks, self._drives.complaint)
 
     async def await_service(self, blocks: int, stall_seconds: float) -> None:
-        """Probe the disk, and wait if it is returning to service. Raises `FlushError`."""
-        health = self._health
+        """Probe the drives, and wait until their blocks are listed. Raises `FlushError`."""
+        drives = self._drives
         try:
-            await self._patiently(health.check, stall_seconds)
-            while health.state is SsdState.RETURNING:
-                await health.changed.wait()
+            await self._patiently(drives.check, stall_seconds)
+            await drives.settled()
         except trio.TooSlowError:
             raise _unsafe(blocks, _stalled(stall_seconds)) from None
         self.require_service(blocks)
@@ -100,9 +102,9 @@ class Flusher:
             self._store.catalog.flushes -= 1
 
     async def _save(self, snapshot: Snapshot, stall_seconds: float) -> None:
-        health = self._health
+        drives = self._drives
         await self.await_service(len(snapshot), stall_seconds)
-        with health.until_out():
+        with drives.until_out():
             try:
                 await self._write(snapshot, stall_seconds)
             except trio.TooSlowError:
@@ -113,11 +115,14 @@ class Flusher:
             if not (unsaved := await self._count_unsaved(snapshot)):
                 return
             cause = "writes failed, kv.ssd_gib is too small, or puts dropped them first"
-            cause = cause if health.state is SsdState.OK else health.complaint
+            if drives.state is not SsdState.OK:
+                cause = drives.complaint
+            elif self._store.ssd_cap_bytes < self._store.limits.ssd_bytes:
+                cause = "the SSD is full, because its file system has less room than kv.ssd_gib"
             raise FlushError(
                 f"{unsaved} of {len(snapshot)} blocks were not saved: {cause}", unsaved
             )
-        raise _unsafe(max(len(snapshot), self._saver.unsynced_blocks), health.complaint)
+        raise _unsafe(max(len(snapshot), self._saver.unsynced_blocks), drives.complaint)
 
     async def _write(self, snapshot: Snapshot, stall_seconds: float) -> None:
         saver, sizes = self._saver, self._store.catalog.sizes
@@ -133,7 +138,7 @@ class Flusher:
                     batch.append(block)
                     batch_bytes += sizes[block]
                 is_full = len(batch) == BATCH_BLOCKS or batch_bytes > saver.batch_bytes
-                if is_full or count == _SCAN_BATCH:
+                if is_full or count == self._scan_batch:
                     is_exhausted = False
                     break
             if batch:
@@ -142,7 +147,7 @@ class Flusher:
         for count, (block, tiers) in enumerate(snapshot, 1):
             while tiers == IN_RAM and self._store.is_writing(block):
                 await self._await_progress(stall_seconds)
-            if count % _SCAN_BATCH == 0:
+            if count % self._scan_batch == 0:
                 await trio.lowlevel.checkpoint()
 
     async def _await_progress(self, stall_seconds: float) -> None:
@@ -154,7 +159,8 @@ class Flusher:
         index_seconds = max(stall_seconds, _MIN_INDEX_SECONDS)
         cause = _stalled(stall_seconds)
         try:
-            await self._patiently(self._health.sync, stall_seconds)
+            await self._patiently(self._drives.sync, stall_seconds)
+            self.require_service(blocks)
             cause = f"the index made no progress for {index_seconds:g} s"
             await _while_progressing(indexer.sync, lambda: indexer.progress_at, index_seconds)
         except trio.TooSlowError:
@@ -172,13 +178,13 @@ class Flusher:
             elif tiers is not None:
                 # A block past its time to live is not owed a place on the SSD.
                 unsaved += not (tiers and recency.is_expired(block, trio.current_time()))
-            if count % _SCAN_BATCH == 0:
+            if count % self._scan_batch == 0:
                 await trio.lowlevel.checkpoint()
         return unsaved
 
     async def _patiently(self, call: Callable[[], Awaitable[None]], seconds: float) -> None:
         """A sync reports no progress, but the probes meanwhile show whether the disk answers."""
-        await _while_progressing(call, lambda: self._health.answered_at, seconds)
+        await _while_progressing(call, lambda: self._drives.answered_at, seconds)
 
 
 async def _while_progressing(

@@ -1,4 +1,4 @@
-"""Judging the SSD. Every call goes through here; trouble prompts a probe, and the probe decides."""
+"""Judging a drive. Every call goes through here; trouble prompts a probe, and the probe decides."""
 
 import errno
 import logging
@@ -11,10 +11,10 @@ from typing import TypeVar
 import attrs
 import trio
 
-from kvcached.abc import Address, Lease, SsdStorage
+from kvcached.abc import Address, LeaseRun, SsdStorage
 from kvcached.services.runtime.pulse import Pulse
 from kvcached.services.runtime.shared_call import SharedCall
-from kvcached.stats import SsdState, Stats
+from kvcached.stats import SsdState
 
 logger = logging.getLogger(__name__)
 
@@ -44,14 +44,16 @@ class _Calls:
 class SsdHealth:
     """Passes calls to the SSD plugin, and decides whether the disk is in service."""
 
-    def __init__(self, ssd: SsdStorage) -> None:
+    def __init__(self, ssd: SsdStorage, name: str) -> None:
         self._ssd = ssd
-        self._calls = [_Calls(name) for name in ("read", "write", "deletion", "sync", "probe")]
-        self._reads, self._writes, self._deletions, self._syncs, self._probes = self._calls
+        self.name = name
+        """For the log."""
+        self._calls = list(map(_Calls, ("read", "write", "deletion", "sync", "probe", "listing")))
+        self._reads, self._writes, self._deletions, self._syncs, self._probes = self._calls[:5]
         self._prober, self._syncer = SharedCall(self._probe), SharedCall(self._sync)
         self._faults: deque[float] = deque(maxlen=_MAX_FAULTS)
         self._scopes: dict[trio.CancelScope, None] = {}
-        self._ticks_since_probe = self._ticks_since_answer = self._outages = 0
+        self._ticks_since_probe = self._ticks_since_answer = self.outages = 0
         self._is_suspect = False
         self.state = SsdState.OK
         self.trouble = ""
@@ -68,13 +70,6 @@ class SsdHealth:
     def is_idle(self) -> bool:
         return not any(calls.open for calls in self._calls)
 
-    @property
-    def complaint(self) -> str:
-        """Why nothing can be saved now."""
-        if self.state is SsdState.RETURNING:
-            return "the SSD is still returning to service"
-        return f"the SSD is {self.state.replace('_', ' ')} ({self.trouble})"
-
     async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._prober.run)
@@ -84,17 +79,21 @@ class SsdHealth:
                 await trio.sleep(_TICK_SECONDS)
                 self._tick()
 
-    async def read(self, batch: Sequence[tuple[Lease, int]]) -> list[bool]:
-        return await self._call(self._reads, self._ssd.read(batch))
+    async def read(self, run: LeaseRun, locations: Sequence[int]) -> list[int | None]:
+        return await self._call(self._reads, self._ssd.read_run(run, locations))
 
-    async def write(self, leases: Sequence[Lease]) -> Sequence[int | None]:
-        locations: Sequence[int | None] = [None] * len(leases)
+    async def write(self, run: LeaseRun) -> Sequence[int | None]:
+        locations: Sequence[int | None] = [None] * len(run.metas)
         try:
-            locations = await self._call(self._writes, self._ssd.write(leases))
+            locations = await self._call(self._writes, self._ssd.write_run(run))
         except OSError as error:
-            self.note_error("write", error, len(leases))
+            self.note_error("write", error, len(run.metas))
         self._is_suspect |= None in locations
         return locations
+
+    async def listing(self, call: Awaitable[_Result]) -> _Result:
+        """Await a call of the plugin's `Listing`."""
+        return await self._call(self._calls[-1], call)
 
     async def delete(self, batch: Sequence[tuple[Address, int]]) -> None:
         try:
@@ -126,7 +125,7 @@ class SsdHealth:
     def note_error(self, action: str, error: OSError, blocks: int) -> None:
         self._is_suspect = True
         if error.errno not in _NO_ROOM and self.is_readable:
-            logger.warning("cannot %s %d blocks on the SSD: %s", action, blocks, error)
+            logger.warning("cannot %s %d blocks on %s: %s", action, blocks, self.name, error)
             self.note_faults(blocks, f"cannot {action}: {_reason(error)}")
 
     def note_faults(self, blocks: int, last: str) -> None:
@@ -134,7 +133,7 @@ class SsdHealth:
         now = trio.current_time()
         self._faults.extend([now] * min(blocks, _MAX_FAULTS))
         if len(self._faults) == _MAX_FAULTS and now - self._faults[0] < _FAULT_SECONDS:
-            self._take_out(f"{_MAX_FAULTS} blocks failed within {_FAULT_SECONDS} s; {last}")
+            self.take_out(f"{_MAX_FAULTS} blocks failed within {_FAULT_SECONDS} s; {last}")
 
     async def try_again(self) -> bool:
         """Test a disk that is out of service. If it passes, it may be read again."""
@@ -158,9 +157,13 @@ class SsdHealth:
         self._is_suspect = True  # It may be full.
         self._become(SsdState.OK)
 
-    def report(self, stats: Stats) -> None:
-        stats.ssd_state, stats.ssd_trouble = self.state.value, self.trouble
-        stats.ssd_outages = self._outages
+    def take_out(self, why: str) -> None:
+        if self.is_readable:
+            logger.error("%s is out of service, while all else goes on: %s", self.name, why)
+            self.outages += 1
+            self._become(SsdState.OUT_OF_SERVICE, why)
+            for scope in self._scopes:
+                scope.cancel()
 
     async def _call(self, calls: _Calls, call: Awaitable[_Result]) -> _Result:
         calls.open += 1
@@ -178,9 +181,9 @@ class SsdHealth:
             calls.ticks += calls.open > 0
         slowest = max(self._calls, key=lambda calls: calls.ticks)
         if min(self._probes.ticks, self._ticks_since_answer) > _SILENT_TICKS:
-            self._take_out(f"it has not answered for {_SILENT_TICKS * _TICK_SECONDS:g} s")
+            self.take_out(f"it has not answered for {_SILENT_TICKS * _TICK_SECONDS:g} s")
         elif slowest.ticks > _STUCK_TICKS:
-            self._take_out(f"a {slowest.name} has hung for {_STUCK_TICKS * _TICK_SECONDS:g} s")
+            self.take_out(f"a {slowest.name} has hung for {_STUCK_TICKS * _TICK_SECONDS:g} s")
         is_urgent = self._is_suspect or slowest.ticks >= _SLOW_TICKS or self.state is SsdState.FULL
         if self._ticks_since_probe >= (_SLOW_TICKS if is_urgent else _ROUTINE_PROBE_TICKS):
             self._prober.request()
@@ -190,12 +193,14 @@ class SsdHealth:
             return
         error = await self._try_probe()
         if error and error.errno not in _NO_ROOM:
-            self._take_out(_reason(error))
+            self.take_out(_reason(error))
         elif error and self.state is SsdState.OK:
-            logger.warning("the SSD is full; reads go on, and writes when they fit: %s", error)
+            logger.warning(
+                "%s is full; reads go on, and writes when they fit: %s", self.name, error
+            )
             self._become(SsdState.FULL, _reason(error))
         elif not error and self.state is SsdState.FULL:
-            logger.info("the SSD has room again")
+            logger.info("%s has room again", self.name)
             self._become(SsdState.OK)
 
     async def _try_probe(self) -> OSError | None:
@@ -216,17 +221,9 @@ class SsdHealth:
             await self._call(self._syncs, self._ssd.sync())
         except OSError as error:
             self.syncs_failed = number
-            self._take_out(f"sync failed: {_reason(error)}")
+            self.take_out(f"sync failed: {_reason(error)}")
             raise
         self.syncs_passed = number
-
-    def _take_out(self, why: str) -> None:
-        if self.is_readable:
-            logger.error("the SSD is out of service, while RAM and peers go on: %s", why)
-            self._outages += 1
-            self._become(SsdState.OUT_OF_SERVICE, why)
-            for scope in self._scopes:
-                scope.cancel()
 
     def _become(self, state: SsdState, trouble: str = "") -> None:
         self.state, self.trouble = state, trouble

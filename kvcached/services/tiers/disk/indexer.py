@@ -3,20 +3,20 @@
 import logging
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import attrs
 import trio
 
-from kvcached.abc import Index, StoredBlock
-from kvcached.address import Address
+from kvcached.abc import Index
+from kvcached.address import ADDRESS_BYTES, DIGEST_BYTES
 from kvcached.backoff import BackOff
 from kvcached.core.flat import BlockQueue
 from kvcached.core.store import Store
 from kvcached.services.runtime.pulse import Pulse
 from kvcached.stats import Stats
-from kvcached.wire.record import pack_record
+from kvcached.wire.record import PURGE_KEY, pack_head, pack_purge_note
 from kvcached.wire.table import IN_SSD
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ _GATHER_SECONDS = 0.05
 # safe. So records wait for a burst of writes to end, which costs a crash only their headers' reads.
 _BURST_BYTES_PER_SECOND = 100e6
 _BURST_CHECK_SECONDS, _MAX_BURST_CHECKS = 1.0, 30
-# Past this, records outlive their files. That is harmless, and the next start-up removes them.
+# Past this, records outlive their files, which is harmless, until a purge.
 _MAX_REMOVALS = 1 << 18
 # A purge writes every record again, so the pause after one grows with their number.
 _PURGE_DELAY_SECONDS, _PURGE_PAUSE_SECONDS, _PURGE_PAUSE_SECONDS_PER_BLOCK = 2.0, 60.0, 0.001
@@ -46,9 +46,15 @@ class Indexer:
     """Only its own task calls the index, so that no caller is stuck if the index is."""
 
     def __init__(
-        self, store: Store, index: Index, wall_ns: Callable[[], int], on_rebuilt: Callable[[], None]
+        self,
+        store: Store,
+        index: Index,
+        drive_tags: Sequence[int],
+        wall_ns: Callable[[], int],
+        on_rebuilt: Callable[[], None],
     ) -> None:
         self._store = store
+        self._drive_tags = drive_tags
         self._index = index
         self._wall_ns = wall_ns
         self._outdated = BlockQueue(store.catalog.capacity)
@@ -59,15 +65,27 @@ class Indexer:
         self._changed, self._requested = Pulse(), Pulse()
         self._trouble = ""
         self._rebuilds = self._written_bytes = 0
-        self._is_overlooking = False
+        self._overlooks_arrivals = self._overlooks_departures = False
         self._purge_at, self._next_purge_from = math.inf, -math.inf
         self.progress_at = -math.inf
         self._on_rebuilt = on_rebuilt
+        self.purge_note = b""
+        """The record under `PURGE_KEY`, if start-up found one."""
+        self._may_write = trio.Event()
+        store.ssd_listeners.append(self._notice_change)
+        store.recency.on_record_outdated = self.rewrite
+
+    def begin(self) -> None:
+        """Start-up has read the index to its end, so that it may be written from now on."""
+        marks = self._store.marks
+        is_purged = not marks.marks or self.purge_note == pack_purge_note(marks.marks.values())
+        if not is_purged or marks.expired_ns is not None:
+            self.request_purge(soon=False)  # The last daemon may have died before it could.
+        self._may_write.set()
 
     async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        self._store.ssd_listeners.append(self._notice_change)
-        self._store.recency.on_record_outdated = self.rewrite
         task_status.started()
+        await self._may_write.wait()
         back_off = BackOff(first_seconds=1, longest_seconds=60, forget_seconds=600)
         while True:
             while not self._has_work:
@@ -114,17 +132,24 @@ class Indexer:
 
     def remove(self, key: bytes) -> None:
         """Delete the record of this address, unless the SSD holds its block by then."""
+        if len(self._removed) == _MAX_REMOVALS:
+            self.request_purge(soon=False)
         self._removed.append(key)
         self._changed.fire()
 
     @contextmanager
-    def overlooking(self) -> Iterator[None]:
-        """For blocks that leave the store while their files stay, and so should their records."""
-        self._is_overlooking = True
+    def overlooking(self, *, arrivals: bool = False, departures: bool = False) -> Iterator[None]:
+        """For blocks that enter or leave the store while their files and records stay."""
+        self._overlooks_arrivals, self._overlooks_departures = arrivals, departures
         try:
             yield
         finally:
-            self._is_overlooking = False
+            self._overlooks_arrivals = self._overlooks_departures = False
+
+    def note_failure(self, error: OSError) -> None:
+        if not self._trouble:
+            logger.warning("the index failed, and will be rebuilt as soon as it can: %s", error)
+        self._trouble = str(error) or type(error).__name__
 
     def report(self, stats: Stats) -> None:
         stats.index_trouble, stats.index_rebuilds = self._trouble, self._rebuilds
@@ -135,11 +160,12 @@ class Indexer:
         return bool(waiting) or trio.current_time() >= self._purge_at
 
     def _notice_change(self, block: int, before: int, after: int) -> None:
-        if after & IN_SSD:
+        if not after & IN_SSD:
+            if block in self._outdated or not self._overlooks_departures:
+                self.remove(self._store.catalog.packed_address(block))
+        elif not self._overlooks_arrivals:
             self._written_bytes += self._store.catalog.sizes[block]
             self.rewrite(block)
-        elif block in self._outdated or not self._is_overlooking:
-            self.remove(self._store.catalog.address(block).pack())
 
     async def _gather(self) -> None:
         """Wait for more changes, unless a sync is wanted."""
@@ -161,9 +187,7 @@ class Indexer:
             if sync:
                 await self._index.sync()
         except OSError as error:
-            if not self._trouble:
-                logger.warning("the index failed, and will be rebuilt as soon as it can: %s", error)
-            self._trouble = str(error) or type(error).__name__
+            self.note_failure(error)
             return error
         if self._trouble:
             logger.info("rebuilt the index, with %d blocks", self._store.ssd_blocks)
@@ -179,6 +203,8 @@ class Indexer:
         pause = _PURGE_PAUSE_SECONDS + self._store.ssd_blocks * _PURGE_PAUSE_SECONDS_PER_BLOCK
         self._purge_at, self._next_purge_from = math.inf, trio.current_time() + pause
         await self._index.reset()
+        if marks := self._store.marks.marks:
+            await self._apply([(PURGE_KEY, pack_purge_note(marks.values()))])
         tiers = self._store.catalog.tiers
         for start in range(0, self._store.catalog.end, _SCAN_BATCH):
             for block, held in enumerate(tiers[start : start + _SCAN_BATCH], start):
@@ -197,17 +223,17 @@ class Indexer:
             await self._apply(self._take_records(min(left, _BATCH)))
 
     def _take_records(self, count: int) -> list[tuple[bytes, bytes | None]]:
-        catalog, outdated = self._store.catalog, self._outdated
-        now, wall_ns = trio.current_time(), self._wall_ns()
+        catalog, marks, tags = self._store.catalog, self._store.marks, self._drive_tags
+        now, wall_ns, tiers = trio.current_time(), self._wall_ns(), catalog.tiers
+        run = [block for block in self._outdated.take(count) if tiers[block] & IN_SSD]
+        if marks.marks:  # A clear under way has yet to reach some, and the purge note covers it.
+            run = [b for b in run if not marks.refuses(catalog.scope(b), catalog.first_puts[b])]
+        touches, locations, drives = catalog.touches, catalog.locations, catalog.drives
         changes: list[tuple[bytes, bytes | None]] = []
-        for _ in range(count):
-            if not (block := outdated.first):
-                break
-            outdated.discard(block)
-            if catalog.tiers[block] & IN_SSD:
-                used_ns = wall_ns - int(max(0.0, now - catalog.touches[block]) * 1e9)
-                stored = StoredBlock(catalog.meta(block), catalog.locations[block], used_ns)
-                changes.append((stored.meta.address.pack(), pack_record(stored, IN_SSD)))
+        for block, meta in zip(run, catalog.packed_metas(run), strict=True):
+            used_ns = wall_ns - int(max(0.0, now - touches[block]) * 1e9)
+            head = pack_head(IN_SSD, locations[block], used_ns, tags[drives[block]])
+            changes.append((meta[:ADDRESS_BYTES], head + meta))
         return changes
 
     async def _apply(self, changes: list[tuple[bytes, bytes | None]]) -> None:
@@ -219,6 +245,6 @@ class Indexer:
 
 def is_on_ssd(store: Store, key: bytes) -> bool:
     """Whether the SSD holds a block whose first layer has this packed address."""
-    digest, layer = Address.unpack(key)
+    digest, layer = key[:DIGEST_BYTES], int.from_bytes(key[DIGEST_BYTES:], "little")
     block = store.catalog.find(digest, layer)
     return bool(store.catalog.tiers[block] & IN_SSD) and store.catalog.first_layers[block] == layer

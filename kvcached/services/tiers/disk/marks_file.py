@@ -2,7 +2,8 @@
 
 import errno
 import logging
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import trio
@@ -19,10 +20,16 @@ FILE_NAME = "clear-marks.json"
 _SAVE_SECONDS = 30.0
 
 
+Guard = Callable[[Path, Callable[[], Awaitable[None]]], Awaitable[bool]]
+"""Makes a call on a folder, or says that the other copies will do without this one."""
+
+
 class MarksFile:
-    def __init__(self, folders: Sequence[Path], name: str = FILE_NAME) -> None:
+    def __init__(
+        self, folders: Sequence[Path], name: str = FILE_NAME, guard: Guard | None = None
+    ) -> None:
         """A copy goes in each folder, so that removing one, or turning a tier off, loses none."""
-        self.folders = folders
+        self.folders, self.guard = folders, guard
         # An abandoned write keeps its thread, so that a later one cannot overtake it.
         self._threads = {folder / name: trio.CapacityLimiter(1) for folder in folders}
         self._writing = trio.StrictFIFOLock()
@@ -67,10 +74,16 @@ class MarksFile:
             except OSError as error:
                 errors[path] = error
 
+        async def write_if_needed(path: Path, content: bytes) -> None:
+            if not self.guard:
+                await write(path, content)
+            elif await self.guard(path.parent, partial(write, path, content)):
+                del errors[path]
+
         with trio.move_on_after(_SAVE_SECONDS):
             async with self._writing, trio.open_nursery() as nursery:
                 content = pack_marks(marks.marks)
                 for path in self._threads:
-                    nursery.start_soon(write, path, content)
+                    nursery.start_soon(write_if_needed, path, content)
         for error in errors.values():
             raise error

@@ -1,4 +1,4 @@
-"""Where the SSD's blocks are remembered while it is out of service."""
+"""Where a drive's blocks are remembered while it is out of service."""
 
 import struct
 from collections import deque
@@ -11,6 +11,8 @@ from kvcached.block import BlockMeta
 from kvcached.core.admission import Admission
 from kvcached.core.states import DiskMove
 from kvcached.core.store import Store
+from kvcached.services.tiers.disk.drives import Drive
+from kvcached.services.tiers.disk.duplicates import Duplicates
 from kvcached.services.tiers.disk.indexer import Indexer
 from kvcached.services.tiers.disk.retention import Retention
 from kvcached.wire.table import IN_SSD
@@ -26,22 +28,29 @@ class OfflineBlocks:
     """
 
     def __init__(
-        self, store: Store, admission: Admission, indexer: Indexer, retention: Retention | None
+        self,
+        store: Store,
+        admission: Admission,
+        drive: Drive,
+        duplicates: Duplicates,
+        indexer: Indexer,
+        retention: Retention | None,
     ) -> None:
+        self._drive = drive
+        self._duplicates = duplicates
         self._store = store
         self._admission = admission
         self._indexer = indexer
         self._batches: deque[bytearray] = deque()
         self._scope_numbers: dict[Scope, int] = {}
         self._scopes: list[Scope] = []
-        self.blocks = 0
         self._retention = retention
 
     def take(self, run: Sequence[int]) -> None:
         """Take blocks offline. Reads of them that are in flight then count for nothing."""
         for block in run:
             self._remember(block)
-        with self._indexer.overlooking():
+        with self._indexer.overlooking(departures=True):
             self._store.remove_from_ssd(run, trio.current_time(), DiskMove.TAKE_OFFLINE)
 
     def _remember(self, block: int) -> None:
@@ -64,7 +73,8 @@ class OfflineBlocks:
             catalog.locations[block],
             catalog.touches[block],
         )
-        self.blocks += 1
+        self._drive.offline_blocks += 1
+        self._drive.offline_bytes += self._store.footprint(meta.size)
         if self._retention:
             self._retention.set_aside(block)
 
@@ -77,7 +87,7 @@ class OfflineBlocks:
         self._scope_numbers, self._scopes = {}, []
 
     def _put_back(self, batch: bytearray, discard: bool) -> None:
-        store, now = self._store, trio.current_time()
+        store, drive, now = self._store, self._drive, trio.current_time()
         for record in _RECORD.iter_unpack(batch):
             digest, layer, layers, size, checksum, has_parent, parent = record[:7]
             scope, first_put_ns, location, last_used = record[7:]
@@ -85,11 +95,16 @@ class OfflineBlocks:
             meta = BlockMeta(
                 address, layers, size, checksum, lineage, self._scopes[scope], first_put_ns
             )
-            if block := 0 if discard else self._admission.admit_copy(meta, IN_SSD, last_used, now):
-                store.add_to_ssd([block], [location], now)
+            if not discard and self._duplicates.hold(drive, meta, location, last_used):
+                pass
+            elif (
+                block := 0 if discard else self._admission.admit_copy(meta, IN_SSD, last_used, now)
+            ):
+                store.add_to_ssd([block], [location], now, drive.number)
             else:
-                store.discard_copy(address, location, size)
+                store.discard_copy(address, location, size, drive.number)
                 self._indexer.remove(address.pack())
-            self.blocks -= 1
-            if self._retention:
-                self._retention.put_back(address, block)
+                if self._retention:
+                    self._retention.forget(address)
+            drive.offline_blocks -= 1
+            drive.offline_bytes -= store.footprint(size)

@@ -1,8 +1,7 @@
 """`retain` and `release`: keeping a prefix on the SSD for a stated time."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 
 import trio
 
@@ -11,9 +10,9 @@ from kvcached.core.retained import Retained, Term
 from kvcached.core.store import Store
 from kvcached.errors import FlushError, RetentionFull, StartupError
 from kvcached.services.runtime.pulse import Pulse
+from kvcached.services.tiers.disk.drives import Drive, Drives
 from kvcached.services.tiers.disk.flush import Flusher, Snapshot
-from kvcached.services.tiers.disk.health import SsdHealth
-from kvcached.services.tiers.disk.retention_log import RetentionLog
+from kvcached.services.tiers.disk.retention_log import load_promises
 from kvcached.stats import Stats
 from kvcached.wire.retention import Promise, pack_promise
 from kvcached.wire.table import IN_SSD
@@ -29,49 +28,40 @@ class Retention:
     def __init__(
         self,
         store: Store,
-        health: SsdHealth,
+        drives: Drives,
         flusher: Flusher,
-        log: RetentionLog,
         cap_bytes: int,
         wall_ns: Callable[[], int],
     ) -> None:
         self._store = store
-        self._health = health
+        self._drives = drives
         self._flusher = flusher
-        self._log = log
+        self._logs = {drive: drive.retention_log for drive in drives if drive.retention_log}
+        """Each drive has a copy, so that losing one loses no other's promises."""
         self._cap_bytes = min(cap_bytes, store.limits.ssd_bytes)
         self._wall_ns = wall_ns
         self._retained = Retained(store)
         self._turn = trio.StrictFIFOLock()
         self._terms_changed = Pulse()
-        self._set_aside: dict[Address, Term] = {}
+        self._awaited: dict[Address, Promise] = {}
+        """Those of blocks that are yet to be listed, or whose drive is out of service."""
+        store.ssd_listeners.append(self._notice_change)
 
-    @contextmanager
-    def restoring(self) -> Iterator[None]:
+    def load(self) -> None:
         """Protect retained blocks as start-up finds them, before it holds any to a limit."""
-        store, limits = self._store, self._store.limits
-        now, wall_ns = trio.current_time(), self._wall_ns()
-        promises = self._log.load(wall_ns)
+        logs, limits = list(self._logs.values()), self._store.limits
+        promises = self._awaited = load_promises(logs, self._wall_ns())
         promised_bytes = sum(promise.footprint for promise in promises.values())
         if promised_bytes > limits.ssd_bytes or (promises and len(promises) >= limits.ssd_blocks):
+            paths = " and ".join(str(log.path) for log in logs)
             raise StartupError(
                 f"{promised_bytes} bytes are retained, which leaves no room in kv.ssd_gib: raise "
-                f"it, or remove {self._log.path} to let them be evicted"
+                f"it, or remove {paths} to let them be evicted"
             )
 
-        def protect(block: int, before: int, after: int) -> None:
-            if promises and after & ~before & IN_SSD:
-                promise = promises.pop(store.catalog.address(block), None)
-                if promise and promise.first_put_ns == store.catalog.first_puts[block]:
-                    ends = promise.until_ns, promise.own_until_ns
-                    term = Term(*(now + (ns - wall_ns) / 1e9 if ns else 0.0 for ns in ends))
-                    self._retained.set(block, term, now)
-
-        store.listeners.append(protect)
-        try:
-            yield
-        finally:
-            store.listeners.remove(protect)
+    def forget_unfound(self) -> None:
+        """Every drive has been listed, and none has any block set aside."""
+        self._awaited = {}
 
     async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         task_status.started()
@@ -105,8 +95,9 @@ class Retention:
     async def release(self, addresses: Sequence[Address]) -> int:
         """End the longest retained prefix of `addresses`. Returns how many blocks that frees."""
         catalog, retained = self._store.catalog, self._retained
+        await self._drives.listed()
         async with self._turn:
-            self._require_whole("nothing was released")
+            self._require_service("nothing was released")
             freed = below = 0
             has_ended, changed = False, []
             for position, address in enumerate(reversed(addresses), 1):
@@ -133,7 +124,7 @@ class Retention:
     async def rewrite_log(self) -> None:
         """Take lost and cleared blocks out of the log, where they would count against the SSD."""
         async with self._turn:
-            if self._log.is_in_use and self._health.is_writable:
+            if self._drives.writable and any(log.is_in_use for log in self._logs.values()):
                 await self._record_quietly(None)
 
     def __contains__(self, block: int) -> bool:
@@ -141,15 +132,26 @@ class Retention:
 
     def set_aside(self, block: int) -> None:
         if block in self._retained:
-            self._set_aside[self._store.catalog.address(block)] = self._retained.term(block)
+            self._awaited[self._store.catalog.address(block)] = self._promise(block)
 
-    def put_back(self, address: Address, block: int) -> None:
-        if self._set_aside and (term := self._set_aside.pop(address, None)) and block:
-            self._retained.set(block, term, trio.current_time())
-            self._terms_changed.fire()
+    def forget(self, address: Address) -> None:
+        """A block that was set aside will not come back."""
+        self._awaited.pop(address, None)
 
     def report(self, stats: Stats) -> None:
         stats.retained_bytes, stats.retain_cap_bytes = self._retained.bytes, self._cap_bytes
+
+    def _notice_change(self, block: int, before: int, after: int) -> None:
+        if self._awaited and after & IN_SSD:
+            catalog, marks = self._store.catalog, self._store.marks
+            promise = self._awaited.pop(catalog.address(block), None)
+            # A block that was put again meanwhile takes the promise over, unless it was cleared.
+            if promise and not marks.refuses(catalog.scope(block), promise.first_put_ns):
+                now, wall_ns = trio.current_time(), self._wall_ns()
+                ends = promise.until_ns, promise.own_until_ns
+                term = Term(*(now + (ns - wall_ns) / 1e9 if ns else 0.0 for ns in ends))
+                self._retained.set(block, Term(*map(max, term, self._retained.term(block))), now)
+                self._terms_changed.fire()
 
     async def _expire(self) -> None:
         while self._retained.expire(trio.current_time(), _BATCH):
@@ -203,8 +205,8 @@ class Retention:
 
     def _undo(self, terms: dict[Address, Term]) -> None:
         for address, term in terms.items():
-            if address in self._set_aside:
-                self._set_aside[address] = term
+            if promise := self._awaited.get(address):
+                self._awaited[address] = Promise(*promise[:3], *self._wall_ends(term))
             elif (block := self._store.catalog.find(*address)) in self._retained:
                 self._retained.set(block, term, trio.current_time())
 
@@ -216,37 +218,56 @@ class Retention:
 
     async def _record(self, addresses: Sequence[Address] | None) -> None:
         """Make the present terms of `addresses`, or of all blocks, durable."""
-        with self._health.until_out():
-            return await self._write_log(addresses)
-        raise FlushError(f"cannot write the retention log: {self._health.complaint}")
-
-    async def _write_log(self, addresses: Sequence[Address] | None) -> None:
-        catalog, retained, log = self._store.catalog, self._retained, self._log
-        is_whole = addresses is None or log.needs_rewrite(len(retained))
+        catalog, retained = self._store.catalog, self._retained
+        logs = [self._logs[drive] for drive in self._drives.readable if drive in self._logs]
+        count = len(retained) + len(self._awaited)
+        is_whole = addresses is None or any(log.needs_rewrite(count) for log in logs)
         blocks: Iterable[int] = range(1, catalog.end)
         if addresses is not None and not is_whole:
             blocks = (catalog.find(*address) for address in addresses)
+        # A block may be set aside or come back meanwhile. Its last record counts.
+        awaited = dict(self._awaited) if is_whole else {}
         records = []
         for count, block in enumerate(blocks, 1):
             if block in retained or (block and not is_whole):
                 records.append(pack_promise(self._promise(block)))
             if count % (4 * _BATCH) == 0:
                 await trio.lowlevel.checkpoint()
-        self._require_whole("cannot write the retention log")
-        try:
-            await (log.rewrite if is_whole else log.append)(records)
-        except OSError as error:
-            raise FlushError(f"cannot write the retention log: {error}", len(records)) from None
+        if is_whole:
+            records[:0] = map(pack_promise, (awaited | self._awaited).values())
+        self._require_service("cannot write the retention log")
+        await self._write_logs(records, is_whole)
 
-    def _require_whole(self, outcome: str) -> None:
-        """While blocks are set aside, the store does not show all that is retained."""
-        if not self._health.is_writable:
-            raise FlushError(f"{outcome}: {self._health.complaint}")
+    async def _write_logs(self, records: list[bytes], is_whole: bool) -> None:
+        """Any one copy will do, because start-up takes the longest term that any has."""
+        written: list[Drive] = []
+        errors: list[OSError] = []
+
+        async def write(drive: Drive) -> None:
+            log = self._logs[drive]
+            if is_whole or log.can_append:
+                try:
+                    await (log.rewrite if is_whole else log.append)(records)
+                    written.append(drive)
+                except OSError as error:
+                    errors.append(error)
+
+        await self._drives.on_each(write)
+        if not written:
+            cause = errors[0] if errors and self._drives.readable else self._drives.complaint
+            raise FlushError(f"cannot write the retention log: {cause}", len(records))
+        for error in errors:
+            logger.warning("cannot write one copy of the retention log: %s", error)
+
+    def _require_service(self, outcome: str) -> None:
+        if not self._drives.writable:
+            raise FlushError(f"{outcome}: {self._drives.complaint}")
 
     def _promise(self, block: int) -> Promise:
-        catalog, now, wall_ns = self._store.catalog, trio.current_time(), self._wall_ns()
-        ends = (
-            wall_ns + int((end - now) * 1e9) if end else 0 for end in self._retained.term(block)
-        )
-        footprint = self._retained.footprint(block)
+        catalog, footprint = self._store.catalog, self._retained.footprint(block)
+        ends = self._wall_ends(self._retained.term(block))
         return Promise(catalog.address(block), catalog.first_puts[block], footprint, *ends)
+
+    def _wall_ends(self, term: Term) -> list[int]:
+        now, wall_ns = trio.current_time(), self._wall_ns()
+        return [wall_ns + int((end - now) * 1e9) if end else 0 for end in term]

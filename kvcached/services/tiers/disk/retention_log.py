@@ -58,6 +58,10 @@ class RetentionLog:
             logger.warning("%d records in %s are damaged and ignored", damaged, self.path)
         return promises
 
+    @property
+    def can_append(self) -> bool:
+        return self._records is not None
+
     def needs_rewrite(self, retained_blocks: int) -> bool:
         return self._records is None or self._records > 2 * retained_blocks + _SPARE_RECORDS
 
@@ -79,6 +83,25 @@ class RetentionLog:
             self._records = records
             return
         raise OSError(f"writing {self.path} took over {_WRITE_SECONDS:g} s")
+
+
+def load_promises(logs: Sequence[RetentionLog], now_ns: int) -> dict[Address, Promise]:
+    """Each block's latest promise in any of the copies, of which one must be readable."""
+    promises: dict[Address, Promise] = {}
+    errors = []
+    for log in logs:
+        try:
+            for address, promise in log.load(now_ns).items():
+                promises[address] = max(promise, promises.get(address, promise))
+        except StartupError as error:
+            if isinstance(error.__context__, NewerFormat):
+                raise
+            errors.append(error)
+    if errors and not any(log.is_in_use for log in logs):
+        raise errors[0]
+    for failure in errors:
+        logger.warning("using another copy of the retention log: %s", failure.__context__)
+    return promises
 
 
 def _append(path: Path, content: bytes) -> None:
