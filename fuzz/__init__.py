@@ -2,6 +2,6 @@
 
 from pathlib import Path
 
-TARGETS = ("frames", "messages", "requests", "records", "arena", "directory", "traces")
+TARGETS = ("frames", "messages", "requests", "records", "arena", "directory", "traces", "packed")
 FINDINGS = Path(__file__).parent / "findings"
 """Inputs that once broke a target, in a folder named after it."""

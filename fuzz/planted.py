@@ -31,6 +31,7 @@ BUGS = (
     Bug("arena", "services/warm/recovery.py", "damaged.add(number)", "pass"),
     Bug("directory", "wire/directory.py", "if cursor.bucket > BUCKETS:", "if False:"),
     Bug("traces", "wire/trace.py", "if not isinstance(fields, dict):", "if False:"),
+    Bug("packed", "connectors/_shared/packing/reference.py", ", append=count)", ")"),
 )
 
 

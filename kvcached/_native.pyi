@@ -69,10 +69,8 @@ class SharedTable:
         self, digests: Sequence[bytes], least: int, most: int
     ) -> tuple[list[int], list[int], list[int], list[int]]:
         """Numbers, generations, offsets and sizes of the leading blocks of such a size in RAM."""
-    def places(self, digests: Sequence[bytes], size: int) -> tuple[list[int], list[int], list[int]]:
-        """The numbers, generations and offsets of the leading blocks of `size` bytes in RAM."""
     def unchanged(self, numbers: Sequence[int], generations: Sequence[int]) -> int:
-        """How many leading blocks are still what and where `places` found them."""
+        """How many leading blocks are still what and where `sized_places` found them."""
 
 @final
 class Hits:

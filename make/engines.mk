@@ -15,7 +15,7 @@ TEST_SUITES += test-transformers
 CI_SUITES += test-vllm-core
 
 .PHONY: torch-env vllm-env demo test-transformers test-engines bench-vllm
-.PHONY: test-vllm test-vllm-older test-vllm-core
+.PHONY: test-vllm test-vllm-older test-vllm-core bench-packing
 
 torch-env: $(TORCH_READY) ## Set up .venv-torch with torch, transformers and this package
 vllm-env: $(VLLM_READY) ## Set up .venv-vllm with vLLM for a CPU and this package
@@ -60,3 +60,6 @@ test-vllm-core: $(VLLM_READY)
 
 bench-vllm: $(VLLM_READY) native ## Measure vLLM with the connector against its targets
 	$(VLLM_PY) -m bench.vllm
+
+bench-packing: $(TORCH_READY) native ## Measure lossless packing on the KV of four small models
+	$(TORCH_PY) -m bench.packing $(SECTIONS)

@@ -11,6 +11,7 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -23,9 +24,11 @@ from bench.gpu.plan import FULL, REHEARSAL
 SECTIONS = {
     "copies": (copies.by_shape, 120),
     "ways": (copies.by_page_size, 120),
+    "packing": (partial(copies.by_shape, pack=True), 180),
     "vllm-none": (serving.with_no_connector, 240),
     "vllm-native": (serving.with_vllms_own, 360),
     "vllm-ours": (serving.with_ours, 540),
+    "vllm-packed": (serving.with_packing, 360),
 }
 _CLEAN_UP_SECONDS = 20
 _LOG_TAIL_LINES = 25

@@ -24,16 +24,19 @@ _chains = itertools.count()
 class Rig:
     """Layers with storage of their own, and a run of scattered pages to save and one to load."""
 
-    def __init__(self, link: Link, device, layers: int, width: int, blocks: int, way=None) -> None:
+    def __init__(
+        self, link: Link, device, layers: int, width: int, blocks: int, way=None, *, pack=False
+    ) -> None:
         self._link = link
-        shape = (2 * blocks, width)
+        # Normal values have about as many exceptions as real KV.
+        shape = (2 * blocks, width // 2)
         self._layers = [
-            torch.randint(256, shape, dtype=torch.uint8, device=device) for _ in range(layers)
+            torch.randn(shape, dtype=torch.bfloat16, device=device) for _ in range(layers)
         ]
         order = random.Random(0).sample(range(2 * blocks), 2 * blocks)
         self._sources, self._targets = order[:blocks], order[blocks:]
         self._digests: list[bytes] = []
-        self.memory = Pages(self._layers, way)
+        self.memory = Pages(self._layers, way, pack=pack)
         self.bytes = blocks * self.memory.block_bytes
         transfer.self_test(self.memory, self._targets)
         if way and self.memory.way != way:
@@ -71,7 +74,10 @@ class Rig:
             assert torch.equal(layer[self._sources], layer[self._targets]), "the bytes differ"
         times = {"load": loads, "save": committed, "free": free}
         rates = {name: self.bytes / statistics.median(each) for name, each in times.items()}
-        return {"way": self.memory.way, **rates}
+        if self.memory.wants_packing:
+            stored = self._link.client.stats().ram_used_bytes
+            assert stored < 0.8 * self.bytes, "the blocks were stored plain"
+        return {"way": self.memory.packing_way or self.memory.way, **rates}
 
 
 def bus(plan: Plan) -> dict[str, float]:
@@ -91,14 +97,14 @@ def bus(plan: Plan) -> dict[str, float]:
     }
 
 
-def by_shape(plan: Plan) -> Iterator[dict[str, object]]:
+def by_shape(plan: Plan, *, pack: bool = False) -> Iterator[dict[str, object]]:
     """Each model's shape, in the way that the connectors choose."""
-    rates = bus(plan)
+    rates, kind = bus(plan), "packed shape" if pack else "shape"
     with Daemon(ram_gib=plan.copies_ram_gib, ssd_gib=0) as daemon:
         link = Link(daemon.uds, 60)
         for (name, shape), tokens in itertools.product(plan.shapes.items(), plan.copied_tokens):
-            rig = Rig(link, plan.device, *shape, tokens // PAGE_TOKENS)
-            yield {"kind": "shape", "shape": name, "tokens": tokens, "bus": rates, **rig.rates()}
+            rig = Rig(link, plan.device, *shape, tokens // PAGE_TOKENS, pack=pack)
+            yield {"kind": kind, "shape": name, "tokens": tokens, "bus": rates, **rig.rates()}
         transfer.close(link)
 
 

@@ -155,7 +155,6 @@ def running(plan: Plan, connector: dict[str, object] | None) -> Iterator[Engine]
 
 
 _CPU_ARGUMENTS = {
-    "dtype": "float32",
     "block_size": 32,
     "enforce_eager": True,
     "kv_cache_memory_bytes": 3 << 20,

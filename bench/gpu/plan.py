@@ -49,7 +49,7 @@ REHEARSAL = Plan(
     device="cpu",
     ways=("host",),
     bus_bytes=16 * MIB,
-    shapes={"tiny": (4, 4 * KIB)},
+    shapes={"tiny": (8, 4 * KIB)},
     copied_tokens=(2048,),
     copies_ram_gib=1 / 16,
     page_sizes=(4 * KIB, 64 * KIB),
@@ -57,7 +57,7 @@ REHEARSAL = Plan(
     model={
         "hidden_size": 128,
         "intermediate_size": 128,
-        "num_hidden_layers": 2,
+        "num_hidden_layers": 4,
         "num_attention_heads": 4,
         "num_key_value_heads": 2,
         "torch_dtype": "float32",

@@ -11,7 +11,12 @@ def judge(figure: dict, earlier: list[dict]) -> list[Row | str]:
     """A `Row` for what has a target and can be compared, and a plain line for the rest."""
     kind = figure["kind"]
     if kind == "shape":
-        return _shape(figure)
+        return _shape(figure, load_share=0.9)
+    if kind == "packed shape":
+        return _shape(figure, load_share=1.15)
+    if kind == "capacity":
+        ratio = figure["ratio"]
+        return [Row("Tokens in the same RAM", f"{ratio:.3f} times", "1.28 times", ratio >= 1.28)]
     if kind == "page":
         rates = ", ".join(f"{each} {_rate(figure, each)}" for each in ("load", "save"))
         return [f"Pages of {figure['width'] // KIB} KiB by {figure['way']}: {rates}"]
@@ -27,7 +32,7 @@ def _rate(figure: dict, name: str) -> str:
     return f"{figure[name] / 1e9:.1f} GB/s, {figure[name] / bus:.0%} of {bus / 1e9:.1f}"
 
 
-def _shape(figure: dict) -> list[Row | str]:
+def _shape(figure: dict, load_share: float) -> list[Row | str]:
     what = f"{figure['shape']}, {figure['tokens']} tokens, by {figure['way']}"
     save = f"{_rate(figure, 'save')} (until the pages are free: {_rate(figure, 'free')})"
     return [
@@ -37,7 +42,7 @@ def _shape(figure: dict) -> list[Row | str]:
             f"{share:.0%} of the bus",
             figure[name] >= share * figure["bus"][name],
         )
-        for name, text, share in (("load", _rate(figure, "load"), 0.9), ("save", save, 0.8))
+        for name, text, share in (("load", _rate(figure, "load"), load_share), ("save", save, 0.8))
     ]
 
 
@@ -75,7 +80,7 @@ def _against_baseline(figure: dict, earlier: list[dict]) -> Row | str:
         text += f", {'the same' if figure['is_same'] else 'OTHER'} tokens"
         text += f" (cold: {1e3 * figure['cold']:.0f} ms)"
         is_right &= figure["is_same"]
-    if section != "vllm-ours":
+    if section not in ("vllm-ours", "vllm-packed"):
         return f"{what}: {text}"
     other, allowed, target = "vllm-native", 1.0, "no later than with vLLM's own connector"
     if kind == "no reuse":

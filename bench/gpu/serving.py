@@ -1,6 +1,7 @@
 """The same requests to vLLM with no connector, with its own, and with ours."""
 
 import contextlib
+import dataclasses
 import itertools
 import shutil
 import statistics
@@ -55,12 +56,26 @@ def with_ours(plan: Plan) -> Figures:
         yield from _documents(engine, plan, daemon)
 
 
-def _our_connector(daemon: Daemon) -> dict[str, object]:
+def with_packing(plan: Plan) -> Figures:
+    plan = dataclasses.replace(plan, model=plan.model | {"torch_dtype": "bfloat16"})
+    with _daemon(plan) as daemon, running(plan, _our_connector(daemon, pack=True)) as engine:
+        _warm_up(engine, plan)
+        yield from _first_tokens(engine, plan)
+        (client := daemon.client(timeout=60)).clear()
+        yield from _batch(engine, plan, has_hits=True)
+        stats, model = client.stats(), plan.model
+        channels = model["hidden_size"] // model["num_attention_heads"]
+        values = 2 * model["num_hidden_layers"] * model["num_key_value_heads"] * channels
+        tokens = stats.warm_blocks * engine.llm.llm_engine.vllm_config.cache_config.block_size
+        yield {"kind": "capacity", "ratio": 2 * values * tokens / stats.ram_used_bytes}
+
+
+def _our_connector(daemon: Daemon, **more: object) -> dict[str, object]:
     return {
         "kv_connector": "KvcachedConnector",
         "kv_connector_module_path": "kvcached.connectors.vllm",
         "kv_role": "kv_both",
-        "kv_connector_extra_config": {"uds": str(daemon.uds), "revision": "random"},
+        "kv_connector_extra_config": {"uds": str(daemon.uds), "revision": "random", **more},
     }
 
 

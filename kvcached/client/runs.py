@@ -14,8 +14,11 @@ from kvcached.wire import local
 
 _LONG_COPY_BYTES = 8 << 20
 
-Copy = Callable[[int, Sequence[int]], None]
-"""Copies out the blocks at these offsets, the first of which has this position in the run."""
+Copy = Callable[[int, Sequence[int], Sequence[int]], int]
+"""Takes some blocks' first position in the run, their offsets and their sizes, and copies them out.
+
+It returns how many leading ones it could use.
+"""
 
 
 def session_of(client: Client) -> Session:
@@ -26,13 +29,13 @@ def session_of(client: Client) -> Session:
 def read(
     session: Session,
     digests: list[bytes],
-    size: int,
+    sizes: range,
     step: int,
     copy: Copy,
     run: list[int],
     wanted: Callable[[], bool],
 ) -> None:
-    """Pass the leading blocks of `size` bytes to `copy`, and append their numbers to `run`.
+    """Pass the leading blocks of these `sizes` to `copy`, and append their numbers to `run`.
 
     Only what `run` counts was copied whole: `copy` may have been given more.
     """
@@ -40,14 +43,14 @@ def read(
     missing, is_in_ram = 0, True
     while len(run) < len(digests) and not missing and wanted():
         if is_in_ram:
-            is_in_ram = _read_unpinned(session, digests, size, step, copy, run)
-        elif not _read_pinned(session, digests, size, copy, run):
+            is_in_ram = _read_unpinned(session, digests, sizes, step, copy, run)
+        elif not _read_pinned(session, digests, sizes, copy, run):
             missing = len(digests) - len(run)
     reading.report(session, local.GET, run, missing, 0, monotonic() - started)
 
 
 def _read_unpinned(
-    session: Session, digests: list[bytes], size: int, step: int, copy: Copy, run: list[int]
+    session: Session, digests: list[bytes], sizes: range, step: int, copy: Copy, run: list[int]
 ) -> bool:
     """Copy up to `step` blocks with no round trip, then check that they stayed in place."""
     mapping = session.mapping
@@ -55,14 +58,15 @@ def _read_unpinned(
     # A silent daemon takes no expired block out of its table.
     if not (table and mapping.is_beating()):
         return False
-    blocks, generations, offsets = table.places(digests[len(run) : len(run) + step], size)
+    batch = digests[len(run) : len(run) + step]
+    blocks, generations, offsets, found = table.sized_places(batch, sizes[0], sizes[-1])
     if not blocks:
         return False
-    if len(blocks) < step and len(blocks) * size >= _LONG_COPY_BYTES:
+    if len(blocks) < step and sum(found) >= _LONG_COPY_BYTES:
         _start_fetching(session, digests[len(run) + len(blocks) :][: len(blocks)])
     mapping.touch(blocks)
-    copy(len(run), offsets)
-    intact = table.unchanged(blocks, generations)
+    usable = copy(len(run), offsets, found)
+    intact = min(usable, table.unchanged(blocks, generations))
     if not mapping.is_current():
         raise session.lost()
     run += blocks[:intact]
@@ -77,7 +81,7 @@ def _start_fetching(session: Session, digests: list[bytes]) -> None:
 
 
 def _read_pinned(
-    session: Session, digests: list[bytes], size: int, copy: Copy, run: list[int]
+    session: Session, digests: list[bytes], sizes: range, copy: Copy, run: list[int]
 ) -> bool:
     """Copy as many blocks as the daemon pins at once. Returns whether more may follow."""
     lock = session.hold()
@@ -85,11 +89,11 @@ def _read_pinned(
     if not pinned.ticket:
         return False
     try:
-        blocks, offsets, sizes = zip(*pinned.places, strict=True)
-        if count := len(list(takewhile(size.__eq__, sizes))):
-            copy(len(run), offsets[:count])
+        blocks, offsets, found = zip(*pinned.places, strict=True)
+        if count := len(list(takewhile(sizes.__contains__, found))):
+            count = copy(len(run), offsets[:count], found[:count])
             run += blocks[:count]
-        return count == len(sizes) and not pinned.is_late
+        return count == len(found) and not pinned.is_late
     finally:
         session.outbox.add(local.Release(pinned.ticket))
         del lock

@@ -205,27 +205,7 @@ impl SharedTable {
         Ok((numbers, generations, offsets, sizes))
     }
 
-    /// The numbers, generations and offsets of the leading blocks of `size` bytes that RAM holds.
-    fn places(
-        &self,
-        digests: &Bound<'_, PyAny>,
-        size: usize,
-    ) -> PyResult<(Vec<u32>, Vec<u64>, Vec<usize>)> {
-        let (mut numbers, mut generations, mut offsets) = (Vec::new(), Vec::new(), Vec::new());
-        for digest in digests.try_iter()? {
-            match self.find(&digest?, 0)?.and_then(|block| self.place(block, 0, true)) {
-                Ok((block, (start, length))) if length == size => {
-                    numbers.push(block.number);
-                    generations.push(block.generation);
-                    offsets.push(start.addr() - self.arena.start().addr());
-                }
-                _ => break,
-            }
-        }
-        Ok((numbers, generations, offsets))
-    }
-
-    /// How many leading blocks are still what and where `places` found them.
+    /// How many leading blocks are still what and where `sized_places` found them.
     fn unchanged(&self, numbers: Vec<usize>, generations: Vec<u64>) -> usize {
         let is_still = |&(number, generation): &(usize, u64)| {
             self.entries().get(number).is_some_and(|entry| entry.is_still(generation))

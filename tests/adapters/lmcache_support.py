@@ -45,13 +45,14 @@ class Server:
         self.manager = StorageManager(config)
         ((_, self.adapter),) = self.manager.l2_adapters()
 
-    def write(self, keys, layout=LAYOUT):
+    def write(self, keys, layout=LAYOUT, packable=()):
         objects = self.manager.reserve_write(keys, layout)
         for key in keys:
             seed = hash((key.chunk_hash, key.kv_rank)) % 2**32
-            torch.frombuffer(objects[key].byte_array, dtype=torch.uint8).random_(
-                generator=torch.Generator().manual_seed(seed)
-            )
+            raw = torch.frombuffer(objects[key].byte_array, dtype=torch.uint8)
+            raw.random_(generator=torch.Generator().manual_seed(seed))
+            if key in packable:
+                raw.view(torch.bfloat16).copy_(raw[::2] + 1.0)
         written = [bytes(objects[key].byte_array) for key in keys]
         self.manager.finish_write(keys, l1_owners_of(objects))
         return written

@@ -61,6 +61,16 @@ def test_a_server_reads_from_a_peer(server, make_daemon, keys):
     assert reader.read(keys) == written
 
 
+@pytest.mark.parametrize("pack", [True, False])
+def test_a_server_reads_what_another_packed_or_left_plain(server, keys, pack):
+    writer = server(pack=pack)
+    written = writer.write(keys, packable=keys[:2] + keys[3:])
+    status, plain = writer.adapter.report_status, len(written[0])
+    wait_until(lambda: status()["saved_kv_bytes"] == 4 * plain, "the store")
+    assert status()["saved_stored_bytes"] == plain + 3 * (25216 if pack else plain)
+    assert server(pack=not pack).read(keys) == written
+
+
 def test_objects_with_several_tensors_come_back(server, keys):
     shapes = [torch.Size([2, 1, 256, 16]), torch.Size([1, 3, 256, 5])]
     layout = MemoryLayoutDesc(shapes, [torch.float16, torch.uint8])

@@ -15,6 +15,8 @@ CPU_PATHS = ["native", "numpy", "faked kernel", "faked dma", "faked torch"]
 PATHS = CPU_PATHS + [
     pytest.param(f"cuda {way}", marks=needs_gpu) for way in ("kernel", "dma", "torch")
 ]
+PACKING_PATHS = ["native", "numpy", "faked kernel", pytest.param("cuda kernel", marks=needs_gpu)]
+needs_native = pytest.mark.skipif(not accel.ENABLED, reason="no native extension")
 
 
 def fake_cuda_with(monkeypatch):
@@ -58,6 +60,12 @@ def link(open_link, daemon):
 
 def noise(*shape, device="cpu"):
     return torch.randint(0, 256, shape, dtype=torch.uint8, device=device)
+
+
+def kv(*shape, device="cpu", seed=0):
+    """Values that pack as real keys and values do."""
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+    return values.bfloat16().to(device)
 
 
 def block_of(layers, page):

@@ -107,6 +107,7 @@ class FakeCuda:
     def _interpret_kernel(self, patch):
         triton = pytest.importorskip("triton")
         from kvcached.connectors._shared import kernel
+        from kvcached.connectors._shared.packing import kernels
 
         patch.setenv("TRITON_INTERPRET", "1")
         patch.setattr(kernel, "copy_chunks", triton.jit(kernel.copy_chunks.fn))
@@ -127,6 +128,34 @@ class FakeCuda:
                 launch(table, layout, alignment)
 
         patch.setattr(kernel, "launch", checked_launch)
+        self._interpret_packing(patch, triton, kernels)
+
+    def _interpret_packing(self, patch, triton, kernels):
+        # Functions that kernels call, Triton's own too, were made for a GPU on their import.
+        for module in (kernels, triton.language):
+            for name, value in list(vars(module).items()):
+                if isinstance(value, triton.JITFunction):
+                    is_kernel = name in ("pack_blocks", "unpack_tiles")
+                    interpreted = triton.jit(value.fn)
+                    patch.setattr(module, name, interpreted if is_kernel else interpreted.rewrite())
+        # The interpreter takes over the modules that it finds beside a kernel.
+        patch.setattr(kernels, "core", triton.language.core, raising=False)
+        patch.setattr(kernels, "PROGRAMS", 3)
+        launch = kernels.launch
+
+        def checked_launch(table, layout, to_pages):
+            self._thread.stream.synchronize()
+            base, flags, size, blocks, pieces = table[:5].tolist()
+            ends = [flags, flags + blocks - 1]
+            for offset in table[9 + 2 * pieces :][: blocks if size else 0].tolist():
+                ends += base + offset, base + offset + size - 1
+            if not all(self.is_pinned(end, 1) for end in ends):
+                pytest.fail("the kernel would fault")
+            self.launches.append("unpack" if to_pages else "pack" if size else "check")
+            with self._interpreting:
+                launch(table, layout, to_pages)
+
+        patch.setattr(kernels, "launch", checked_launch)
 
     def _page_locked(self, size):
         view = memoryview(torch.empty(size, dtype=torch.uint8).numpy())

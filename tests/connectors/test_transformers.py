@@ -51,6 +51,21 @@ def test_the_restored_cache_is_the_saved_one_bit_for_bit(connect, kind, dtype, c
         assert torch.equal(model.generate(prompt, **using(cache), **GREEDY), plain)
 
 
+def test_packing_changes_no_logit(connect, shared_daemon):
+    model, logits, sizes = tiny_model(num_hidden_layers=8).bfloat16(), [], []
+    for pack in (False, True):
+        shared_daemon.client().clear()
+        (writer := connect(model, pack=pack)).generate(PROMPT, max_new_tokens=1)
+        cache = connect(model, pack=not pack).restore(PROMPT)
+        assert cache.get_seq_length() == 96
+        logits.append(model(PROMPT[:, 96:], **using(cache)).logits)
+        sizes.append(
+            writer.saved_bytes["saved_stored_bytes"] / writer.saved_bytes["saved_kv_bytes"]
+        )
+    assert torch.equal(*logits)
+    assert sizes == [1, pytest.approx(0.77, abs=0.005)]
+
+
 def test_a_layer_can_be_read_by_its_own_address(connect, shared_daemon):
     model = tiny_model()
     prefixes = connect(model)

@@ -24,10 +24,11 @@ def test_blocks_arrive_during_each_copy(make_daemon, tier):
     assert cache.get(prompt.digests[:HEAD]) == prompt.blocks[:HEAD]
     session, copied = runs.session_of(cache), []
 
-    def copy(start, offsets):
+    def copy(start, offsets, sizes):
         copied.extend(bytes(session.mapping.arena[at : at + MIB]) for at in offsets)
         # Nothing asks for more until this returns.
         wait_until(lambda: cache.stats().warm_blocks > min(len(copied), COUNT - 1), "more blocks")
+        return len(sizes)
 
-    runs.read(session, prompt.digests, MIB, 1024, copy, [], lambda: True)
+    runs.read(session, prompt.digests, range(MIB, MIB + 1), 1024, copy, [], lambda: True)
     assert copied == prompt.blocks

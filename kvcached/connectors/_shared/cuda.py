@@ -8,22 +8,37 @@ import threading
 from collections.abc import Iterator, Sequence
 from itertools import compress
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from kvcached.connectors._shared import driver, host
 from kvcached.connectors._shared.arena import Arena
 from kvcached.connectors._shared.layout import Layout
+from kvcached.wire.packed import Format
 
 KERNEL, DMA = "kernel", "dma"
 
 # While one load waits for the GIL, the other keeps the bus busy. More would only take
 # multiprocessors from the engine.
 _LOAD_LANES = 2
-# Both grow for a layout that needs more.
+# Each grows for a batch that needs more.
+_FLAG_BYTES = 4096
 _TABLE_BYTES = 256 << 10
 _BOUNCE_BYTES = 16 << 20
+
+
+class Packing(NamedTuple):
+    """A way of copying: by the packing kernels, to or from blocks of `size` bytes.
+
+    With a size of 0, a save only finds the pages that would not fit.
+    """
+
+    form: Format
+    size: int
+
+
+Way = str | Packing
 
 
 class Gpu:
@@ -38,29 +53,35 @@ class Gpu:
 
     def copy(
         self,
-        way: str,
+        way: Way,
         layout: Layout,
         arena: Arena,
         offsets: Sequence[int],
         pages: Sequence[int],
         to_pages: bool,
         fence: object,
-    ) -> None:
-        """Copy after `fence`. Nothing is in flight on return, even after an error."""
-        lane = self._lanes[to_pages].get()
+    ) -> set[int]:
+        """Copy after `fence`. Nothing is in flight on return, even after an error.
+
+        Returns the pages that did not fit a packed block, or whose packed block was malformed.
+        """
+        lane, failed = self._lanes[to_pages].get(), set[int]()
         try:
             with on_device(self._device), torch.cuda.stream(lane.stream), arena.in_use() as reach:
                 if fence is not None:
                     lane.stream.wait_event(fence)
-                if way == KERNEL and not arena.is_addressable:
+                if way != DMA and not arena.is_addressable:
                     reach = 0
-                last = reach - layout.block_bytes
+                last = reach - _block_bytes(way, layout)
                 if max(offsets) > last:
                     beyond = list(map(last.__lt__, offsets))
-                    lane.bounce(way, layout, arena, *_select(beyond, offsets, pages))
+                    failed |= lane.bounce(way, layout, arena, *_select(beyond, offsets, pages))
                     offsets, pages = _select(list(map(operator.not_, beyond)), offsets, pages)
                 if offsets:
-                    lane.run(way, layout, arena.address, arena.piece_bytes, offsets, pages)
+                    failed |= lane.run(
+                        way, layout, arena.address, arena.piece_bytes, offsets, pages
+                    )
+            return failed
         finally:
             self._lanes[to_pages].put(lane)
 
@@ -76,19 +97,23 @@ class _Lane:
         self._finished = torch.cuda.Event(blocking=True)
         self._allocate_tables(_TABLE_BYTES)
         self._bounce = Arena(_page_locked(_BOUNCE_BYTES))
+        self._flags = Arena(_page_locked(_FLAG_BYTES))
 
     def run(
         self,
-        way: str,
+        way: Way,
         layout: Layout,
         base: int,
         piece_bytes: int,
         offsets: Sequence[int],
         pages: Sequence[int],
-    ) -> None:
+    ) -> set[int]:
         """Copy blocks that lie in page-locked memory, and wait for the end."""
+        flags: Sequence[int] = ()
         try:
-            if way == DMA:
+            if isinstance(way, Packing):
+                flags = self._launch_packing(way, layout, base, offsets, pages)
+            elif way == DMA:
                 descriptors = layout.descriptors(base, piece_bytes, offsets, pages)
                 driver.copy_batch(descriptors, self._to_pages, self.stream.cuda_stream)
             else:
@@ -96,38 +121,59 @@ class _Lane:
         finally:
             self._finished.record(self.stream)
             self._finished.synchronize()
+        return set(compress(pages, flags))
 
     def bounce(
-        self, way: str, layout: Layout, arena: Arena, offsets: list[int], pages: list[int]
-    ) -> None:
+        self, way: Way, layout: Layout, arena: Arena, offsets: list[int], pages: list[int]
+    ) -> set[int]:
         """Copy blocks that are not page-locked, by way of a buffer that is."""
-        stride = -(-layout.block_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        block_bytes, failed = _block_bytes(way, layout), set[int]()
+        stride = -(-block_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
         if stride > len(self._bounce.view):
             self._bounce = Arena(_page_locked(stride))
         base, size = self._bounce.address, len(self._bounce.view)
-        flat, step = Layout.flat(base, stride, layout.block_bytes), size // stride
+        flat, step = Layout.flat(base, stride, block_bytes), size // stride
         for first in range(0, len(pages), step):
             part = offsets[first : first + step]
             rows, places = range(len(part)), range(0, len(part) * stride, stride)
             if self._to_pages:
                 host.copy(flat, arena.view, part, rows, True)
-            self.run(way, layout, base, size, places, pages[first : first + step])
+            failed |= self.run(way, layout, base, size, places, pages[first : first + step])
             if not self._to_pages:
                 host.copy(flat, arena.view, part, rows, False)
+        return failed
 
     def _launch_kernel(
         self, layout: Layout, base: int, offsets: Sequence[int], pages: Sequence[int]
     ) -> None:
         from kvcached.connectors._shared import kernel  # Triton may be missing.
 
-        table = kernel.table_of(layout, base, offsets, pages, self._to_pages)
+        self._upload(kernel.table_of(layout, base, offsets, pages, self._to_pages))
+        kernel.launch(self._table, layout, math.gcd(layout.alignment, base, *offsets))
+
+    def _launch_packing(
+        self, way: Packing, layout: Layout, base: int, offsets: Sequence[int], pages: Sequence[int]
+    ) -> memoryview:
+        """Returns a byte for each block, which the kernel sets if that block fails."""
+        from kvcached.connectors._shared.packing import kernels
+
+        if way.size and math.gcd(16, base, *offsets) < 16:
+            raise ValueError("a packed block does not start on a multiple of 16 bytes")
+        if len(pages) > len(self._flags.view):
+            self._flags = Arena(_page_locked(2 * len(pages)))
+        flags = self._flags.view[: len(pages)]
+        flags[:] = bytes(len(pages))
+        self._upload(kernels.table_of(layout, *way, base, offsets, pages, self._flags.address))
+        kernels.launch(self._table, layout, self._to_pages)
+        return flags
+
+    def _upload(self, table: bytes) -> None:
+        """Read from the host, each lookup in a kernel's table would wait for the bus."""
         if len(table) > len(self._staging.view):
             self._allocate_tables(2 * len(table))
-        # Read from the host, each lookup in the table would wait for the bus.
         self._staging.view[: len(table)] = table
         stream = self.stream.cuda_stream
         driver.upload(self._table.data_ptr(), self._staging.address, len(table), stream)
-        kernel.launch(self._table, layout, math.gcd(layout.alignment, base, *offsets))
 
     def _allocate_tables(self, size: int) -> None:
         # On this stream, or torch could give memory that the engine's queued work still uses.
@@ -177,6 +223,10 @@ def side_stream(device: torch.device, fence: Any) -> Iterator[None]:
 
 
 _side_streams: dict[torch.device, Any] = {}
+
+
+def _block_bytes(way: Way, layout: Layout) -> int:
+    return way.size if isinstance(way, Packing) else layout.block_bytes
 
 
 def _page_locked(size: int) -> memoryview:

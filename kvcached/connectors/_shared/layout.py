@@ -53,14 +53,17 @@ class Layout:
     @functools.cached_property
     def chunks(self) -> Table:
         """`runs`, cut into rows of at most `chunk_bytes`."""
-        counts = -(-self.runs[:, 3] // self.chunk_bytes)
-        chunks = self.runs.repeat(counts, axis=0)
-        firsts = (counts.cumsum() - counts).repeat(counts)
-        skipped = (numpy.arange(len(chunks)) - firsts) * self.chunk_bytes
-        chunks[:, 0] += skipped
-        chunks[:, 2] += skipped
-        chunks[:, 3] = numpy.minimum(chunks[:, 3] - skipped, self.chunk_bytes)
-        return chunks
+        return self._cut(self.chunk_bytes)
+
+    @functools.cached_property
+    def piece_bytes(self) -> int:
+        """The largest power of two, up to `MAX_CHUNK_BYTES`, that divides every run."""
+        return math.gcd(MAX_CHUNK_BYTES, int(numpy.bitwise_or.reduce(self.runs[:, 3])))
+
+    @functools.cached_property
+    def pieces(self) -> Table:
+        """The address and the stride of each `piece_bytes` of a block."""
+        return numpy.ascontiguousarray(self._cut(self.piece_bytes)[:, :2])
 
     def descriptors(
         self, base: int, piece_bytes: int, offsets: Sequence[int], pages: Sequence[int]
@@ -90,6 +93,16 @@ class Layout:
             if len(cut):
                 copies = numpy.concatenate([copies, rest], axis=1)
         return numpy.ascontiguousarray(copies)
+
+    def _cut(self, most_bytes: int) -> Table:
+        counts = -(-self.runs[:, 3] // most_bytes)
+        rows = self.runs.repeat(counts, axis=0)
+        firsts = (counts.cumsum() - counts).repeat(counts)
+        skipped = (numpy.arange(len(rows)) - firsts) * most_bytes
+        rows[:, 0] += skipped
+        rows[:, 2] += skipped
+        rows[:, 3] = numpy.minimum(rows[:, 3] - skipped, most_bytes)
+        return rows
 
 
 @functools.lru_cache(64)

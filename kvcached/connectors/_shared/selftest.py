@@ -11,6 +11,8 @@ import torch
 from kvcached.connectors import Unsupported
 from kvcached.connectors._shared import cuda, driver
 from kvcached.connectors._shared.arena import Arena
+from kvcached.connectors._shared.packing import reference
+from kvcached.connectors._shared.packing.packer import Packer
 from kvcached.connectors._shared.pages import TORCH, Pages
 
 logger = logging.getLogger(__name__)
@@ -18,6 +20,7 @@ logger = logging.getLogger(__name__)
 # Two blocks in pinned memory, each across two registrations, and one that is not pinned.
 _BLOCKS = 3
 _FILLER = 0xA5
+_RARE = slice(250, None, 251)
 
 Snapshot = dict[int, list[torch.Tensor]]
 """Each tensor's part of some pages, by page number, in host memory."""
@@ -31,7 +34,8 @@ def self_test(memory: Pages, pages: Sequence[int]) -> None:
     """Pass patterns through up to four of `pages`, both ways, and leave them as they were.
 
     A way of copying that fails gives way to the next, with a warning. Raises `Unsupported` if
-    plain torch copies fail too. It needs no daemon. Nothing else may use the pages meanwhile.
+    plain torch copies fail too. If packing fails, blocks are stored plain, with a warning.
+    It needs no daemon. Nothing else may use the pages meanwhile.
     """
     pages = list(dict.fromkeys(pages))
     # The first and the last, since addresses overflow at the far end.
@@ -43,6 +47,8 @@ def self_test(memory: Pages, pages: Sequence[int]) -> None:
         original = _look(memory, pages)
         try:
             _find_a_way(memory, pages)
+            if memory.wants_packing:
+                _test_packing(memory, pages)
         finally:
             _fill(memory, original)
             _look(memory, pages[-1:])  # Waits for the device.
@@ -90,6 +96,46 @@ def _round_trip(memory: Pages, way: str, pages: list[int], arena: Arena, places:
             raise _Mismatch("loaded pages differ from their blocks")
 
 
+def _test_packing(memory: Pages, pages: list[int]) -> None:
+    if not memory.packing_way:
+        memory.give_up_packing("the packing code does not fit these pages, or their way of copying")
+        return
+    try:
+        with _scratch_arena(memory, memory.way) as (arena, offsets):
+            for first in range(0, _BLOCKS, len(pages)):
+                _packed_round_trip(memory, pages, arena, offsets[first : first + len(pages)])
+    except Exception as error:  # Triton and the driver raise all kinds.
+        if memory.packing_way:  # Or it has given up by itself.
+            memory.give_up_packing(f"the self-test failed: {error}")
+
+
+def _packed_round_trip(memory: Pages, pages: list[int], arena: Arena, places: list[int]) -> None:
+    """Packed blocks are judged by the reference, and unpacked ones by torch's own indexing."""
+    form, used = memory.format, pages[::-1][: len(places)]
+    assert form
+    sizes, image = [form.bytes] * len(used), bytearray([_FILLER]) * len(arena.view)
+    saved = _scribble(memory, pages, seed=3, packable=True)
+    arena.view[:] = image
+    for page, offset in zip(used, places, strict=True):
+        packed = reference.pack(form, _block(saved[page]))
+        assert packed, "the pattern does not pack"
+        image[offset : offset + form.bytes] = packed
+    is_packed = Packer(memory, memory.fence()).read(used, arena, places, sizes)
+    if not is_packed or arena.view.tobytes() != image:
+        raise _Mismatch("packed blocks differ from the reference's")
+    noise = _scribble(memory, pages, seed=4)
+    packer = Packer(memory, memory.fence())
+    if packer.unfit(pages) != set(pages):
+        raise _Mismatch("noise was taken to fit a packed block")
+    count = packer.write(used, arena, places, sizes)
+    for page, parts in _look(memory, pages).items():
+        if count < len(used) or _block(parts) != _block((saved if page in used else noise)[page]):
+            raise _Mismatch("unpacked pages differ from those that were packed")
+    arena.view[places[0]] = _FILLER
+    if packer.write(used, arena, places, sizes):
+        raise _Mismatch("a malformed block was taken for a packed one")
+
+
 @contextlib.contextmanager
 def _scratch_arena(memory: Pages, way: str) -> Iterator[tuple[Arena, list[int]]]:
     """Shared memory that is pinned as the daemon's is, and where to put blocks in it."""
@@ -113,11 +159,17 @@ def _scratch_arena(memory: Pages, way: str) -> Iterator[tuple[Arena, list[int]]]
                 arena.unpin_last_piece()
 
 
-def _scribble(memory: Pages, pages: list[int], seed: int) -> Snapshot:
+def _scribble(memory: Pages, pages: list[int], seed: int, *, packable: bool = False) -> Snapshot:
     """Fill the pages with random bytes. They are read back, since layers may share memory."""
     draw = numpy.random.default_rng(seed)
     for page in pages:
         patterns = [draw.integers(0, 256, t.shape[1:], numpy.uint8) for t in memory.tensors]
+        for pattern in patterns if packable else ():
+            # Signs and six neighbouring magnitudes, but for a few values that stay noise.
+            highs = pattern.reshape(-1)[1::2]
+            exceptions = highs[_RARE].copy()
+            highs[:] = highs & 0x80 | highs % 6 + 60
+            highs[_RARE] = exceptions
         _fill(memory, {page: list(map(torch.from_numpy, patterns))})
     return _look(memory, pages)
 

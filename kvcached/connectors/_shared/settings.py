@@ -21,6 +21,7 @@ class Settings:
     revision: str | None = None
     tenant: str | None = None
     engine_name: str | None = None
+    pack: bool = False
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], where: str, others: Collection[str] = ()) -> Self:
@@ -37,6 +38,8 @@ class Settings:
         for name in ("model", "revision", "tenant", "engine_name"):
             if not isinstance(value := getattr(self, name), str | None) or value == "":
                 raise InvalidRequest(f"{name} must be text, not {value!r}")
+        if not isinstance(self.pack, bool):
+            raise InvalidRequest(f"pack must be true or false, not {self.pack!r}")
 
     @property
     def engine(self) -> str:

@@ -7,6 +7,7 @@ import atexit
 import os
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
@@ -15,9 +16,9 @@ import torch
 
 from kvcached import Client, Scope
 from kvcached.client import runs
-from kvcached.client.session import Session
 from kvcached.client.writing import checked_request
 from kvcached.connectors._shared.link import Link
+from kvcached.connectors._shared.packing.packer import Packer
 from kvcached.connectors._shared.pages import TORCH, Pages
 from kvcached.connectors._shared.pinning import Pinner
 from kvcached.connectors._shared.saving import Committer, Save
@@ -30,6 +31,7 @@ __all__ = [
     "pages_of",
     "pinned_bytes",
     "save",
+    "saved_bytes",
     "self_test",
     "start_save",
 ]
@@ -47,9 +49,9 @@ class _Helpers(NamedTuple):
 _helpers: "weakref.WeakKeyDictionary[Link, _Helpers]" = weakref.WeakKeyDictionary()
 
 
-def pages_of(tensors: Sequence[torch.Tensor]) -> Pages:
-    """It neither registers host memory nor launches a kernel."""
-    return Pages(tensors)
+def pages_of(tensors: Sequence[torch.Tensor], *, pack: bool = False) -> Pages:
+    """It neither registers host memory nor launches a kernel. `pack` is the user's setting."""
+    return Pages(tensors, pack=pack)
 
 
 def connect(link: Link, memory: Pages) -> None:
@@ -64,6 +66,11 @@ def pinned_bytes(link: Link) -> int:
     return link.call(lambda client: pinner.arena_of(runs.session_of(client)).pinned_bytes, 0)
 
 
+def saved_bytes(link: Link) -> Counter[str]:
+    """The link's new blocks so far: `saved_kv_bytes` in pages, `saved_stored_bytes` as stored."""
+    return _helpers_of(link).committer.saved_bytes.copy()
+
+
 def load(
     link: Link,
     memory: Pages,
@@ -75,24 +82,25 @@ def load(
 ) -> int:
     """Fill `pages` with the leading blocks of `digests`, and return how many there were.
 
-    The other pages are left as they were, or zeroed if their block went during its copy. `wanted`
-    is asked before each batch, and ends the load if it says no.
+    The other pages are left as they were, or zeroed if their block was malformed or went during
+    its copy. `wanted` is asked before each batch, and ends the load if it says no.
     """
     _start_pinning(link, memory)
     pinner, size = _helpers_of(link).pinner, memory.block_bytes
     step = max(1, min(_LOAD_BATCH_BLOCKS, _LOAD_BATCH_BYTES // size))
+    packer = Packer(memory, fence)
     run: list[int] = []
     written = 0
 
     def read(client: Client) -> None:
         session = runs.session_of(client)
 
-        def copy(start: int, offsets: Sequence[int]) -> None:
+        def copy(start: int, offsets: Sequence[int], sizes: Sequence[int]) -> int:
             nonlocal written
             written = max(written, end := start + len(offsets))
-            memory.write(pages[start:end], pinner.arena_of(session), offsets, fence)
+            return packer.write(pages[start:end], pinner.arena_of(session), offsets, sizes)
 
-        runs.read(session, list(digests), size, step, copy, run, wanted)
+        runs.read(session, list(digests), packer.loadable_sizes, step, copy, run, wanted)
 
     if digests:
         link.call(read, None)
@@ -122,10 +130,6 @@ def start_save(
     """
     _start_pinning(link, memory)
     pinner, committer = _helpers_of(link)
-
-    def copy(session: Session, batch: Sequence[int], offsets: Sequence[int]) -> None:
-        memory.read(batch, pinner.arena_of(session), offsets, fence)
-
     sizes = [memory.block_bytes] * len(digests)
     whole = link.call(
         lambda _: checked_request(scope, list(digests), sizes, 0, layers, parent), None
@@ -134,7 +138,9 @@ def start_save(
         refused: Future[int] = Future()
         refused.set_result(0)
         return refused
-    return Save(link, committer, whole, pages, copy, intact).start()
+    return Save(
+        link, committer, whole, pages, Packer(memory, fence), pinner.arena_of, intact
+    ).start()
 
 
 def save(

@@ -10,10 +10,11 @@ from lmcache.v1.distributed.internal_api import L2StoreResult
 from lmcache.v1.distributed.l2_adapters.base import L2AdapterInterface
 
 from kvcached import Client, InvalidRequest, Tier
+from kvcached.connectors._shared import transfer
 from kvcached.connectors._shared.link import Link
 from kvcached.connectors._shared.settings import StorageSettings
 from kvcached.connectors._shared.windows import Window, longest_restorable
-from kvcached.connectors.lmcache import _watch
+from kvcached.connectors.lmcache import _pages, _watch
 from kvcached.connectors.lmcache._names import Names, Row, Run
 from kvcached.connectors.lmcache._requests import Requests
 from kvcached.connectors.lmcache._tasks import Tasks
@@ -35,6 +36,7 @@ class KvcachedL2Adapter(L2AdapterInterface):  # type: ignore[misc]
         self._names = Names(self._settings, chunk_size)
         rate = self._settings.prefill_tokens_per_sec
         self._requests = Requests(self._link, self._names, chunk_size, rate)
+        _pages.self_test(self._settings.pack)
         _watch.start()
         self._stores: Tasks[Any] = Tasks("store")
         self._lookups: Tasks[Any] = Tasks("lookup")
@@ -86,12 +88,13 @@ class KvcachedL2Adapter(L2AdapterInterface):  # type: ignore[misc]
             "type": "kvcached",
             "daemon_available": self._link.up,
             "uncached": dict(self._names.uncached.counts()),
+            **transfer.saved_bytes(self._link),
         }
 
     def close(self) -> None:
         for tasks in (self._stores, self._lookups, self._loads):
             tasks.close()
-        self._link.close()
+        transfer.close(self._link)
 
     def on_clear(self) -> None:
         self._names.weights_may_have_changed()
@@ -108,13 +111,13 @@ class KvcachedL2Adapter(L2AdapterInterface):  # type: ignore[misc]
     def _store(self, runs: list[Run], objects: Sequence[Any]) -> Any:
         stored_bytes = 0
         for run in runs:
-            blocks = _buffers(run, objects)
-            put = partial(
-                Client.put, scope=run.scope, digests=run.digests, blocks=blocks, parent=run.parent
+            memory, pages = _pages.pages_of(
+                [objects[n] for n in run.positions], self._settings.pack
             )
-            if self._link.call(put, 0) < len(blocks):
+            blocks = self._link, memory, run.scope, run.digests, pages
+            if transfer.save(*blocks, parent=run.parent, layers=1, fence=None) < len(pages):
                 return L2StoreResult(False, 0)
-            stored_bytes += sum(block.nbytes for block in blocks)
+            stored_bytes += len(pages) * memory.block_bytes
         return L2StoreResult(True, stored_bytes)
 
     def _look_up(self, keys: Sequence[Any], descriptions: Mapping[int, Any]) -> Any:
@@ -128,7 +131,8 @@ class KvcachedL2Adapter(L2AdapterInterface):  # type: ignore[misc]
                 end = min(end, len(held))
         for row, size in zip(rows, sizes, strict=True):
             if size is not None:
-                found.batched_set(self._link.call(partial(_last_window, row, size, end), []))
+                held = self._link.call(partial(_last_window, row, size, end), [])
+                found.batched_set(held)
         return found
 
     def _held(self, row: Row, client: Client) -> list[int]:
@@ -145,8 +149,11 @@ class KvcachedL2Adapter(L2AdapterInterface):  # type: ignore[misc]
     def _load(self, keys: Sequence[Any], objects: Sequence[Any]) -> Any:
         loaded = Bitmap(len(keys))
         for row in self._names.of_objects(keys, objects):
-            get = partial(Client.get_into, digests=row.digests, buffers=_buffers(row, objects))
-            positions = row.positions[: self._link.call(get, 0)]
+            memory, pages = _pages.pages_of(
+                [objects[n] for n in row.positions], self._settings.pack
+            )
+            count = transfer.load(self._link, memory, row.digests, pages, fence=None)
+            positions = row.positions[:count]
             loaded.batched_set(positions)
             self._requests.note_loaded(keys[position] for position in positions)
         return loaded
@@ -160,7 +167,3 @@ def _last_window(row: Row, size: int, most: int, client: Client) -> list[int]:
     )
     end = longest_restorable(min(most, len(row.digests)), [window])
     return row.positions[window.first(end) : end]
-
-
-def _buffers(row: Row | Run, objects: Sequence[Any]) -> list[memoryview]:
-    return [memoryview(objects[position].byte_array).cast("B") for position in row.positions]

@@ -95,8 +95,9 @@ class Lookup:
 class Blocks:
     """Loads and saves the caches of one link."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, pack: bool) -> None:
         self._link = link
+        self._pack = pack
 
     def self_test(self, description: Description) -> None:
         blocks, size = 3, description.block_size
@@ -208,7 +209,7 @@ class Blocks:
         return self._pages_of([_paged(tensor[row], description.block_size) for tensor in tensors])
 
     def _pages_of(self, tensors: list[torch.Tensor]) -> Pages:
-        return transfer.pages_of(tensors)
+        return transfer.pages_of(tensors, pack=self._pack)
 
 
 def _match(chains: Sequence[list[bytes]], rate: float | None, client: Client) -> int:

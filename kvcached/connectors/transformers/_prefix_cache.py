@@ -56,8 +56,9 @@ class PrefixCache:
         skip_slow_loads: bool = True,
         tenant: str | None = None,
         engine_name: str | None = None,
+        pack: bool = False,
     ) -> None:
-        settings = Settings(tenant=tenant, engine_name=engine_name)
+        settings = Settings(tenant=tenant, engine_name=engine_name, pack=pack)
         self._model = model
         self._owner = {} if salt is None else {"salt": fingerprint(salt)}
         self._owner |= {"tenant": tenant} if tenant else {}
@@ -67,7 +68,7 @@ class PrefixCache:
         self._uncached = Uncached(logger)
         self._hooks: list[Any] = []
         self._link = Link(uds, timeout, engine=settings.engine)
-        self._blocks = Blocks(self._link)
+        self._blocks = Blocks(self._link, pack)
         self._blocks.self_test(self._description)
         self._link.connect()
 
@@ -80,6 +81,11 @@ class PrefixCache:
     def uncached(self) -> Counter[str]:
         """How many requests went uncached, for each reason."""
         return self._uncached.counts()
+
+    @property
+    def saved_bytes(self) -> Counter[str]:
+        """Of the new blocks so far: `saved_kv_bytes`, and `saved_stored_bytes` after packing."""
+        return transfer.saved_bytes(self._link)
 
     def generate(
         self, input_ids: torch.Tensor | None = None, *, store: bool = True, **arguments: Any

@@ -53,7 +53,10 @@ class Shards:
         layout: Any,
         caches: Mapping[str, torch.Tensor],
         total_heads: Mapping[str, int],
+        *,
+        pack: bool = False,
     ) -> None:
+        self._pack = pack
         self._config = config
         self._order: str = layout.kv_cache_layout
         self._size: int = config.parallel_config.tensor_parallel_size
@@ -90,7 +93,7 @@ class Shards:
             }
         self.own = {
             stream: transfer.pages_of(
-                [_in_memory_order(e.cache) for e in self._layers[stream.group]]
+                [_in_memory_order(e.cache) for e in self._layers[stream.group]], pack=pack
             )
             for stream in own
         }
@@ -131,7 +134,7 @@ class Shards:
                 own = next(each for each in self.own if each.group == stream.group)
                 layers = self._layers[stream.group]
                 cuts = [cut for layer in layers for cut in self._cut(layer, stream)]
-                memory = self._others[stream] = transfer.pages_of(cuts)
+                memory = self._others[stream] = transfer.pages_of(cuts, pack=self._pack)
                 memory.trust_only(self.own[own].way)
             return self._others[stream]
 

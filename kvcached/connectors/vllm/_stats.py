@@ -22,6 +22,8 @@ _BLOCK_COUNTERS = {
     "saved_blocks": "Blocks that kvcached stored or already had.",
     "unsaved_blocks": "Blocks that were offered to kvcached, and that it did not store.",
     "skipped_blocks": "Blocks that were not offered to kvcached, because it was away.",
+    "saved_kv_bytes": "Bytes of KV in the new blocks that kvcached stored.",
+    "saved_stored_bytes": "Bytes that those blocks take in kvcached, after any packing.",
 }
 _UNCACHED, _CONNECTED, _HANDOFFS = "uncached_requests", "connected", "handoffs"
 

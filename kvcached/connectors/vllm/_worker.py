@@ -68,7 +68,7 @@ class WorkerHalf:
     ) -> None:
         worker = _internals.Worker()
         heads = _internals.total_kv_heads(config, worker.model)
-        self._shards = Shards(config, layout, caches, heads)
+        self._shards = Shards(config, layout, caches, heads, pack=settings.pack)
         self._rank, self.layout = self._shards.rank, self._shards.layout
         if not self._shards.own:
             _fit.refuse(config, f"rank {self._rank} has no KV that a later request could reuse")
@@ -84,6 +84,7 @@ class WorkerHalf:
             worker.before_writes(connector, self.before_step)
         self._tally = tally
         self._counts: Counter[str] = Counter()
+        self._saved_bytes: Counter[str] = Counter()
         self._link = Link(settings.uds, settings.timeout, quiet=True)
         # vLLM admits no more loads than it has pages for.
         self._loaders = ThreadPoolExecutor(_LOAD_THREADS, "kvcached-load")
@@ -163,6 +164,8 @@ class WorkerHalf:
                 break
             count, offered = (stored and _outcome(stored)) or 0, len(self._saving.popleft().pages)
             self._counts.update(saved_blocks=count, unsaved_blocks=offered - count)
+            earlier, self._saved_bytes = self._saved_bytes, transfer.saved_bytes(self._link)
+            self._counts.update(self._saved_bytes - earlier)
         self._tally.note_link(f"rank {self._rank}", self._link.up)
         counts, self._counts = self._counts, Counter()
         return counts

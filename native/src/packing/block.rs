@@ -65,17 +65,23 @@ impl<'a> Page<'a> {
         Self { runs, number, passed: 0, streams }
     }
 
+    /// Where `next` will start, or null at the end.
+    #[inline(always)]
+    fn position(&self) -> *mut u8 {
+        let address = |run: &Run| run.address + self.number * run.stride + self.passed;
+        ptr::with_exposed_provenance_mut(self.runs.first().map_or(0, address))
+    }
+
     /// The next contiguous bytes: at most `most`, and none from an empty run.
     #[inline(always)]
     fn next(&mut self, most: usize) -> (*mut u8, usize) {
-        let run = self.runs[0];
+        let (run, start) = (self.runs[0], self.position());
         let length = most.min(run.length - self.passed);
-        let address = run.address + self.number * run.stride + self.passed;
         self.passed += length;
         if self.passed == run.length {
             (self.runs, self.passed) = (&self.runs[1..], 0);
         }
-        (ptr::with_exposed_provenance_mut(address), length)
+        (start, length)
     }
 }
 
@@ -175,7 +181,8 @@ unsafe fn split_rows(page: &mut Page, target: *mut u8, highs: &mut [u8], streams
         let (start, length) = page.next(2 * (count - done));
         summary = summary.and(unsafe {
             let targets = (target.add(done), target.add(count + done / 2));
-            avx2::split(slice::from_raw_parts(start, length), targets, &mut highs[done..], streams)
+            let source = (slice::from_raw_parts(start, length), page.position().cast_const());
+            avx2::split(source, targets, &mut highs[done..], streams)
         });
         done += length / 2;
     }
@@ -191,7 +198,7 @@ unsafe fn unpack_tiles(format: &Format, block: *const u8, mut page: Page) -> boo
     if word(0) != MAGIC || word(4) as usize != format.plain_bytes {
         return false;
     }
-    let mut highs = Scratch::new();
+    let (mut highs, has_avx2) = (Scratch::new(), streaming::available());
     let mut used = 0;
     for (entry_at, tile_at, count) in format.tiles() {
         let entry = word(entry_at);
@@ -209,13 +216,15 @@ unsafe fn unpack_tiles(format: &Format, block: *const u8, mut page: Page) -> boo
         let mut done = 0;
         while done < 2 * count {
             let (start, length) = page.next(2 * count - done);
-            let mut streamed = 0;
-            if page.streams && length >= STREAMING_RUN_BYTES && done % 2 == 0 {
-                let (lows, highs) = (&lows[done / 2..][..length / 2], &highs[done / 2..]);
-                streamed = unsafe { avx2::join(lows, highs, start) };
+            let mut joined = 0;
+            if has_avx2 && done % 2 == 0 {
+                let halves = (&lows[done / 2..][..length / 2], &highs[done / 2..]);
+                let in_next_tile = tile.as_ptr_range().end.wrapping_add(done / 4 * 3);
+                let streams = page.streams && length >= STREAMING_RUN_BYTES;
+                joined = unsafe { avx2::join(halves, in_next_tile, start, streams) };
             }
-            let rest = unsafe { slice::from_raw_parts_mut(start.add(streamed), length - streamed) };
-            tile::join(lows, highs, done + streamed, rest);
+            let rest = unsafe { slice::from_raw_parts_mut(start.add(joined), length - joined) };
+            tile::join(lows, highs, done + joined, rest);
             done += length;
         }
     }

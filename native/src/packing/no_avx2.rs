@@ -7,7 +7,12 @@ pub fn vectorised<T>(work: impl FnOnce() -> T) -> T {
     work()
 }
 
-pub unsafe fn split(_: &[u8], _: (*mut u8, *mut u8), _: &mut [u8], _: bool) -> Summary {
+pub unsafe fn split(
+    _: (&[u8], *const u8),
+    _: (*mut u8, *mut u8),
+    _: &mut [u8],
+    _: bool,
+) -> Summary {
     unreachable!("`streaming::available` is false")
 }
 
@@ -15,6 +20,6 @@ pub unsafe fn outside(highs: &[u8; 64], base: u8) -> u64 {
     tile::outside(highs, base)
 }
 
-pub unsafe fn join(_: &[u8], _: &[u8], _: *mut u8) -> usize {
-    0
+pub unsafe fn join(_: (&[u8], &[u8]), _: *const u8, _: *mut u8, _: bool) -> usize {
+    unreachable!("`streaming::available` is false")
 }
