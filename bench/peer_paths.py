@@ -187,7 +187,7 @@ def _daemon(engine: str, host: Host, network: Network, files: TlsFiles) -> Daemo
         quic_listen=f"{host.address}:{PEER_PORT}",
         ram_gib=0.5,
         ssd_gib=0,
-        cluster={"peers": [f"{other.address}:{PEER_PORT}" for other in network]},
+        cluster={"peers": [f"{other.address}:{PEER_PORT}" for other in network if other != host]},
         security={
             "require_mtls": True,
             "ca_file": files.ca,

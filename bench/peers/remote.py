@@ -94,8 +94,8 @@ def pair(transport: str, files: TlsFiles, memory: memoryview) -> Iterator[Pair]:
             )
             for _ in range(2)
         ]
-        for daemon in daemons:
-            daemon.configure(cluster={"peers": [each.quic_listen for each in daemons]})
+        for daemon, other in zip(daemons, daemons[::-1], strict=True):
+            daemon.configure(cluster={"peers": [other.quic_listen]})
             stack.enter_context(daemon)
         nodes = Pair(*daemons, memory)
         for _ in range(2):  # These fill the reader's RAM, and open the connections.

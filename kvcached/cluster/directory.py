@@ -60,6 +60,14 @@ class Listing:
                 entries.append(Entry(kind, _TIERS[tier], first_put_ns))
         return entries
 
+    def fields_of(self, fingerprint: bytes, entry: Entry) -> bytes:
+        """What follows the fingerprint in the record from which `find` made this entry."""
+        for record in self.records.find(fingerprint):
+            number, *rest = unpack_record(record)
+            if entry == (self.kinds.get(number), *rest):
+                return record[len(fingerprint) :]
+        raise KeyError(entry)
+
 
 @attrs.define
 class _SharedKind:

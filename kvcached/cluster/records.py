@@ -39,6 +39,9 @@ class Records:
         self.used_bytes += len(bucket) - len(self.buckets[index])
         self.buckets[index] = bucket
 
+    def __contains__(self, record: bytes) -> bool:
+        return _find(self.buckets[bucket_of(record)], record, 0) >= 0
+
     def find(self, fingerprint: bytes) -> list[bytes]:
         """The records of one digest: one for each of its layer ranges."""
         bucket = self.buckets[bucket_of(fingerprint)]

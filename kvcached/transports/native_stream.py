@@ -12,7 +12,7 @@ from kvcached import accel
 from kvcached.credentials import Credentials
 from kvcached.transports.engine import Stream
 
-TICK_SECONDS = 0.02
+TICK_SECONDS = 0.05
 """Long enough that on a fast link a transfer wakes the event loop only when it ends."""
 
 

@@ -6,12 +6,14 @@ import trio
 
 from kvcached.abc import Transport
 from kvcached.address import Address, Scope
-from kvcached.cluster.peers import Holder, Peers
+from kvcached.cluster.peers import Holder, Peer, Peers
+from kvcached.cluster.records import Records
 from kvcached.core.admission import Admission
 from kvcached.core.store import Store
 from kvcached.services.tiers.lower import Copy, End, Finder, Flight
 from kvcached.services.tiers.peers.fetcher import Fetcher
 from kvcached.services.tiers.peers.receiver import Receiver
+from kvcached.wire.directory import fingerprint
 
 
 class PeerTier:
@@ -45,13 +47,26 @@ class PeerTier:
         among = self.peers.usable(now) if self.fetcher.is_running else []
         self.peers.choose_afresh()
 
+        # The blocks of one put have the same record but for its fingerprint. So after the first,
+        # finding that record is all there is to do.
+        last: tuple[Copy, Peer, int, Records, bytes] | None = None
+
         def find(address: Address, block: int) -> Copy | None:
+            nonlocal last
+            if last:
+                copy, peer, layer, records, fields = last
+                if address.layer == layer and fingerprint(address.digest) + fields in records:
+                    return Copy(self, address, copy.size, copy.tokens, copy.meter, (address, peer))
+            last = None
             if not (among and (holder := self.peers.holder(address, among, now))):
                 return None
             kind, peer = holder.entry.kind, holder.peer
             start = Address(address.digest, kind.layer)
             tokens = Scope.unpack(kind.packed_scope).block_size
-            return Copy(self, start, kind.size, tokens, peer.meter, (start, peer))
+            copy = Copy(self, start, kind.size, tokens, peer.meter, (start, peer))
+            fields = peer.listing.fields_of(fingerprint(address.digest), holder.entry)
+            last = copy, peer, kind.layer, peer.listing.records, fields
+            return copy
 
         return find
 
