@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
                 file=sys.stderr,
             )
             levels = bench.run(args.block_kib << 10, peer)
-            rates = bench.rates()
+            rates = bench.rates(peer)
         before, after = bench.status["stats"], daemon.status()["stats"]
     ratio = hit_ratio(before)
     is_ratio_met = None if ratio is None else ratio >= HIT_RATIO_TARGET

@@ -14,10 +14,12 @@ from blake3 import blake3
 from kvcached.address import Scope
 from kvcached.block import Tier
 from kvcached.client import Client
+from kvcached.endpoint import Endpoint
 from kvcached.errors import InvalidRequest, KvcachedError
 from kvcached.stats import SsdState
 from kvcached.tools.control import TIMEOUT_SECONDS, Control
 from kvcached.tools.disk_limit import bare_drives
+from kvcached.tools.link_limit import link_limit
 from kvcached.tools.units import size
 from kvcached.wire import local
 
@@ -100,9 +102,50 @@ class Bench:
                 return [*levels, attrs.evolve(remote, note="no peer was used")]
             return [*levels, self._reads(cache, remote, "peer", peer)]
 
-    def rates(self) -> list[Rate]:
+    def rates(self, peer: str | None) -> list[Rate]:
         with Client(self._uds, TIMEOUT_SECONDS) as cache:
-            return self._ssd_rates(cache)
+            return [*self._ssd_rates(cache), self._peer_rate(cache, peer)]
+
+    def _peer_rate(self, cache: Client, peer: str | None) -> Rate:
+        """Each round reads one prefix that only the peer holds."""
+        rate = Rate("peer read", RATE_BLOCK_BYTES)
+        if peer is None:
+            return attrs.evolve(rate, note="no peer was used")
+        if not (count := self.budget_bytes // RATE_BLOCK_BYTES):
+            note = f"a block is larger than the {size(self.budget_bytes)} it may use"
+            return attrs.evolve(rate, note=note)
+        scope = self._scope(rate)
+        digests = self._digests(scope, count)
+        blocks = [blake3(digest).digest(RATE_BLOCK_BYTES) for digest in digests]
+        buffers = [bytearray(b"\1") * RATE_BLOCK_BYTES for _ in blocks]
+
+        def read() -> float:
+            _send_reports(cache)
+            move = local.MoveBenchBlocks(TIMEOUT_SECONDS, digests, "peer", peer)
+            self._daemon.call(move, local.Done)
+            self._await_listing(digests, peer)
+            for buffer in buffers:
+                buffer[:8] = bytes(8)
+            began = time.perf_counter()
+            found = cache.get_into(digests, buffers)
+            seconds = time.perf_counter() - began
+            _check_read(rate.name, found == count, buffers == blocks)
+            return seconds
+
+        with self._removing(cache, digests, peer):
+            if cache.put(scope, digests, blocks) < count:
+                return attrs.evolve(rate, note="RAM has no room for the blocks; lower --mib")
+            read()  # It sends the blocks there, and opens the connections.
+            times, started, share = [], time.monotonic(), 0.0
+            while share < 1:
+                times.append(read())
+                spent = (time.monotonic() - started) / self._seconds
+                share = min(spent, len(times) / _MIN_RATE_ROUNDS)
+                self._progress("measuring the peer's rate", min(share, 1))
+        endpoint = next(row["endpoint"] for row in self.status["peers"] if row["node_id"] == peer)
+        limit, note = link_limit(Endpoint.parse(endpoint), self._stats["transport_counters"])
+        delivered = int(count * RATE_BLOCK_BYTES / median(times))
+        return Rate(rate.name, rate.block_bytes, delivered, limit, f"from {peer}; {note}")
 
     def _ssd_rates(self, cache: Client) -> list[Rate]:
         """Each round stores new blocks and reads them back, and then the bare drives do as much."""
@@ -234,7 +277,9 @@ class Bench:
         deadline = time.monotonic() + TIMEOUT_SECONDS
         while set(self._daemon.ask(local.Survey(digests, 0))["sources"]) != {"remote"}:
             if time.monotonic() > deadline:
-                raise KvcachedError(f"{peer} does not offer the blocks that it took: see its log")
+                raise KvcachedError(
+                    f"{peer} does not offer the blocks that it took: lower --mib, or see its log"
+                )
             time.sleep(0.01)
 
     @contextmanager

@@ -50,7 +50,10 @@ def test_peers_and_lookup_see_the_others(cli, nodes):
 def test_bench_reads_from_a_peer_and_cleans_up_there(cli, nodes):
     a, _, c = meet(nodes)
     held, before = c.stats().warm_blocks, a.stats()
-    level = cli(nodes[0], "bench", "--seconds=0.01", "--peer=c", "--json").data["levels"][3]
+    result = cli(nodes[0], "bench", "--seconds=0.01", "--peer=c", "--json").data
+    level, rate = result["levels"][3], result["rates"][-1]
+    assert (rate["name"], rate["note"]) == ("peer read", "from c; lo reports no line rate")
+    assert rate["bytes_per_sec"] > 0
     assert a.stats().bytes_pulled - before.bytes_pulled >= level["samples"] << 20 > 0
     assert (c.stats().warm_blocks, a.stats().warm_blocks) == (held, before.warm_blocks)
     assert a.stats().hits == before.hits
