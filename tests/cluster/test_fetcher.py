@@ -5,10 +5,11 @@ from contextlib import asynccontextmanager
 from functools import cache
 from pathlib import Path
 
+import attrs
 import pytest
 import trio
 
-from kvcached.abc import IndexSettings
+from kvcached.abc import HashedLease, IndexSettings
 from kvcached.address import Address, Scope
 from kvcached.backends.memory_index import MemoryIndex
 from kvcached.block import BlockMeta, Tier, checksum
@@ -69,7 +70,11 @@ class Link:
                 if lease := sink.reserve(
                     BlockMeta(address, 1, SIZE, zeros_checksum(), None, SCOPE, 1)
                 ):
-                    await sink.commit(lease)
+                    # A checksum on a thread would let the mock clock jump to the deadline.
+                    hashed = HashedLease(
+                        *attrs.astuple(lease, recurse=False), checksum=zeros_checksum()
+                    )
+                    await sink.commit(hashed)
 
 
 @asynccontextmanager
