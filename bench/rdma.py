@@ -19,15 +19,15 @@ from functools import partial
 
 import trio
 
-from kvcached.abc import Address, Endpoint, TransportSettings, checksum
+from kvcached.abc import Address, Endpoint, TransportSettings
 from kvcached.block import padded
 from kvcached.testing.memory_host import MemoryHost
 from kvcached.transports import rdma
 from kvcached.transports.rdma.pair import MAX_READS, Pair
 from kvcached.wire import rdma as wire
 
-TARGET = 0.7
-BARE = b"bare"
+TARGET = 0.9
+BARE, REGISTRATIONS = b"bare", b"registrations"
 
 
 class Source(MemoryHost):
@@ -36,22 +36,24 @@ class Source(MemoryHost):
     device = None
 
     async def answer(self, message):
+        if message == REGISTRATIONS:
+            return b"%d" % self.device.registrations
         if not message.startswith(BARE):
             return b"".join(address.digest for address in self.blocks)
         pair = self.pair = Pair(self.device, lending=True, patience=10)
-        pair.connect(wire.decode_setup(message.removeprefix(BARE)).pair)
-        region = self.region = pair.lend(self.device.arena.address, len(self.memory))
-        grant = region.address.to_bytes(8) + region.remote_key.to_bytes(4)
+        await pair.connect(wire.decode_setup(message.removeprefix(BARE)).pair)
+        start = self.device.arena.address
+        grant = start.to_bytes(8) + (await pair.lend(start, len(self.memory))).to_bytes(4)
         return grant + wire.encode_setup(wire.Welcome(pair.address))
 
 
 class Sink(MemoryHost):
-    """Verifies each block and forgets it."""
+    """Compares each block's checksum, as the daemon does, and forgets the block."""
 
     verified = 0
 
     async def commit(self, lease):
-        self.verified += checksum(lease.data) == lease.meta.checksum
+        self.verified += lease.checksum == lease.meta.checksum
         lease.data[:8] = bytes(8)
         return True
 
@@ -69,7 +71,7 @@ async def serve(args):
     for seed in range(args.blocks):
         source.add(seed, args.size)
     transport = open_transport(args.serve, source, args)
-    source.device = transport.device
+    source.device = transport.devices[0]
     async with trio.open_nursery() as nursery:
         print(await nursery.start(transport.serve, source), flush=True)
 
@@ -94,13 +96,13 @@ def bare_loop(pair, requests, *, spin):
 
 
 async def prepare_bare(transport, args):
-    device = transport.device
+    device = transport.devices[0]
     verbs, arena = device.verbs, device.arena
     pair = Pair(device, lending=False, patience=10)
     reply = await transport.exchange(
         args.peer, BARE + wire.encode_setup(wire.Welcome(pair.address))
     )
-    pair.connect(wire.decode_setup(reply[12:]).pair)
+    await pair.connect(wire.decode_setup(reply[12:]).pair)
     source, key = int.from_bytes(reply[:8]), int.from_bytes(reply[8:12])
     requests = []
     for offset in range(0, args.blocks * padded(args.size), padded(args.size)):
@@ -108,6 +110,12 @@ async def prepare_bare(transport, args):
         requests.append(verbs.SendWR(opcode=verbs.IBV_WR_RDMA_READ, num_sge=1, sg=[piece]))
         requests[-1].set_wr_rdma(key, source + offset)
     return pair, requests
+
+
+async def registrations(transport, args):
+    """How many regions both ends have ever registered."""
+    theirs = await transport.exchange(args.peer, REGISTRATIONS)
+    return transport.devices[0].registrations + int(theirs)
 
 
 async def measure(args):
@@ -136,21 +144,25 @@ async def measure(args):
             "batched fetch": fetch,
         }
         rates = {name: [] for name in cases}
+        await fetch()
+        registered = await registrations(transport, args)
         for _ in range(args.rounds + 1):
             for name, case in cases.items():
                 started = time.perf_counter()
                 await case()
                 rates[name].append(args.blocks * args.size / (time.perf_counter() - started) / 1e6)
+        registered = await registrations(transport, args) - registered
         pair.close()
         nursery.cancel_scope.cancel()
 
     emulated = " EMULATED" if os.environ.get("KVCACHED_TEST_RDMA") == "emulated" else ""
-    print(f"{transport.device.port}{emulated}: batches of {args.blocks} x {args.size} bytes")
+    print(f"{transport.devices[0].port}{emulated}: batches of {args.blocks} x {args.size} bytes")
     medians = {name: statistics.median(each[1:]) for name, each in rates.items()}
     for name, each in rates.items():
         print(f"{name:20} {medians[name]:9.1f} MB/s  ({min(each[1:]):.1f} to {max(each[1:]):.1f})")
     ratio = medians.pop("batched fetch") / max(medians.values())
     print(f"fetch / faster loop  {ratio:9.2f}       (target for 1 MiB blocks: {TARGET})")
+    print(f"regions registered   {registered:9}       (in {args.rounds + 1} fetches)")
 
 
 def main():

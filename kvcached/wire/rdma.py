@@ -23,6 +23,8 @@ from kvcached.wire.meta import MAX_META_BYTES
 
 VERSION = 1
 MAGIC = b"\xffrdma"
+NO_PAIR = "no RDMA pair"
+"""How the reason starts when a `Hello` is refused."""
 MESSAGE_BYTES = 16 << 10
 FETCH_ADDRESSES = (MESSAGE_BYTES - frame.PREFIX_BYTES) // ADDRESS_BYTES
 READ_BYTES = 1 << 20
@@ -52,7 +54,10 @@ class PairAddress(NamedTuple):
 
 class Hello(NamedTuple):
     token: int
-    """Random. It names the pair in a `Goodbye`, and in a `Hello` that arrives twice."""
+    """It names the pair in a `Goodbye`, and in a `Hello` that arrives twice.
+
+    Its lowest byte is the position of the caller's port among those it uses. The rest is random.
+    """
     lending: bool
     """Whether the caller will push rather than fetch."""
     pair: PairAddress

@@ -47,6 +47,7 @@ def test_metrics_count_each_read_for_its_tier(used):
         ("lookup_seconds_count", "miss", "ram"): 1,
         ("evictions_total", "ssd"): 0,
         ("quic_pulls_total", "hit"): 2,
+        ("rdma_fallbacks_total",): 0,
         ("peers", "answering"): 1,
         ("fallback", "buffered"): 1,
     }

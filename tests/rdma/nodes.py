@@ -66,11 +66,11 @@ async def raw_pair(caller, peer, *, lending=False, claims_to_lend=False):
     """A pair from `caller`'s device to `peer`, for the test to drive."""
     claim = lending or claims_to_lend
     with contextlib.closing(
-        Pair(caller.transport.device, lending=lending, patience=PATIENCE_SECONDS)
+        Pair(caller.transport.devices[0], lending=lending, patience=PATIENCE_SECONDS)
     ) as pair:
         hello = wire.Hello(secrets.randbits(64), claim, pair.address)
         reply = await caller.transport.exchange(peer.endpoint, wire.encode_setup(hello))
-        pair.connect(wire.decode_setup(reply).pair)
+        await pair.connect(wire.decode_setup(reply).pair)
         yield pair
 
 
@@ -97,7 +97,7 @@ async def borrow(pair, address):
 
 async def read(node, pair, source, length, key):
     """READ into the start of the node's memory."""
-    arena = node.transport.device.arena
+    arena = node.transport.devices[0].arena
     pair.read(arena, arena.address, length, source, key)
     while pair.reads_done < pair.reads_posted:
         await pair.wait()

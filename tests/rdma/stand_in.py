@@ -22,7 +22,7 @@ def register_dmabuf(device, fd, offset, length):
     if not os.readlink(f"/proc/self/fd/{fd}").startswith("/memfd:"):
         return _register_dmabuf(device, fd, offset, length)
     memory = mmap.mmap(fd, 0)
-    region = device.register(device.domain, address_of(memory) + offset, length)
+    region = device.register(address_of(memory) + offset, length)
     region.memory = memory
     if len(memory) == FREEZING_BYTES:
         os.kill(os.getpid(), signal.SIGSTOP)

@@ -76,9 +76,10 @@ def rdma(config: Config) -> Iterator[Finding]:
         yield Finding("skip", f"kv.transport is {kv.transport}{found}")
         return
     options = Options.read(kv.plugins.get("rdma", {}))
-    port = ports.choose(ports.survey(), options, kv.quic_listen.host)
-    Device(port, options, memoryview(bytearray(4096))).close()
-    yield Finding("ok", str(port))
+    chosen = ports.choose(ports.survey(), options, kv.quic_listen.host)
+    for port in chosen:
+        Device(port, options, memoryview(bytearray(4096))).close()
+    yield Finding("ok", "; ".join(map(str, chosen)))
 
 
 def etcd(config: Config) -> Iterator[Finding]:

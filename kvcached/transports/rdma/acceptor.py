@@ -2,12 +2,14 @@
 
 import logging
 from collections import Counter
+from collections.abc import Sequence
 
 import trio
 
 from kvcached.abc import BlockHost
 from kvcached.errors import FormatError, PeerError
 from kvcached.transports.peer import PeerTransport
+from kvcached.transports.rdma import ports
 from kvcached.transports.rdma.device import Device
 from kvcached.transports.rdma.lender import serve_fetch
 from kvcached.transports.rdma.pair import Pair
@@ -27,7 +29,7 @@ class Acceptor:
     def __init__(
         self,
         host: BlockHost,
-        device: Device,
+        devices: Sequence[Device],
         quic: PeerTransport,
         nursery: trio.Nursery,
         traffic: Counter[str],
@@ -36,7 +38,7 @@ class Acceptor:
         self.reserve, self.commit, self.abort = host.reserve, host.commit, host.abort
         self.lend = host.lend
         self._host = host
-        self._device = device
+        self._devices = devices
         self._quic = quic
         self._nursery = nursery
         self._traffic = traffic
@@ -54,23 +56,31 @@ class Acceptor:
         if isinstance(request, rdma.Goodbye):
             return b""
         try:
-            return rdma.encode_setup(rdma.Welcome(self._open(request)))
+            return rdma.encode_setup(rdma.Welcome(await self._open(request)))
         except PeerError as error:
             # This is the error that reaches the caller with its reason.
-            raise FormatError(f"no RDMA pair: {error}") from None
+            raise FormatError(f"{rdma.NO_PAIR}: {error}") from None
 
-    def _open(self, hello: rdma.Hello) -> rdma.PairAddress:
+    async def _open(self, hello: rdma.Hello) -> rdma.PairAddress:
         if len(self._served) >= MAX_PAIRS:
             raise PeerError(f"{MAX_PAIRS} are in use")
-        pair = Pair(self._device, lending=not hello.lending, patience=self._stall_seconds)
-        try:
-            pair.connect(hello.pair)
-        except BaseException:
-            pair.close()
-            raise
+        ours, theirs, renewals = [d.port for d in self._devices], hello.pair, self._quic.renewals
+        at = ports.answering(ours, theirs.gid, theirs.infiniband, hello.token & 0xFF)
+        pair = Pair(self._devices[at], lending=not hello.lending, patience=self._stall_seconds)
+        # It counts, and a `Goodbye` ends it, while it is still connecting.
         scope = self._served[hello.token] = trio.CancelScope()
-        self._nursery.start_soon(self._serve, pair, hello, scope, self._quic.renewals)
+        try:
+            await pair.connect(theirs)
+        except BaseException:
+            self._end(pair, hello, scope)
+            raise
+        self._nursery.start_soon(self._serve, pair, hello, scope, renewals)
         return pair.address
+
+    def _end(self, pair: Pair, hello: rdma.Hello, scope: trio.CancelScope) -> None:
+        pair.close()
+        if self._served.get(hello.token) is scope:
+            del self._served[hello.token]
 
     async def _serve(
         self, pair: Pair, hello: rdma.Hello, scope: trio.CancelScope, renewals: int
@@ -90,7 +100,7 @@ class Acceptor:
                     elif isinstance(request, frame.Fetch) and not hello.lending:
                         await serve_fetch(pair, request.addresses, self._host, self._traffic)
                     elif isinstance(request, frame.Push) and hello.lending:
-                        target = ArenaTarget(self._device, self._host)
+                        target = ArenaTarget(pair.device, self._host)
                         await Reader(target, self._traffic).receive(pair)
                     else:
                         raise FormatError(f"this pair does not serve {type(request).__name__}")
@@ -99,6 +109,4 @@ class Acceptor:
         except Exception:
             log.exception("a request from %s failed", hello.pair.gid)
         finally:
-            pair.close()
-            if self._served.get(hello.token) is scope:
-                del self._served[hello.token]
+            self._end(pair, hello, scope)

@@ -32,6 +32,9 @@ class Verbs:
 @functools.cache
 def load() -> Verbs:
     """Import pyverbs, or raise `StartupError`."""
+    # mlx5 would put a READ of up to 32 bytes in its completion, and have the CPU copy it to its
+    # address. In a dma-buf that is an offset, and the daemon would crash.
+    os.environ["MLX5_SCATTER_TO_CQE"] = "0"
     root = logging.getLogger()
     handlers, level = root.handlers[:], root.level
     try:

@@ -14,7 +14,7 @@ from kvcached.backoff import BackOff
 from kvcached.errors import FormatError, PeerError
 from kvcached.transports.peer import PeerTransport
 from kvcached.transports.rdma import acceptor
-from kvcached.transports.rdma.device import Device
+from kvcached.transports.rdma.device import Device, VerbsError
 from kvcached.transports.rdma.pair import Pair
 from kvcached.wire import frame, rdma
 
@@ -32,7 +32,7 @@ class _Link:
     pair: Pair
     lending: bool
     renewals: int
-    token: int = attrs.field(factory=lambda: secrets.randbits(64))
+    token: int
     made: float = attrs.field(factory=trio.current_time)
 
 
@@ -48,16 +48,24 @@ class _Peer:
 
 
 class Dialer:
-    """Each call has a pair to itself, so ending one early is just a matter of destroying it.
+    """One port's pairs. Each call has its own, so ending a call early just destroys that.
 
     RDMA gets most of `stall_seconds` to show progress. In what is left the peer must answer over
     QUIC, so that a dead one costs no more time than it does without RDMA.
     """
 
     def __init__(
-        self, device: Device, quic: PeerTransport, traffic: Counter[str], stall_seconds: float
+        self,
+        device: Device,
+        rail: int,
+        quic: PeerTransport,
+        traffic: Counter[str],
+        stall_seconds: float,
     ) -> None:
-        self._device = device
+        """`rail` is the port's position among those that this node uses."""
+        self.device = device
+        self.calls = 0
+        self._rail = rail
         self._quic = quic
         self._traffic = traffic
         self._stall_seconds = stall_seconds
@@ -83,12 +91,18 @@ class Dialer:
         """Run `work` on a pair. False if QUIC must do the rest; `PeerError` if that is futile."""
         peer = self._peers.get(endpoint) or self._peers.setdefault(endpoint, _Peer(endpoint))
         peer.calls += 1
+        self.calls += 1
         try:
             async with peer.turns:
                 return peer.rebuilding is None and await self._attempt(peer, work, lending)
         finally:
             peer.calls -= 1
+            self.calls -= 1
             peer.last_used = trio.current_time()
+
+    def has_failed(self, endpoint: Endpoint) -> bool:
+        """Whether it is waiting for RDMA to that peer to work again."""
+        return (peer := self._peers.get(endpoint)) is not None and peer.rebuilding is not None
 
     def unreachable(self, endpoint: Endpoint) -> None:
         """QUIC failed too, so the fault was not RDMA's: the next call may try it afresh."""
@@ -109,7 +123,9 @@ class Dialer:
             try:
                 link = await self._dial(peer, lending)
             except (PeerError, FormatError) as error:
-                if trio.current_time() - started > self._stall_seconds / 2:
+                # Connecting can take a second and fail although the peer answers at once.
+                has_answered = isinstance(error, VerbsError) or rdma.NO_PAIR in str(error)
+                if not has_answered and trio.current_time() - started > self._stall_seconds / 2:
                     raise PeerError(str(error)) from None
                 self._start_rebuilding(peer, error, logging.INFO)
                 return False
@@ -125,17 +141,21 @@ class Dialer:
                 return False
             raise PeerError(f"peer {peer.endpoint}: {error}, and QUIC is silent too") from None
         peer.pauses.reset()
+        self._traffic[f"calls_on_{self.device.port.name}"] += 1
         return True
 
     async def _dial(self, peer: _Peer, lending: bool) -> _Link:
-        pair = Pair(self._device, lending=lending, patience=self._patience)
-        link = _Link(pair, lending, self._quic.renewals)
+        pair = Pair(self.device, lending=lending, patience=self._patience)
+        link = _Link(pair, lending, self._quic.renewals, secrets.randbits(56) << 8 | self._rail)
         try:
             hello = rdma.encode_setup(rdma.Hello(link.token, lending, link.pair.address))
             reply = rdma.decode_setup(await self._quic.exchange(peer.endpoint, hello))
             if not isinstance(reply, rdma.Welcome):
                 raise FormatError(f"answered Hello with {type(reply).__name__}")
-            link.pair.connect(reply.pair)
+            await link.pair.connect(reply.pair)
+        except VerbsError:
+            self._drop(peer, [link])
+            raise
         except PeerError:
             link.pair.close()
             raise
@@ -177,7 +197,8 @@ class Dialer:
 
     def _start_rebuilding(self, peer: _Peer, error: Exception, level: int) -> None:
         if peer.rebuilding is None and self._nursery is not None:
-            log.log(level, "using QUIC for %s until RDMA works: %s", peer.endpoint, error)
+            name = self.device.port.name
+            log.log(level, "not using %s for %s until RDMA works: %s", name, peer.endpoint, error)
             peer.rebuilding = trio.CancelScope()
             self._nursery.start_soon(self._rebuild, peer, peer.rebuilding)
 
@@ -194,7 +215,7 @@ class Dialer:
                     self._drop(peer, links)
                     log.debug("still no RDMA to %s: %s", peer.endpoint, error)
                 else:
-                    log.info("RDMA to %s works", peer.endpoint)
+                    log.info("RDMA to %s works on %s", peer.endpoint, self.device.port.name)
                     peer.rebuilding = None
 
     def _retire_old(self, peer: _Peer) -> None:

@@ -39,7 +39,7 @@ class DmaBufTarget:
         self._mirror: Pair | None = None
         try:
             self._mirror = Pair(device, lending=False, patience=patience, slot_bytes=_PIECE_BYTES)
-            self._mirror.connect(self._mirror.address)
+            self._mirror.connect_to_itself()
         except BaseException:
             self.close()
             raise
@@ -52,6 +52,9 @@ class DmaBufTarget:
 
     def locate(self, room: tuple[BlockMeta, int]) -> int:
         return self.region.address + room[1] - self._start
+
+    async def hash(self, rooms: list[tuple[BlockMeta, int]]) -> list[tuple[BlockMeta, int]]:
+        return rooms
 
     async def commit(self, room: tuple[BlockMeta, int]) -> bool:
         assert self._mirror is not None

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from kvcached.abc import Address, BlockHost, Lease
 from kvcached.errors import FormatError
-from kvcached.transports.rdma.device import Region
 from kvcached.transports.rdma.pair import Pair
 from kvcached.wire import frame, rdma
 
@@ -18,7 +17,7 @@ class _Offer(NamedTuple):
 
     leases: Sequence[Lease]
     size: int
-    regions: list[Region]
+    keys: int
 
 
 async def serve_fetch(
@@ -56,9 +55,9 @@ async def lend(
         while parts or offers or end:
             if parts and rdma.window_is_open(len(offers), sum(offer.size for offer in offers)):
                 part = leases[parts.popleft()]
-                offers.append(_Offer(part, sum(lease.meta.size for lease in part), []))
+                grants, keys = await _grant(pair, part)
+                offers.append(_Offer(part, sum(lease.meta.size for lease in part), keys))
                 signs_of_life += len(part) + offers[-1].size // rdma.READ_BYTES
-                grants = _grant(pair, part, offers[-1].regions)
                 await pair.send(rdma.encode(frame.Blocks(lease.meta for lease in part), grants))
             elif end and not parts:
                 end = False
@@ -73,26 +72,25 @@ async def lend(
                 if len(reply.flags) != len(offers[0].leases):
                     raise FormatError("did not say which of the blocks it took")
                 offer = offers.popleft()
-                for region in offer.regions:
-                    region.close()
                 traffic["bytes_sent"] += offer.size
                 report(reply.flags)
+                await pair.revoke(offer.keys)
+        await pair.await_revocations()
     except BaseException:
         pair.close()
-        for offer in offers:
-            for region in offer.regions:
-                region.close()
         raise
 
 
-def _grant(pair: Pair, leases: Sequence[Lease], regions: list[Region]) -> list[rdma.Grant]:
-    """Register exactly the blocks' bytes. That is slow, so blocks that touch share a region."""
+async def _grant(pair: Pair, leases: Sequence[Lease]) -> tuple[list[rdma.Grant], int]:
+    """Lend exactly the blocks' bytes, and count the keys. Blocks that touch share one."""
     addresses = [pair.device.locate(lease) for lease in leases]
     grants: list[rdma.Grant] = []
+    keys = 0
     for index, lease in enumerate(leases):
         end = addresses[index] + lease.meta.size
         if index + 1 == len(leases) or addresses[index + 1] != end:
             run = addresses[len(grants) : index + 1]
-            regions.append(pair.lend(run[0], end - run[0]))
-            grants += [rdma.Grant(address, regions[-1].remote_key) for address in run]
-    return grants
+            key = await pair.lend(run[0], end - run[0])
+            grants += [rdma.Grant(address, key) for address in run]
+            keys += 1
+    return grants, keys

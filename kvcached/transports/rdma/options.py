@@ -13,6 +13,7 @@ QUIC_KEYS = ("engine", "max_connections", "threads")
 _RANGES = {
     "port": (1, 255),
     "gid_index": (0, 255),
+    "pkey_index": (0, 65535),
     "service_level": (0, 15),
     "traffic_class": (0, 255),
 }
@@ -20,9 +21,11 @@ _RANGES = {
 
 @attrs.frozen
 class Options:
-    device: str | None = None
+    devices: tuple[str, ...] = ()
+    """Empty if the choice is left to the daemon."""
     port: int | None = None
     gid_index: int | None = None
+    pkey_index: int = 0
     service_level: int = 0
     traffic_class: int = 0
 
@@ -42,9 +45,18 @@ class Options:
             elif key != "device":
                 (nearest,) = difflib.get_close_matches(key, ["device", *_RANGES, *QUIC_KEYS], 1, 0)
                 raise ConfigError(f"kv.plugins.rdma has no option {key!r}: did you mean {nearest}?")
-            elif not isinstance(value, str):
-                raise ConfigError(
-                    f'kv.plugins.rdma.device must be a name such as "mlx5_0", not {value!r}'
-                )
+            else:
+                known["devices"] = _names(value)
+                continue
             known[key] = value
         return cls(**known)
+
+
+def _names(value: object) -> tuple[str, ...]:
+    names = tuple(value) if isinstance(value, list | tuple) else (value,)
+    if not (names and all(isinstance(name, str) for name in names)):
+        raise ConfigError(
+            'kv.plugins.rdma.device must be a name such as "mlx5_0", or a list of names, '
+            f"not {value!r}"
+        )
+    return names

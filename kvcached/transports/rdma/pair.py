@@ -5,29 +5,37 @@ import math
 import mmap
 import secrets
 from collections import deque
+from collections.abc import Callable
 
 import trio
 
 from kvcached.errors import PeerError
 from kvcached.libc import address_of
-from kvcached.transports.rdma import bindings
+from kvcached.transports.rdma import bindings, raw
 from kvcached.transports.rdma.device import Device, Region, VerbsError, verbs_errors
+from kvcached.transports.rdma.windows import Window
 from kvcached.wire.rdma import MESSAGE_BYTES, PairAddress
 
 SLOTS = 8
 """Messages under way in each direction. A sender that outruns them is held back by the NIC."""
 MAX_READS = 32
-_SEND_ID, _READ_ID = SLOTS, SLOTS + 1  # A receive's id is its slot.
+"""Also the most binds and invalidations under way: a pair that lends does not READ."""
+MAX_CONNECTING = 16
+# A receive's id is its slot.
+_SEND_ID, _READ_ID, _BIND_ID, _INVALIDATE_ID = range(SLOTS, SLOTS + 4)
 _RETRIES = 7
 _RETRY_FOR_EVER = 7
 _NOT_READY_PAUSE = 12  # 0.64 ms
+_TO_RECEIVE = "STATE AV PATH_MTU DEST_QPN RQ_PSN MAX_DEST_RD_ATOMIC MIN_RNR_TIMER"
+_TO_SEND = "STATE TIMEOUT RETRY_CNT RNR_RETRY SQ_PSN MAX_QP_RD_ATOMIC"
+_connecting = trio.lowlevel.RunVar[trio.CapacityLimiter]("RDMA pairs that are connecting")
 
 
 class Pair:
     """Used by one task at a time, which reaps its completions. After an error, only `close`.
 
-    A lending pair lets its peer READ, and has a protection domain to itself, so that the peer can
-    reach only what `lend` has registered for it. Any other pair refuses all one-sided access.
+    A lending pair lets its peer READ with the keys from `lend`. Any other pair refuses all
+    one-sided access.
     """
 
     def __init__(
@@ -46,11 +54,15 @@ class Pair:
         self._sends_done = 0
         self._arrived: deque[tuple[int, int]] = deque()
         self._armed = False
+        self._lent: deque[Window] = deque()
+        """The bound windows, oldest first."""
+        self._revoked: deque[Window] = deque()
+        """Those whose invalidation has not completed."""
+        self._binding = 0
         with verbs_errors(), contextlib.ExitStack() as stack:
             own = stack.enter_context
-            self._domain = own(verbs.PD(device.context)) if lending else device.domain
             self._slots = own(mmap.mmap(-1, 2 * SLOTS * slot_bytes))
-            self._region = device.register(self._domain, address_of(self._slots), len(self._slots))
+            self._region = device.register(address_of(self._slots), len(self._slots))
             stack.callback(self._region.close)
             self._channel, self._fd = bindings.open_channel(device.context)
             own(self._channel)
@@ -59,13 +71,16 @@ class Pair:
             )
             sizes = verbs.QPCap(max_send_wr=SLOTS + MAX_READS, max_recv_wr=SLOTS)
             shape = verbs.QPInitAttr(verbs.IBV_QPT_RC, scq=self._queue, rcq=self._queue, cap=sizes)
-            self._pair = own(verbs.QP(self._domain, shape))
+            self._pair = own(verbs.QP(device.domain, shape))
+            stack.callback(self._destroy_windows)
 
             # pyverbs leaks a request unless it is closed, and is slow to make one: reuse these.
             self._range = own(verbs.SGE(0, 0, 0))
             self._request = verbs.SendWR(num_sge=1, sg=[self._range])
             self._request.close()  # Frees its copy of the range; it is about to share ours.
             self._request.sg_list = self._range
+            self._bind = own(verbs.SendWR(_BIND_ID, verbs.IBV_WR_BIND_MW))
+            self._invalidate = own(verbs.SendWR(_INVALIDATE_ID, verbs.IBV_WR_LOCAL_INV))
             self._receives = []
             for slot in range(SLOTS):
                 self._aim(self._region, self._region.address + slot * slot_bytes, slot_bytes)
@@ -84,7 +99,22 @@ class Pair:
             self._resources: contextlib.ExitStack | None = stack.pop_all()
         device.pairs += 1
 
-    def connect(self, remote: PairAddress) -> None:
+    async def connect(self, remote: PairAddress) -> None:
+        """On RoCE the kernel waits up to a second for the remote GID, so a thread does this.
+
+        Once begun it ends before it returns.
+        """
+        try:
+            limiter = _connecting.get()
+        except LookupError:
+            _connecting.set(limiter := trio.CapacityLimiter(MAX_CONNECTING))
+        await trio.to_thread.run_sync(self._prepare(remote), limiter=limiter)
+
+    def connect_to_itself(self) -> None:
+        self._prepare(self.address)()
+
+    def _prepare(self, remote: PairAddress) -> Callable[[], None]:
+        """Do the quick part of connecting, and return the rest."""
         verbs, local, options = self._verbs, self.address, self.device.options
         if remote.infiniband != local.infiniband:
             raise VerbsError("one node is on InfiniBand and the other on RoCE")
@@ -106,6 +136,7 @@ class Pair:
                 gr=route,
             )
             wanted.qp_access_flags = verbs.IBV_ACCESS_REMOTE_READ if self._lending else 0
+            wanted.pkey_index = options.pkey_index
             wanted.dest_qp_num = remote.number
             wanted.sq_psn, wanted.rq_psn = local.first_packet, remote.first_packet
             depth = min(local.read_depth, remote.read_depth)
@@ -118,13 +149,48 @@ class Pair:
             self._pair.to_init(wanted)
             for receive in self._receives:
                 self._pair.post_recv(receive)
-            self._pair.to_rtr(wanted)
-            self._pair.to_rts(wanted)
 
-    def lend(self, address: int, length: int) -> Region:
-        """Let this pair's peer read a range, until the region is closed."""
+        def finish() -> None:
+            for state, fields in (verbs.IBV_QPS_RTR, _TO_RECEIVE), (verbs.IBV_QPS_RTS, _TO_SEND):
+                wanted.qp_state = state
+                mask = sum(getattr(verbs, f"IBV_QP_{field}") for field in fields.split())
+                with verbs_errors():
+                    raw.modify_pair(self._pair, wanted, mask)
+
+        return finish
+
+    async def lend(self, address: int, length: int) -> int:
+        """A key with which the peer can read this part of the arena, once a later message has come.
+
+        It works until `revoke` or `close`.
+        """
         assert self._lending
-        return self.device.register(self._domain, address, length, lend=True)
+        verbs, arena, windows = self._verbs, self.device.arena, self.device.windows
+        if not windows:
+            return arena.remote_key
+        await self._wait_for_window_room()
+        with verbs_errors():
+            self._lent.append(window := windows.take())
+            reach = verbs.MWBindInfo(arena.handle, address, length, verbs.IBV_ACCESS_REMOTE_READ)
+            self._bind.set_bind_wr(window.handle, reach)
+            self._pair.post_send(self._bind)
+        self._binding += 1
+        window.key.value = self._bind.rkey
+        return int(window.key.value)
+
+    async def revoke(self, count: int) -> None:
+        """Start to revoke the oldest keys from `lend`. `await_revocations` sees that to its end."""
+        for _ in range(count if self.device.windows else 0):
+            await self._wait_for_window_room()
+            self._revoked.append(self._lent.popleft())
+            # In C this field is also `invalidate_rkey`.
+            self._invalidate.imm_data = self._revoked[-1].key.value
+            with verbs_errors():
+                self._pair.post_send(self._invalidate)
+
+    async def await_revocations(self) -> None:
+        while self._revoked:
+            await self.wait()
 
     async def send(self, message: bytes) -> None:
         """Queue a message. It does not wait for the delivery."""
@@ -200,6 +266,20 @@ class Pair:
             self.device.pairs -= 1
             resources.close()
 
+    def _destroy_windows(self) -> None:
+        """A device may refuse to destroy a pair that has windows, so they go first."""
+        if self.device.windows and (self._lent or self._revoked):
+            verbs = self._verbs
+            with contextlib.suppress(verbs.PyverbsError):
+                self._pair.modify(verbs.QPAttr(qp_state=verbs.IBV_QPS_ERR), verbs.IBV_QP_STATE)
+            for windows in self._lent, self._revoked:
+                while windows:
+                    self.device.windows.give_back(windows.pop(), is_unbound=False)
+
+    async def _wait_for_window_room(self) -> None:
+        while self._binding + len(self._revoked) >= MAX_READS:
+            await self.wait()
+
     def _aim(self, region: Region, address: int, length: int) -> None:
         self._range.addr, self._range.length, self._range.lkey = address, length, region.local_key
 
@@ -218,6 +298,11 @@ class Pair:
                 self.reads_done += 1
             elif completion.wr_id == _SEND_ID:
                 self._sends_done += 1
+            elif completion.wr_id == _BIND_ID:
+                self._binding -= 1
+            elif completion.wr_id == _INVALIDATE_ID:
+                assert self.device.windows
+                self.device.windows.give_back(self._revoked.popleft(), is_unbound=True)
             else:
                 self._arrived.append((completion.wr_id, completion.byte_len))
         return bool(completions)

@@ -1,8 +1,10 @@
-"""Which device, port and GID to use."""
+"""Which devices, ports and GIDs to use."""
 
 import contextlib
+import os
 from collections.abc import Iterator, Sequence
 from ipaddress import IPv6Address, ip_address
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -10,6 +12,8 @@ import attrs
 from kvcached.errors import StartupError
 from kvcached.transports.rdma import bindings
 from kvcached.transports.rdma.options import Options
+
+_SYSFS = Path("/sys/class/infiniband")
 
 
 @attrs.frozen
@@ -26,6 +30,16 @@ class Port:
     lid: int = 0
     mtu: int = 3
     """As `enum ibv_mtu`: from 1 for 256 bytes to 5 for 4096."""
+    gigabits: float = 0
+    """The link's rate, or 0 if it is not known."""
+    is_near: bool = True
+    """Whether this process may run on a core of the device's NUMA node."""
+    partitions: int = 1
+    """The length of its table of partition keys."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.device}_{self.number}"
 
     def __str__(self) -> str:
         return (
@@ -58,20 +72,25 @@ def survey() -> list[Port]:
     return ports
 
 
-def choose(ports: Sequence[Port], options: Options, host: str) -> Port:
-    """The best port that `options` allow, for a daemon that listens on `host`."""
+def choose(ports: Sequence[Port], options: Options, host: str) -> list[Port]:
+    """The ports to use, each under its best GID, for a daemon that listens on `host`.
+
+    Those are the named devices' ports. With no names they are the fastest, on a NUMA node where
+    the daemon runs if there are such, and besides those the one that has the address `host`.
+    """
     allowed = [
         port
         for port in ports
         if port.active
-        and options.device in (None, port.device)
+        and (not options.devices or port.device in options.devices)
         and options.port in (None, port.number)
         and options.gid_index in (None, port.gid_index)
+        and options.pkey_index < max(port.partitions, 1)
         and (port.kind != "RoCE v1" or options.gid_index is not None)
     ]
-    if not allowed:
+    if not allowed or set(options.devices) - {port.device for port in allowed}:
         raise StartupError(
-            "no active InfiniBand or RoCE v2 port fits device, port and gid_index in "
+            "no active InfiniBand or RoCE v2 port fits device, port, gid_index and pkey_index in "
             "[kv.plugins.rdma]: bring the link up and give it an address, or name one of "
             + ", ".join(map(str, ports[:12]))
         )
@@ -79,15 +98,41 @@ def choose(ports: Sequence[Port], options: Options, host: str) -> Port:
     with contextlib.suppress(ValueError):
         listening = ip_address(host)
 
-    def rank(port: Port) -> tuple[bool, ...]:
-        return (
-            (port.gid.ipv4_mapped or port.gid) == listening,
-            port.kind == "InfiniBand",
-            port.gid.ipv4_mapped is not None,
-            not port.gid.is_link_local,
-        )
+    def has_address(port: Port) -> bool:
+        return (port.gid.ipv4_mapped or port.gid) == listening
 
-    return max(allowed, key=rank)
+    def gid_rank(port: Port) -> tuple[bool, ...]:
+        return has_address(port), port.gid.ipv4_mapped is not None, not port.gid.is_link_local
+
+    def port_rank(port: Port) -> tuple[bool, float, bool, bool]:
+        is_infiniband = port.kind == "InfiniBand"
+        # Every RoCE port has a link-local GID, even one that nobody has set up.
+        is_set_up = is_infiniband or not port.gid.is_link_local
+        return is_set_up, port.gigabits, is_infiniband, port.is_near
+
+    best: dict[str, Port] = {}
+    for port in allowed:
+        best[port.name] = max(best.get(port.name, port), port, key=gid_rank)
+    top = max(map(port_rank, best.values()))
+    chosen = [
+        port
+        for port in best.values()
+        if options.devices or port_rank(port) == top or has_address(port)
+    ]
+    return sorted(chosen, key=lambda port: (-port.gigabits, port.name))
+
+
+def answering(ours: Sequence[Port], gid: IPv6Address, infiniband: bool, rail: int) -> int:
+    """Which of our ports takes a pair from the caller's port number `rail`, which has this GID.
+
+    One in the caller's subnet, and of several the one at the same position: fabrics with a rail
+    for each GPU often have no path between rails.
+    """
+    shared_bytes = 15 if gid.ipv4_mapped else 8
+    alike = [at for at, port in enumerate(ours) if (port.kind == "InfiniBand") == infiniband]
+    near = [at for at in alike if ours[at].gid.packed[:shared_bytes] == gid.packed[:shared_bytes]]
+    candidates = near or alike or [0]
+    return candidates[rail % len(candidates)]
 
 
 def _ports_of(name: str, context: Any) -> Iterator[Port]:
@@ -106,4 +151,20 @@ def _ports_of(name: str, context: Any) -> Iterator[Port]:
             active=state.state == verbs.IBV_PORT_ACTIVE,
             lid=state.lid,
             mtu=int(state.active_mtu),
+            gigabits=_gigabits(name, entry.port_num),
+            is_near=_is_near(name),
+            partitions=state.pkey_tbl_len,
         )
+
+
+def _gigabits(device: str, number: int) -> float:
+    with contextlib.suppress(OSError, ValueError, IndexError):
+        return float((_SYSFS / device / f"ports/{number}/rate").read_text().split()[0])
+    return 0
+
+
+def _is_near(device: str) -> bool:
+    with contextlib.suppress(OSError, ValueError):
+        cores = int((_SYSFS / device / "device/local_cpus").read_text().replace(",", ""), 16)
+        return any(cores >> core & 1 for core in os.sched_getaffinity(0))
+    return True

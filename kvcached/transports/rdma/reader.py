@@ -2,12 +2,14 @@
 
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import attrs
 import trio
 
-from kvcached.abc import Address, BlockMeta, BlockSink, Lease
+from kvcached import accel
+from kvcached.abc import Address, BlockMeta, BlockSink, HashedLease, Lease, checksum
 from kvcached.errors import FormatError, PeerError
 from kvcached.transports.peer import strike_out
 from kvcached.transports.rdma.device import Device, Region
@@ -30,6 +32,9 @@ class Target(Protocol[_Room]):
 
     def locate(self, room: _Room, /) -> int: ...
 
+    async def hash(self, rooms: list[_Room], /) -> list[_Room]:
+        """Do for several filled rooms at once what `commit` would do for each."""
+
     async def commit(self, room: _Room, /) -> bool: ...
 
     def abort(self, room: _Room, /) -> None: ...
@@ -40,14 +45,32 @@ class ArenaTarget:
         self.region = device.arena
         self.locate: Callable[[Lease], int] = device.locate
         self.reserve, self.commit, self.abort = sink.reserve, sink.commit, sink.abort
+        self._memory = device.memory
+
+    async def hash(self, rooms: list[Lease]) -> list[Lease]:
+        def checksums() -> list[int]:
+            if not accel.ENABLED:
+                return [checksum(room.data) for room in rooms]
+            offsets, sizes = [room.offset for room in rooms], [room.meta.size for room in rooms]
+            return accel.native.checksums(self._memory, offsets, sizes, -1)
+
+        sums = await trio.to_thread.run_sync(checksums) if rooms else []
+        return [
+            HashedLease(room.meta, room.pages, room.offset, checksum=each)
+            for room, each in zip(rooms, sums, strict=True)
+        ]
 
 
 @attrs.define
 class _Arrival(Generic[_Room]):
     meta: BlockMeta
     room: _Room | None
-    last_read: int = 0
-    """The block is here when the pair's `reads_done` reaches this."""
+
+
+class _Frame(NamedTuple):
+    blocks: int
+    last_read: int
+    """They are here when the pair's `reads_done` reaches this."""
 
 
 class _Read(NamedTuple):
@@ -67,7 +90,7 @@ class Reader(Generic[_Room]):
         self._traffic = traffic
         self._wanted: dict[bytes, set[int]] | None = None
         self._arrivals: deque[_Arrival[_Room]] = deque()
-        self._frames: deque[Sequence[BlockMeta]] = deque()
+        self._frames: deque[_Frame] = deque()
         self._reads: deque[_Read] = deque()
         self._offered = 0
 
@@ -93,20 +116,16 @@ class Reader(Generic[_Room]):
             raise
 
     async def _receive(self, pair: Pair) -> None:
-        arrivals, kept, ended = self._arrivals, [], False
+        arrivals, frames, ended = self._arrivals, self._frames, False
         told_at, told_reads = trio.current_time(), pair.reads_done
         while arrivals or not ended:
             if self._reads and pair.can_read:
                 pair.read(self._target.region, *self._reads.popleft())
             elif not ended and (message := pair.take()) is not None:
                 ended = self._accept(pair, *rdma.decode(message))
-            elif arrivals and arrivals[0].last_read <= pair.reads_done:
-                kept.append(await self._commit(arrivals.popleft()))
-                if len(kept) == len(self._frames[0]):
-                    self._frames.popleft()
-                    await pair.send(rdma.encode(frame.Taken(kept)))
-                    kept = []
-                    told_at, told_reads = trio.current_time(), pair.reads_done
+            elif frames and frames[0].last_read <= pair.reads_done:
+                await pair.send(rdma.encode(frame.Taken(await self._commit_frame())))
+                told_at, told_reads = trio.current_time(), pair.reads_done
             elif pair.reads_done > told_reads and trio.current_time() > told_at + _PROGRESS_SECONDS:
                 told_at, told_reads = trio.current_time(), pair.reads_done
                 await pair.send(_PROGRESS)
@@ -127,7 +146,6 @@ class Reader(Generic[_Room]):
         self._offered += len(header.metas)
         if self._offered > frame.MAX_REQUEST_BLOCKS:
             raise FormatError(f"a push of over {frame.MAX_REQUEST_BLOCKS} blocks")
-        self._frames.append(header.metas)
         for meta, grant in zip(header.metas, grants, strict=True):
             if self._wanted is not None:
                 strike_out(self._wanted, meta)
@@ -140,8 +158,17 @@ class Reader(Generic[_Room]):
                     self._reads.append(
                         _Read(address + done, length, grant.address + done, grant.key)
                     )
-                arrival.last_read = pair.reads_posted + len(self._reads)
+        self._frames.append(_Frame(len(header.metas), pair.reads_posted + len(self._reads)))
         return False
+
+    async def _commit_frame(self) -> list[bool]:
+        """The NIC goes on with later frames meanwhile."""
+        count = self._frames.popleft().blocks
+        filled = [each for each in islice(self._arrivals, count) if each.room is not None]
+        rooms = await self._target.hash([each.room for each in filled if each.room is not None])
+        for arrival, room in zip(filled, rooms, strict=True):
+            arrival.room = room
+        return [await self._commit(self._arrivals.popleft()) for _ in range(count)]
 
     async def _commit(self, arrival: _Arrival[_Room]) -> bool:
         if self._wanted is not None:

@@ -35,12 +35,17 @@ _COUNTERS = (
 
 
 class RdmaTransport(Transport):
-    def __init__(self, device: Device, quic: PeerTransport, stall_seconds: float) -> None:
-        self.device = device
+    def __init__(
+        self, devices: Sequence[Device], quic: PeerTransport, stall_seconds: float
+    ) -> None:
+        self.devices = devices
         self._quic = quic
         self._stall_seconds = stall_seconds
         self._traffic: Counter[str] = Counter(dict.fromkeys(_COUNTERS, 0))
-        self._dialer = Dialer(device, quic, self._traffic, stall_seconds)
+        self._dialers = [
+            Dialer(device, rail, quic, self._traffic, stall_seconds)
+            for rail, device in enumerate(devices)
+        ]
 
     @property
     def engine(self) -> str:
@@ -51,8 +56,21 @@ class RdmaTransport(Transport):
         """Pairs are set up over QUIC, and end when the gate shuts anybody out."""
         return True
 
+    @property
+    def parallel_fetches(self) -> int:
+        """Two for a port, so that it works while one waits for its lender or its checksums."""
+        return max(2 * len(self.devices), self._quic.parallel_fetches)
+
     def counters(self) -> Mapping[str, int]:
-        own = {**self._traffic, "pairs": self.device.pairs, "regions": self.device.regions}
+        own = Counter({**self._traffic, "ports": len(self.devices)})
+        for device in self.devices:
+            own.update(
+                megabits=round(device.port.gigabits * 1000),
+                pairs=device.pairs,
+                regions=device.regions,
+                registrations=device.registrations,
+                windows=device.windows.in_use if device.windows else 0,
+            )
         return {**self._quic.counters(), **{f"rdma_{name}": count for name, count in own.items()}}
 
     def route(self, *, rdma: bool) -> Transport:
@@ -64,28 +82,31 @@ class RdmaTransport(Transport):
         try:
             async with trio.open_nursery() as nursery:
                 acceptor = Acceptor(
-                    host, self.device, self._quic, nursery, self._traffic, self._stall_seconds
+                    host, self.devices, self._quic, nursery, self._traffic, self._stall_seconds
                 )
                 try:
                     bound = await nursery.start(self._quic.serve, acceptor)
                 except StartupError as error:
                     failure = error  # Raised below, where no exception group wraps it.
                 else:
-                    await nursery.start(self._dialer.run)
-                    log.info("peers: RDMA on %s", self.device.port)
+                    for dialer in self._dialers:
+                        await nursery.start(dialer.run)
+                        _announce(dialer.device)
                     assert isinstance(bound, Endpoint)
                     task_status.started(bound)
                     await trio.sleep_forever()
             raise failure
         finally:
             # A call that is cancelled together with us may not have closed its pair yet.
-            if not self.device.pairs:
-                self.device.close()
+            for device in self.devices:
+                if not device.pairs:
+                    device.close()
 
     async def fetch(self, peer: Endpoint, addresses: Sequence[Address], sink: BlockSink) -> None:
-        reader = Reader(ArenaTarget(self.device, sink), self._traffic)
+        dialer = self._dialer_for(peer)
+        reader = Reader(ArenaTarget(dialer.device, sink), self._traffic)
         work = partial(reader.fetch, addresses)
-        if addresses and not await self._dialer.attempt(peer, work, lending=False):
+        if addresses and not await dialer.attempt(peer, work, lending=False):
             with self._falling_back(peer):
                 await self._quic.fetch(peer, _uncovered(addresses, reader.handled), sink)
 
@@ -98,7 +119,7 @@ class RdmaTransport(Transport):
                 await pair.send(rdma.encode(frame.Push()))
                 await lend(pair, part, self._traffic, taken.extend, end=True)
 
-        if leases and not await self._dialer.attempt(peer, work, lending=True):
+        if leases and not await self._dialer_for(peer).attempt(peer, work, lending=True):
             with self._falling_back(peer):
                 taken += await self._quic.push(peer, leases[len(taken) :])
         return taken
@@ -118,8 +139,9 @@ class RdmaTransport(Transport):
 
         However this ends, the NIC can then no longer reach the buffer.
         """
+        dialer = self._dialer_for(peer)
         try:
-            target = DmaBufTarget(self.device, fd, offsets, size, admit, self._stall_seconds)
+            target = DmaBufTarget(dialer.device, fd, offsets, size, admit, self._stall_seconds)
         except VerbsError as error:
             first = not self._traffic["dmabuf_refusals"]
             self._traffic["dmabuf_refusals"] += 1
@@ -127,15 +149,22 @@ class RdmaTransport(Transport):
             log.log(
                 logging.INFO if first else logging.DEBUG,
                 "staging blocks through RAM, because %s %s",
-                self.device.port.device,
+                dialer.device.port.device,
                 "does not support dma-buf" if unsupported else f"refused a dma-buf: {error}",
             )
             return []
         with contextlib.closing(target):
             work = partial(Reader(target, self._traffic).fetch, list(offsets))
-            await self._dialer.attempt(peer, work, lending=False)
+            await dialer.attempt(peer, work, lending=False)
         self._traffic["dmabuf_blocks"] += len(target.verified)
         return target.verified
+
+    def _dialer_for(self, peer: Endpoint) -> Dialer:
+        """Of the fastest ports that have not failed with this peer, the least busy."""
+        return min(
+            self._dialers,
+            key=lambda each: (each.has_failed(peer), -each.device.port.gigabits, each.calls),
+        )
 
     @contextlib.contextmanager
     def _falling_back(self, peer: Endpoint) -> Iterator[None]:
@@ -143,8 +172,19 @@ class RdmaTransport(Transport):
         try:
             yield
         except PeerError:
-            self._dialer.unreachable(peer)
+            for dialer in self._dialers:
+                dialer.unreachable(peer)
             raise
+
+
+def _announce(device: Device) -> None:
+    log.info("peers: RDMA on %s", device.port)
+    if not device.windows:
+        log.warning(
+            "%s has no memory windows, so a peer's key reads all of the RAM tier, and not only "
+            "the blocks that it is offered",
+            device.port.device,
+        )
 
 
 def _uncovered(addresses: Sequence[Address], blocks: Sequence[BlockMeta]) -> list[Address]:

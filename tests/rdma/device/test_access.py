@@ -36,6 +36,8 @@ def block(far):
 
 @pytest.mark.parametrize("shift, length", [(-1, 1), (SIZE, 1), (0, SIZE + 1), (8 * KIB, SIZE)])
 async def test_a_key_reads_its_block_and_not_a_byte_more(near, far, block, shift, length):
+    if far.transport.devices[0].port.device.startswith("rxe"):
+        pytest.skip("Soft-RoCE checks a window's key, but not its bounds")
     async with raw_pair(near, far) as pair:
         address, key = await borrow(pair, block.meta.address)
         assert await read(near, pair, address, SIZE, key) == bytes(block.data)
@@ -46,16 +48,34 @@ async def test_a_key_reads_its_block_and_not_a_byte_more(near, far, block, shift
     await until(lambda: far.host.lent == 0)
 
 
+async def test_a_window_is_bound_to_exactly_the_blocks_that_touch(near, far, monkeypatch):
+    blocks = [far.host.add(seed, size) for seed, size in enumerate([4 * KIB, SIZE, SIZE, 1])]
+    device, reaches = far.transport.devices[0], []
+    reach = device.verbs.MWBindInfo
+
+    def spy(region, address, length, access):
+        reaches.append((address, length, access))
+        return reach(region, address, length, access)
+
+    monkeypatch.setattr(device.verbs, "MWBindInfo", spy)
+    await near.fetch(far, [*blocks[:2], blocks[3]])
+    read_only = device.verbs.IBV_ACCESS_REMOTE_READ
+    assert reaches == [
+        (device.locate(blocks[0]), 4 * KIB + SIZE, read_only),
+        (device.locate(blocks[3]), 1, read_only),
+    ]
+
+
 @pytest.mark.parametrize("whole_arena", [False, True])
 async def test_no_key_writes(near, far, block, whole_arena):
     before = bytes(block.data)
     async with raw_pair(near, far, claims_to_lend=whole_arena) as pair:
         if whole_arena:
-            device = far.transport.device
+            device = far.transport.devices[0]
             address, key = device.locate(block), device.arena.remote_key
         else:
             address, key = await borrow(pair, block.meta.address)
-        arena = near.transport.device.arena
+        arena = near.transport.devices[0].arena
         pair._aim(arena, arena.address, 16)
         pair._request.set_wr_rdma(key, address)
         pair._post(99, pair.device.verbs.IBV_WR_RDMA_WRITE)
@@ -67,7 +87,7 @@ async def test_no_key_writes(near, far, block, whole_arena):
 
 @pytest.mark.parametrize("lending", [False, True])
 async def test_the_arenas_own_key_reads_nothing(near, far, block, lending):
-    device = far.transport.device
+    device = far.transport.devices[0]
     async with raw_pair(near, far, claims_to_lend=lending) as pair:
         with refused():
             await read(near, pair, device.locate(block), 16, device.arena.remote_key)
@@ -99,7 +119,7 @@ async def test_a_silent_reader_loses_its_pin(near, far, block, monkeypatch):
     async with raw_pair(near, far) as pair:
         await borrow(pair, block.meta.address)
         await until(lambda: far.host.lent == far.count("pairs") == 0)
-    assert far.count("regions") == 1
+    assert (far.count("regions"), far.count("windows")) == (1, 0)
 
 
 def hasty(device, lending):
@@ -125,10 +145,13 @@ async def test_a_push_with_a_false_grant_changes_nothing(near, far, block, fault
     offered = near.host.add(9, SIZE)
     before = bytes(far.host.memory[: 24 * KIB])
     async with raw_pair(near, far, lending=True) as pair:
-        region = pair.lend(near.transport.device.locate(offered), SIZE)
+        address = near.transport.devices[0].locate(offered)
+        key = await pair.lend(address, SIZE)
         meta = attrs.evolve(offered.meta, size={"length": MIB, "huge": 2**40}.get(fault, SIZE))
+        # Past the arena's end, since Soft-RoCE does not check a window's bounds.
+        beyond = address + len(near.host.memory) - {"offset": 1, "length": SIZE}.get(fault, 0)
         grant = rdma.Grant(
-            region.address + (fault == "offset"), region.remote_key ^ (fault == "key")
+            beyond if fault in ("offset", "length") else address, key ^ (fault == "key")
         )
         await pair.send(rdma.encode(frame.Push()))
         await pair.send(rdma.encode(frame.Blocks([meta]), [] if fault == "no grant" else [grant]))

@@ -17,6 +17,7 @@ async def settled(*nodes):
     await until(lambda: not any(node.host.lent or node.host.reserved for node in nodes))
     await until(lambda: all(node.count("regions") == 1 + node.count("pairs") for node in nodes))
     for node in nodes:
+        assert node.count("windows") == 0
         node.host.check_leases()
 
 
@@ -54,7 +55,7 @@ async def test_a_pair_in_error_falls_back_and_is_rebuilt(near, far, monkeypatch)
     assert near.count("bytes_received") == 64 * KIB
     assert near.count("pair_failures") == near.count("fallbacks") == 1
 
-    await until(lambda: near.transport._dialer._peers[far.endpoint].rebuilding is None)
+    await until(lambda: near.transport._dialers[0]._peers[far.endpoint].rebuilding is None)
     await near.fetch(far, [later])
     assert near.holds([later])
     assert near.count("bytes_received") == 128 * KIB
@@ -62,9 +63,9 @@ async def test_a_pair_in_error_falls_back_and_is_rebuilt(near, far, monkeypatch)
     await settled(near, far)
 
 
-async def test_a_push_that_cannot_register_goes_by_quic(near, far, monkeypatch):
+async def test_a_push_that_cannot_lend_goes_by_quic(near, far, monkeypatch):
     def refuse(*_):
-        raise VerbsError("out of locked memory")
+        raise VerbsError("out of windows")
 
     monkeypatch.setattr(Pair, "lend", refuse)
     blocks = [far.host.add(seed, 8 * KIB) for seed in range(3)]

@@ -30,11 +30,11 @@ async def test_too_little_locked_memory_is_explained(nursery, near):
 
 
 async def test_a_named_port_is_used(nursery, far):
-    port = far.transport.device.port
+    port = far.transport.devices[0].port
     options = {"device": port.device, "port": port.number, "gid_index": port.gid_index}
     named = await start_node(nursery, options={**options, "max_connections": 8})
     await named.fetch(far, [far.host.add(1, KIB)])
-    assert named.transport.device.port == port
+    assert named.transport.devices[0].port == port
     assert named.count("bytes_received") == KIB
 
 

@@ -16,6 +16,8 @@ from kvcached.address import Scope
 from kvcached.block import MAX_BLOCK_BYTES
 from kvcached.testing.memory_host import MemoryHost
 from kvcached.transports.rdma import acceptor, dialer
+from kvcached.transports.rdma.device import Device
+from kvcached.transports.rdma.pair import MAX_READS
 from tests.rdma.nodes import KIB, MIB, addresses, raw_pair, start_node, until
 
 SIZES = [1, 4 * KIB - 1, 4 * KIB, 4 * KIB, 64 * KIB, MIB - 1, MIB, MIB + 1, 5 * MIB + 7]
@@ -58,6 +60,23 @@ async def test_headers_longer_than_a_message_are_split(near, far):
     assert all(await far.transport.push(near.endpoint, blocks))
     assert near.holds(blocks)
     assert far.count("fallbacks") == 0
+
+
+async def test_more_scattered_blocks_than_a_pair_can_bind_at_once(near, far):
+    blocks = [far.host.add(seed, 100) for seed in range(3 * MAX_READS)]
+    await near.fetch(far, blocks)
+    assert near.holds(blocks) and near.count("fallbacks") == 0
+    await until(lambda: far.host.lent == far.count("windows") == 0)
+
+
+async def test_a_device_without_windows_lends_its_one_key(nursery, near, monkeypatch, caplog):
+    monkeypatch.setattr(Device, "_offers_windows", lambda *_: False)
+    far = await start_node(nursery)
+    blocks = [far.host.add(seed, 5000) for seed in range(4)]
+    await near.fetch(far, blocks[:2])
+    assert all(await far.transport.push(near.endpoint, blocks[2:]))
+    assert near.holds(blocks) and near.count("fallbacks") == far.count("fallbacks") == 0
+    assert "reads all of the RAM tier" in caplog.text
 
 
 async def test_a_damaged_block_is_not_kept(near, far):
@@ -157,7 +176,7 @@ async def test_thousands_of_transfers_leave_nothing_behind(nursery, far, monkeyp
     # trio keeps up to a thousand spent deadlines, which would hide a leak of that size.
     monkeypatch.setattr("trio._core._run.DEADLINE_HEAP_MIN_PRUNE_THRESHOLD", 10)
     near = await start_node(nursery, ForgetfulHost(MIB))
-    blocks = [far.host.add(seed, 1000) for seed in range(4)]  # Each needs a region of its own.
+    blocks = [far.host.add(seed, 1000) for seed in range(4)]  # Each needs a window of its own.
 
     async def transfer(rounds):
         for _ in range(rounds):
@@ -167,7 +186,9 @@ async def test_thousands_of_transfers_leave_nothing_behind(nursery, far, monkeyp
         return [node.count(name) for node in (near, far) for name in ("pairs", "regions")]
 
     counts, (pinned, descriptors, heap, objects) = await transfer(20), footprint()
+    registered = near.count("registrations"), far.count("registrations")
     assert await transfer(300) == counts == [2, 3, 2, 3]
+    assert (near.count("registrations"), far.count("registrations")) == registered
     after = footprint()
     assert near.host.verified == 320 * 8
     assert near.count("fallbacks") == far.count("fallbacks") == 0

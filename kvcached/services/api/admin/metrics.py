@@ -135,6 +135,11 @@ class _Collector(Collector):
         )
         engine.add_metric([stats.transport], 1)
         yield engine
+        yield CounterMetricFamily(
+            f"{_PREFIX}rdma_fallbacks",
+            "Transfers that went over QUIC because RDMA did not work.",
+            stats.transport_counters.get("rdma_fallbacks", 0),
+        )
         yield _lookup_times(self._cache.usage)
 
 
