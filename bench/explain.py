@@ -20,8 +20,9 @@ from kvcached import Client, Scope
 from kvcached.block import PAGE_BYTES
 from kvcached.simulator.replay import Cache, replay
 from kvcached.simulator.sizing import policy_factory
-from kvcached.simulator.trace import Trace, read_trace
+from kvcached.simulator.trace import Trace, build_trace, read_trace
 from kvcached.tools.control import Control
+from kvcached.wire.trace import TraceRequest
 from tests.support import Daemon
 
 _BLOCKS = {"conversation": 7310, "synthetic": 4392, "coding": 2672}
@@ -57,6 +58,9 @@ def serve(cache: Client, trace: Trace, *, reports: bool) -> None:
 def curve(args: argparse.Namespace) -> Iterator[Row]:
     for name in args.traces:
         trace = read_trace(str(args.folder / FILES[name]))
+        if args.requests:
+            first = trace.requests[: args.requests]
+            trace = build_trace(TraceRequest([*r.blocks], 1000 * r.seconds) for r in first)
         ssd = round(_BLOCKS[name] * args.ssd_share)
         ram = _BLOCKS[name] - ssd
         settings = daemon_settings(args.policy, ram, ssd) | {"evict_interval_ms": 10}
@@ -140,6 +144,7 @@ def main() -> int:
     add("--traces", nargs="+", choices=FILES, default=list(FILES))
     add("--policy", default="lru")
     add("--ssd-share", type=float, default=0, help="of the blocks; the rest are in RAM")
+    add("--requests", type=int, help="replay only this many")
     add("--cpu", action="store_true", help="replay again without reports, and compare the CPU")
     args = parser.parse_args()
     missed = 0

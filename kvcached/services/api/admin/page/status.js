@@ -12,7 +12,7 @@ function scaled(value, step, units) {
   while (value >= step && unit < units.length - 1) { value /= step; unit++; }
   return `${Number(value.toPrecision(value < 1000 ? 3 : 4))}${units[unit]}`;
 }
-const count = (n) => scaled(n, 1000, ["", " k", " M", " G"]);
+const count = (n) => scaled(n, 1000, ["", "\u00a0k", "\u00a0M", "\u00a0G"]);
 const bytes = (n) => scaled(n, 1024, [" B", " KiB", " MiB", " GiB", " TiB"]);
 const time = (s) => scaled(s * 1e6, 1000, [" µs", " ms", " s"]);
 const percent = (share) => `${Math.round(share * 100)}%`;
@@ -50,7 +50,7 @@ const LOSSES = {
   cleared: "removed by a clear",
 };
 const lostToSsd = ({ lost_bytes: lost }) => lost.ssd_too_slow + lost.ssd_failed;
-const words = (name) => name.replaceAll("_", " ");
+const words = (name) => name.replaceAll("_", " ").replace(/^(ssd|ram)\b/, (tier) => tier.toUpperCase());
 const why = ({ cause, lost_seconds_ago: lost, detail }) =>
   (words(cause) || "nothing missing") + (lost == null ? "" : ` ${age(lost)} earlier`) + (detail && `: ${detail}`);
 const matchedIn = ({ tiers }) =>
