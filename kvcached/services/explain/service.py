@@ -49,6 +49,7 @@ class Explainer:
         self._losses = LossTable(limits.ram_blocks + limits.ssd_blocks)
         self._origins = Origins(catalog, is_held)
         self._other_scopes = OtherScopes(catalog.scopes, peers_scopes, is_held)
+        self._has_lost_for_room = False
         self._later_chains: set[bytes] = set()
         """The roots of scopes that requests use beside their first."""
         self.scopes_with_losses: dict[bytes, None] = {}
@@ -139,6 +140,10 @@ class Explainer:
             wants_ssd=cause in _LACK_OF_ROOM,
             when=record.when,
         )
+        if self._has_lost_for_room:
+            # Now, and not at the loss, which is when the cache holds least.
+            self._has_lost_for_room = False
+            self.curve.note_full(self._store.held_bytes)
         self.curve.add_lookup(lookup, now)
 
     def _head(self, digests: bytes) -> int:
@@ -147,8 +152,7 @@ class Explainer:
     def _notice_loss(self, run: Sequence[int], kind: Loss, now: float) -> None:
         catalog, scopes = self._catalog, self.scopes_with_losses
         self._losses.add(catalog.digests(run), kind, now)
-        if kind in _FULL:
-            self.curve.note_full(self._store.held_bytes)
+        self._has_lost_for_room |= kind in _FULL
         for number in set(map(catalog.scope_numbers.__getitem__, run)):
             packed = catalog.scopes[number].pack()
             scopes[packed] = scopes.pop(packed, None)
