@@ -40,7 +40,7 @@ def main() -> None:
             ssd_gib=1 / 24,
             cluster={"node_id": "node-a", "peers": [peer.quic_listen]},
         ) as daemon,
-        open_browser(1280, 1400) as browser,
+        open_browser(1280, 863) as browser,
     ):
         engines = [daemon.client(engine=f"vllm-{number}") for number in range(2)]
         there, turns = peer.client(engine="vllm-2"), [4] * TALKS
