@@ -4,6 +4,7 @@ import gc
 import logging
 from collections.abc import Awaitable
 from contextlib import AsyncExitStack, ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ from kvcached.services.expiry import Expiry
 from kvcached.services.node import open_node
 from kvcached.services.recording.recorder import Recorder
 from kvcached.services.runtime import private, process
+from kvcached.services.runtime.filling import fill
 from kvcached.services.runtime.layers import Service, running
 from kvcached.services.runtime.reload import Appliers, reload_on_signal
 from kvcached.services.runtime.systemd import feed_watchdog, notify_ready
@@ -57,8 +59,8 @@ def run(config: Config) -> None:
 
 
 async def _until_signalled(config: Config) -> None:
-    stopping = trio.CancelScope()
-    async with running(process.cancel_on_signal, stopping):
+    stopping, seconds = trio.CancelScope(), process.stop_seconds(config.kv.ram_bytes)
+    async with running(process.cancel_on_signal, stopping, seconds):
         with stopping:
             await serve(config)
     logger.info("stopped")
@@ -76,7 +78,9 @@ async def serve(config: Config) -> None:
         with suppress(OSError):
             private.make_socket_folder(uds.parent)
         gate = AddressGate(config.security.allow)
-        node = open_node(config, gate, services.enter_context(ExitStack()))
+        probes = kv.admin_listen and partial(admin.serve_probes, kv.admin_listen, gate)
+        stack = services.enter_context(ExitStack())
+        node = await open_node(config, gate, stack, partial(fill, meanwhile=probes))
         tiers, cache = node.tiers, node.cache
         tiers.expiry.configure(kv.max_age_secs)
         status = Status(cache)

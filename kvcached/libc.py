@@ -5,7 +5,6 @@ import errno
 import fcntl
 import mmap
 import os
-import time
 
 libc = ctypes.CDLL(None, use_errno=True)
 _mmap = ctypes.CFUNCTYPE(
@@ -21,6 +20,7 @@ _MADV_COLLAPSE = 25
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 2, 4
 _SYS_PIDFD_OPEN = 434
+_HUGETLBFS_MAGIC = 0x958458F6
 
 
 def address_of(buffer: mmap.mmap | memoryview) -> int:
@@ -32,34 +32,54 @@ def populate(buffer: mmap.mmap | memoryview, start: int, length: int, *, write: 
     return _advise(buffer, start, length, _MADV_POPULATE_WRITE if write else _MADV_POPULATE_READ)
 
 
+def hugetlb_page_bytes(fd: int) -> int:
+    """The size of a page if `fd` is on hugetlbfs, whose files are made of whole ones; or 0."""
+    status = (ctypes.c_ulong * 32)()  # Room for `struct statfs`, which starts with these two.
+    _checked(libc.fstatfs(fd, status))
+    kind, page_bytes = status[:2]
+    return int(page_bytes) if kind == _HUGETLBFS_MAGIC else 0
+
+
 def map_for_huge_pages(fd: int, size: int) -> memoryview:
     """Map a file at an address where its huge pages, if it has any, can be mapped whole."""
     if os.fstat(fd).st_size < size:
         raise OSError(errno.EINVAL, f"the file is shorter than {size} bytes")
+    page = hugetlb_page_bytes(fd) or HUGE_PAGE_BYTES
     try:
         # The file is mapped over part of this, and goes when it does.
-        room = mmap.mmap(-1, size + HUGE_PAGE_BYTES, mmap.MAP_PRIVATE | MAP_NORESERVE)
-    except OSError:
-        return memoryview(mmap.mmap(fd, size))  # Strict overcommit counts even unused room.
-    start = -address_of(room) % HUGE_PAGE_BYTES
+        room = mmap.mmap(-1, size + -size % page + page, mmap.MAP_PRIVATE | MAP_NORESERVE)
+    except OSError:  # Strict overcommit counts even unused room.
+        return memoryview(mmap.mmap(fd, 0))[:size]
+    start = -address_of(room) % page
     access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
     _checked(_mmap(address_of(room) + start, size, access, flags, fd, 0))
     return memoryview(room)[start : start + size]
 
 
-def fill_with_huge_pages(buffer: memoryview, seconds: float) -> None:
-    """Back an empty shared mapping with huge pages, for as long as the kernel has them at hand.
+def ask_for_huge_pages(buffer: memoryview) -> None:
+    _advise(buffer, 0, len(buffer), mmap.MADV_HUGEPAGE)
+
+
+def fill_with_huge_pages(buffer: memoryview) -> None:
+    """Back an empty shared mapping with huge pages, as far as the kernel has them at hand.
 
     Most systems give shared memory none unless asked in this way, which needs Linux 6.1.
     """
-    _advise(buffer, 0, len(buffer), mmap.MADV_HUGEPAGE)
-    deadline = time.monotonic() + seconds
-    for start in range(0, len(buffer) - HUGE_PAGE_BYTES + 1, HUGE_PAGE_BYTES):
-        # The kernel collapses only a range that has a page.
-        failed = populate(buffer, start, mmap.PAGESIZE, write=False)
-        failed = failed or _advise(buffer, start, HUGE_PAGE_BYTES, _MADV_COLLAPSE)
-        if failed not in (0, errno.EAGAIN) or time.monotonic() > deadline:
+    length = len(buffer) - len(buffer) % HUGE_PAGE_BYTES
+    # The kernel collapses only a range that has a page, and on that page's NUMA node.
+    for start in range(0, length, HUGE_PAGE_BYTES):
+        if populate(buffer, start, mmap.PAGESIZE, write=False):
             return
+    # In one call, since each interrupts every core.
+    _advise(buffer, 0, length, _MADV_COLLAPSE)
+
+
+def current_numa_node() -> int:
+    """That of the core on which this thread runs."""
+    node = ctypes.c_uint()
+    if getcpu := getattr(libc, "getcpu", None):  # glibc 2.29
+        getcpu(None, ctypes.byref(node))
+    return node.value
 
 
 def memory_file(name: str, size: int | None = None) -> int:

@@ -1,7 +1,7 @@
 """The two kinds of plugin in the entry-point group `kvcached.storage`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -110,6 +110,18 @@ class RamStorage(ABC):
     def fd(self) -> int | None:
         """A descriptor that maps `buffer` from offset 0. With None, clients are served by copy."""
         return None
+
+    @property
+    def numa_nodes(self) -> Mapping[int, range]:
+        """The offsets of `buffer` that lie on each NUMA node, if that is known."""
+        return {}
+
+    def prefault(self, advance: Callable[[int], None]) -> None:  # noqa: B027
+        """Do the slow part of getting the memory, keeping what it holds. Called once, before use.
+
+        It may block, or raise `StartupError`. Call `advance` often, from any thread, with the bytes
+        done since the last call. That raises if the daemon is stopping: let the exception out.
+        """
 
     @abstractmethod
     def close(self) -> None:

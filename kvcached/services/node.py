@@ -1,7 +1,7 @@
 """One node's parts, opened from the config with the plugins that it names."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
@@ -38,7 +38,12 @@ class Node(NamedTuple):
     """Only a warm arena has one."""
 
 
-def open_node(config: Config, gate: AddressGate, stack: ExitStack) -> Node:
+async def open_node(
+    config: Config,
+    gate: AddressGate,
+    stack: ExitStack,
+    fill: Callable[[RamStorage], Awaitable[None]],
+) -> Node:
     """Whatever this opens is closed with `stack`. Raises `StartupError`."""
     kv = config.kv
 
@@ -84,6 +89,7 @@ def open_node(config: Config, gate: AddressGate, stack: ExitStack) -> Node:
     index = open_plugin(
         Index, plugins.INDEX, "index", IndexSettings(kv.index_dir, options(kv.index))
     )
+    await fill(ram)  # Before a transport registers it, which would fault it in on one thread.
 
     limits = Limits(kv.ram_bytes, kv.ssd_bytes, kv.ssd_ttl_secs)
     table = stack.enter_context(closing(SharedTable(limits.layout)))

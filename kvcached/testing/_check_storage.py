@@ -38,6 +38,10 @@ def check_ram_storage(
     storage, other = factory(settings), factory(settings)
     try:
         assert isinstance(storage, RamStorage), "the factory must return a RamStorage"
+        done: list[int] = []
+        storage.prefault(done.append)
+        other.prefault(lambda _: None)
+        assert sum(done) <= size, "prefault must report each byte at most once"
         view = storage.buffer
         assert view.nbytes == size, f"the buffer has {view.nbytes} bytes, not {size}"
         assert not view.readonly, "the buffer must be writable"

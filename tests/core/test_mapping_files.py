@@ -22,7 +22,7 @@ def mappings():
 def test_an_aligned_mapping_shares_the_file_and_goes_with_its_last_view():
     fd = memory_file("aligned", SIZE)
     memory = map_for_huge_pages(fd, SIZE)
-    fill_with_huge_pages(memory, 5)
+    fill_with_huge_pages(memory)
     assert (address_of(memory) % HUGE_PAGE_BYTES, len(memory)) == (0, SIZE)
     assert memory == bytes(SIZE)
     memory[-3:] = b"end"

@@ -13,6 +13,7 @@ import yaml
 from kvcached.config import load_config
 from kvcached.config.schema import TABLES
 from kvcached.endpoint import Endpoint
+from kvcached.services.runtime.process import start_seconds, stop_seconds
 from kvcached.transports.rdma.options import Options
 from tests.deploy.tools import CHART, EVERYTHING, from_conda, output
 
@@ -155,3 +156,12 @@ def test_the_janitor_keeps_the_arena_through_an_upgrade_and_removes_it_at_the_en
         for process in janitors:
             process.terminate()
     assert len(files) == 2
+
+
+def test_the_limits_on_a_start_and_a_stop_grow_with_ram():
+    release = Release("--set=config.kv.ram_gib=500")
+    probe = release.container["startupProbe"]
+    assert probe["periodSeconds"] * probe["failureThreshold"] >= start_seconds(500 << 30)
+    assert release.pod["terminationGracePeriodSeconds"] == stop_seconds(500 << 30) + 10
+    chosen = Release("--set=terminationGracePeriodSeconds=7")
+    assert chosen.pod["terminationGracePeriodSeconds"] == 7

@@ -51,8 +51,8 @@ def replacements(world):
 
 
 def _outward_parts(batches):
-    def open_node(*args, real=daemon.open_node):
-        opened = real(*args)
+    async def open_node(*args, real=daemon.open_node):
+        opened = await real(*args)
         PROCESS.get().adopt(opened)
         return opened
 

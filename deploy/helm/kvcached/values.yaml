@@ -64,7 +64,8 @@ hostNetwork: false
 dnsPolicy: ""
 runtimeClassName: ""
 serviceAccountName: ""
-terminationGracePeriodSeconds: 20
+# By default 20, and one more for each 5 GiB of ram_gib.
+terminationGracePeriodSeconds: null
 updateStrategy: {}
 
 # Container runtimes' default profiles refuse io_uring, and the daemon then uses threads.

@@ -17,11 +17,13 @@ from pathlib import Path
 import trio
 
 from kvcached.errors import StartupError, UnwritableFolder
-from kvcached.services.runtime.systemd import notify_stopping
+from kvcached.services.runtime.systemd import notify_progress, notify_stopping
 
 logger = logging.getLogger(__name__)
 
-STOP_SECONDS = 10.0
+# The Helm chart has the same figures.
+START_SECONDS, START_SECONDS_PER_GIB = 600.0, 2.0
+STOP_SECONDS, STOP_SECONDS_PER_GIB = 10.0, 0.2
 _MAX_DESCRIPTORS = 65536
 
 
@@ -57,24 +59,39 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+def start_seconds(ram_bytes: int) -> float:
+    """How long a start may take: it fills or verifies all of RAM."""
+    return START_SECONDS + START_SECONDS_PER_GIB * ram_bytes / 2**30
+
+
+def stop_seconds(ram_bytes: int) -> float:
+    """How long a stop may take: it unmaps or frees every page."""
+    return STOP_SECONDS + STOP_SECONDS_PER_GIB * ram_bytes / 2**30
+
+
 async def cancel_on_signal(
-    scope: trio.CancelScope, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
+    scope: trio.CancelScope,
+    seconds: float,
+    *,
+    task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
 ) -> None:
+    """The process exits `seconds` after the signal, if it is still there."""
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         task_status.started()
         async for number in signals:
             if not scope.cancel_called:
                 logger.info("stopping on %s", signal.Signals(number).name)
                 notify_stopping()
+                notify_progress(seconds + STOP_SECONDS)
                 # Cancellation cannot end a call that is stuck in the kernel.
-                watchdog = threading.Timer(STOP_SECONDS, _give_up)
+                watchdog = threading.Timer(seconds, _give_up, [seconds])
                 watchdog.daemon = True
                 watchdog.start()
                 scope.cancel()
 
 
-def _give_up() -> None:
-    logger.error("still not stopped after %g s, probably for a stalled disk: exiting", STOP_SECONDS)
+def _give_up(seconds: float) -> None:
+    logger.error("still not stopped after %.0f s, probably for a stalled disk: exiting", seconds)
     os._exit(1)
 
 

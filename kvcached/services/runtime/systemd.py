@@ -13,6 +13,11 @@ def notify_ready() -> None:
     _notify(b"READY=1")
 
 
+def notify_progress(seconds: float, status: str = "") -> None:
+    """Ask for `seconds` from now to finish the start or the stop, and say what it is doing."""
+    _notify(f"STATUS={status}\nEXTEND_TIMEOUT_USEC={int(seconds * 1e6)}".encode())
+
+
 def notify_stopping() -> None:
     _notify(b"STOPPING=1")
 

@@ -10,7 +10,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from kvcached.errors import FormatError, NewerFormat, StartupError
+from kvcached.libc import hugetlb_page_bytes
 from kvcached.services.runtime.process import collector_paused
+from kvcached.services.warm.huge_file import HugeFile
 from kvcached.wire import ledger
 from kvcached.wire.ledger import CELL_BYTES, Cell, SlideCell
 
@@ -35,6 +37,7 @@ class CellFile:
         self.arena_path, self._path = arena_path, Path(f"{arena_path}{SUFFIX}")
         self._unused = array("I")
         self._end = 1
+        self._huge: HugeFile | None = None
         self.found: Found = []
         """Each cell in use, with its number, as the last daemon left it."""
         self.slide: SlideCell | None = None
@@ -46,6 +49,8 @@ class CellFile:
             arena_path.parent.mkdir(parents=True, exist_ok=True)
             self.fd = self._open_locked()
             try:
+                if page_bytes := hugetlb_page_bytes(self.fd):
+                    self._huge = HugeFile(self.fd, page_bytes)
                 self._adopt(arena_path, arena_bytes, may_resize)
                 # Set aside now, so that a full file system cannot cost a moving block its safety.
                 self._slide_cell = self._slide_cell or self.add([ledger.UNUSED])[0]
@@ -59,13 +64,13 @@ class CellFile:
             problem = f"cannot use {self._path}: {error}; upgrade kvcached, or change kv.ram_path"
             raise StartupError(problem) from None
         except OSError as error:
-            problem = (
-                f"cannot use {arena_path} ({error.strerror}): set kv.ram_path to a file on tmpfs"
-            )
-            raise StartupError(problem) from None
+            fix = "raise vm.nr_hugepages" if self._huge else "set kv.ram_path to a file on tmpfs"
+            raise StartupError(f"cannot use {arena_path} ({error.strerror}): {fix}") from None
 
     def close(self) -> None:
         fd, self.fd = self.fd, -1
+        if self._huge:
+            self._huge.unmap()
         if fd >= 0:
             os.close(fd)
 
@@ -95,7 +100,7 @@ class CellFile:
         for cell in cells:
             number = self._unused[-1] if self._unused else self._end
             try:
-                os.pwrite(self.fd, cell, number * CELL_BYTES)
+                self._write(cell, number * CELL_BYTES)
             except OSError:
                 self.remove(numbers)
                 raise
@@ -109,7 +114,7 @@ class CellFile:
     def replace(self, number: int, cell: bytes) -> None:
         # Overwriting needs no space; and a stale cell costs only a failed check at start-up.
         with contextlib.suppress(OSError):
-            os.pwrite(self.fd, cell, number * CELL_BYTES)
+            self._write(cell, number * CELL_BYTES)
 
     def record_size(self, arena_bytes: int) -> None:
         """Call once the arena has this size, and no block lies past it."""
@@ -124,6 +129,12 @@ class CellFile:
         for number in numbers:
             self.replace(number, ledger.UNUSED)
             self._unused.append(number)
+
+    def _write(self, cell: bytes, offset: int) -> None:
+        if self._huge and self.fd >= 0:
+            self._huge.write(cell, offset)
+        else:
+            os.pwrite(self.fd, cell, offset)
 
     def _open_locked(self) -> int:
         fd = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | os.O_CLOEXEC, 0o600)
@@ -158,12 +169,14 @@ class CellFile:
                 logger.warning("starting with empty RAM, as %s does not fit: %s", self._path, error)
             arena_path.unlink(missing_ok=True)
             os.ftruncate(self.fd, 0)
-            os.pwrite(self.fd, ledger.pack_header(arena_bytes), 0)
+            self._write(ledger.pack_header(arena_bytes), 0)
             self._unused, self._end, self.slide, self._slide_cell = array("I"), 1, None, 0
 
     def _refuse_others_files(self, arena: os.stat_result | None) -> None:
         """The ledger is written first, so only a ledger proves the file beside it an arena."""
         start = os.pread(self.fd, _READ_BYTES, 0)
+        if self._huge and not start.strip(b"\0"):
+            start = b""  # The last daemon died between claiming a page and writing to it.
         if start and not ledger.is_ledger(start):
             raise StartupError(f"{self._path} is not a ledger: move it, or change kv.ram_path")
         if arena and arena.st_size and not start:
@@ -175,6 +188,11 @@ class CellFile:
 
     def _read(self) -> Iterator[tuple[int, Cell]]:
         while chunk := os.pread(self.fd, _READ_BYTES, self._end * CELL_BYTES):
+            if chunk == ledger.UNUSED * (count := len(chunk) // CELL_BYTES):
+                # On hugetlbfs the file may end in a gigabyte of these.
+                self._unused.extend(range(self._end, self._end + count))
+                self._end += count
+                continue
             for start in range(0, len(chunk), CELL_BYTES):
                 cell = ledger.unpack_cell(chunk[start : start + CELL_BYTES])
                 if isinstance(cell, SlideCell):

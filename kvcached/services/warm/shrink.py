@@ -16,6 +16,7 @@ import trio
 
 from kvcached.block import PAGE_BYTES, padded
 from kvcached.core.memory.arena import Arena
+from kvcached.libc import MAP_NORESERVE
 from kvcached.services.warm.cells import CellFile
 from kvcached.services.warm.slides import slide
 from kvcached.wire.ledger import BlockCell
@@ -28,7 +29,8 @@ Extent = tuple[int, int]
 
 def map_whole(path: Path) -> mmap.mmap:
     with open(os.open(path, os.O_RDWR | os.O_NOFOLLOW), "r+b") as file:
-        return mmap.mmap(file.fileno(), 0)
+        # On hugetlbfs, a reservation would take back the pages that were given up.
+        return mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | MAP_NORESERVE)
 
 
 async def shrink(old: Arena, cells: CellFile, pages: int, leased: Iterable[Extent]) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from kvcached import accel
-from kvcached.backends.ram import available_memory
+from kvcached.backends.ram import available_memory, hugetlbfs_page_bytes
 from kvcached.backends.ssd.uring import try_ring
 from kvcached.block import PAGE_BYTES
 from kvcached.config import Config
@@ -136,10 +136,19 @@ def shared_memory(config: Config, is_running: bool) -> Iterator[Finding]:
     held = path.stat().st_blocks * 512 if path and path.exists() else 0
     needed, available = 0 if is_running else kv.ram_bytes - held, available_memory()
     folder = _existing_part(path.parent) if path else None
+    fix = "lower kv.ram_gib, or raise the container's memory limit"
+    if folder and (page := hugetlbfs_page_bytes(folder)):
+        pool = Path(f"/sys/kernel/mm/hugepages/hugepages-{page // 1024}kB")
+        free, spare = (
+            int((pool / f"{n}_hugepages").read_text()) for n in ("free", "nr_overcommit")
+        )
+        available, fix = (free + spare) * page, "lower kv.ram_gib, or raise vm.nr_hugepages"
+        needed += 0 if held or is_running else page  # For the ledger.
+    space = os.statvfs(folder) if folder else None
     if needed > available:
         detail = f"kv.ram_gib needs {size(needed)} and {size(available)} is available"
-        yield Finding("fail", detail, "lower kv.ram_gib, or raise the container's memory limit")
-    elif folder and needed > (space := os.statvfs(folder)).f_bavail * space.f_frsize:
+        yield Finding("fail", detail, fix)
+    elif space and space.f_blocks and needed > space.f_bavail * space.f_frsize:
         fix = "enlarge it (`mount -o remount,size=`, or Docker's --shm-size), or lower kv.ram_gib"
         yield Finding("fail", f"{folder} has no room for {size(needed)}", fix)
     elif folder and (kind := _file_system(folder)) not in _MEMORY_FILE_SYSTEMS:

@@ -84,7 +84,8 @@ spec:
       {{- end }}
       hostNetwork: {{ .Values.hostNetwork }}
       dnsPolicy: {{ .Values.dnsPolicy | default (ternary "ClusterFirstWithHostNet" "ClusterFirst" .Values.hostNetwork) }}
-      terminationGracePeriodSeconds: {{ int .Values.terminationGracePeriodSeconds }}
+      {{- $grace := .Values.terminationGracePeriodSeconds }}
+      terminationGracePeriodSeconds: {{ kindIs "invalid" $grace | ternary (add 20 (div (ceil $kv.ram_gib) 5)) (int $grace) }}
       securityContext: {{ toJson $podSecurity }}
       initContainers:
         # The kubelet makes host folders as root.

@@ -35,6 +35,8 @@ REQUEST_SECONDS = 10.0
 """For a reply to be read and the next request to arrive."""
 
 _TEXT = "text/plain; charset=utf-8"
+_ALIVE: Answer = 200, _TEXT, b"ok\n"
+_NOT_READY: Answer = 503, _TEXT, b"starting or stopping\n"
 _REFUSAL = b"HTTP/1.1 503 \r\ncontent-type: text/plain\r\nconnection: close\r\n\r\n"
 _ASSETS = {
     "/": ("index.html", "text/html; charset=utf-8"),
@@ -59,15 +61,40 @@ async def serve(
     task_status: trio.TaskStatus[Endpoint | None] = trio.TASK_STATUS_IGNORED,
 ) -> None:
     """Report the bound endpoint, or None if the default port is taken, and serve."""
+    history = History(status)
+    async with trio.open_nursery() as nursery:
+        app = _App(_routes(cache, status, history), gate)
+        if bound := await nursery.start(_serve, listen, app):
+            nursery.start_soon(history.run)
+        task_status.started(bound)
+
+
+async def serve_probes(
+    listen: Endpoint,
+    gate: Gate,
+    *,
+    task_status: trio.TaskStatus[Endpoint | None] = trio.TASK_STATUS_IGNORED,
+) -> None:
+    """Until there is a cache to show: say that the daemon lives, and is not ready."""
+    routes = dict.fromkeys((*_PUBLIC, *_ASSETS), lambda: _NOT_READY) | {"/healthz": lambda: _ALIVE}
+    await _serve(listen, _App(routes, gate), is_quiet=True, task_status=task_status)
+
+
+async def _serve(
+    listen: Endpoint,
+    app: "_App",
+    *,
+    is_quiet: bool = False,
+    task_status: trio.TaskStatus[Endpoint | None],
+) -> None:
     try:
         listener = listen_tcp(listen, "kv.admin_listen")
     except StartupError as error:
         if listen not in DEFAULT_ADMIN_LISTENS:
             raise
-        logger.warning("no metrics and no status page: %s", error)
+        if not is_quiet:
+            logger.warning("no metrics and no status page: %s", error)
         return task_status.started(None)
-    history = History(status)
-    app = _App(_routes(cache, status, history), gate)
     callers = Callers("the admin port", MAX_CONNECTIONS, Account)
     config = Config()
     config.errorlog = logging.getLogger("hypercorn.error")
@@ -95,7 +122,6 @@ async def serve(
     with listener:
         async with trio.open_nursery() as nursery:
             refusals = Refusals(nursery)
-            nursery.start_soon(history.run)
             task_status.started(listen._replace(port=listener.getsockname()[1]))
             while True:
                 accepted = await accept(listener)
@@ -150,11 +176,9 @@ def _routes(cache: Cache, status: Status, history: History) -> dict[str, Callabl
 
     return {
         "/metrics": lambda: (200, f"{_TEXT}; version=0.0.4", generate_latest(registry)),
-        "/healthz": lambda: (200, _TEXT, b"ok\n"),
+        "/healthz": lambda: _ALIVE,
         "/healthz/ssd": ssd_health,
-        "/readyz": lambda: (
-            (200, _TEXT, b"ready\n") if status.is_ready else (503, _TEXT, b"starting or stopping\n")
-        ),
+        "/readyz": lambda: (200, _TEXT, b"ready\n") if status.is_ready else _NOT_READY,
         "/status.json": lambda: (200, "application/json", json.dumps(status.snapshot()).encode()),
         "/history.json": lambda: (200, "application/json", history.as_json()),
         **{path: asset(*source) for path, source in _ASSETS.items()},
