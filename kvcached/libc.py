@@ -44,13 +44,16 @@ def map_for_huge_pages(fd: int, size: int) -> memoryview:
     """Map a file at an address where its huge pages, if it has any, can be mapped whole."""
     if os.fstat(fd).st_size < size:
         raise OSError(errno.EINVAL, f"the file is shorter than {size} bytes")
-    page = hugetlb_page_bytes(fd) or HUGE_PAGE_BYTES
+    if page := hugetlb_page_bytes(fd):
+        # The kernel aligns this by itself. It fails if the pool is short, which below would leave
+        # a hole in `room` for other mappings to fall into.
+        return memoryview(mmap.mmap(fd, size + -size % page))[:size]
     try:
         # The file is mapped over part of this, and goes when it does.
-        room = mmap.mmap(-1, size + -size % page + page, mmap.MAP_PRIVATE | MAP_NORESERVE)
-    except OSError:  # Strict overcommit counts even unused room.
-        return memoryview(mmap.mmap(fd, 0))[:size]
-    start = -address_of(room) % page
+        room = mmap.mmap(-1, size + HUGE_PAGE_BYTES, mmap.MAP_PRIVATE | MAP_NORESERVE)
+    except OSError:
+        return memoryview(mmap.mmap(fd, size))  # Strict overcommit counts even unused room.
+    start = -address_of(room) % HUGE_PAGE_BYTES
     access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
     _checked(_mmap(address_of(room) + start, size, access, flags, fd, 0))
     return memoryview(room)[start : start + size]

@@ -1,6 +1,9 @@
 # A large RAM tier.
 
-.PHONY: bench-fill
+.PHONY: bench-fill test-numa
+
+test-numa: $(VENV_READY) ## Test NUMA and hugetlbfs in a QEMU guest with two nodes
+	GUEST_NUMA=1 $(PY) tests/rdma/guest.py -m tests.numa.machine
 
 bench-fill: $(VENV_READY) ## Measure how filling the RAM tier scales with the cores
 	$(PY) -m bench.fill

@@ -116,7 +116,8 @@ class Client:
         if len(digests) > local.MAX_BATCH:
             raise InvalidRequest(f"reserve at most {local.MAX_BATCH} blocks, not {len(digests)}")
         request = writing.checked_request(scope, digests, sizes, layer, layers, parent)
-        with closing(Reservation(self._link.session(), request)) as reservation:
+        request.node = writing.own_node(session := self._link.session())
+        with closing(Reservation(session, request)) as reservation:
             yield reservation
 
     def match(

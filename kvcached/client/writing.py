@@ -13,6 +13,7 @@ from kvcached.client.copying import copy_in
 from kvcached.client.session import Session
 from kvcached.client.table import Stop
 from kvcached.errors import InvalidRequest
+from kvcached.libc import current_numa_node
 from kvcached.wire import local
 
 # The daemon's work for such a piece holds its event loop for a millisecond or two.
@@ -42,12 +43,18 @@ def checked_request(
     return local.Reserve(scope.pack(), digests, sizes, layer, layers, parent)
 
 
+def own_node(session: Session) -> int | None:
+    """The NUMA node of the calling thread, if the daemon has a choice."""
+    return current_numa_node() if session.welcome.numa_nodes > 1 else None
+
+
 def put(session: Session, whole: local.Reserve, blocks: Sequence[memoryview]) -> int:
     piece_bytes = min(max(_MIN_PIECE_BYTES, sum(whole.sizes) // _PIECES_PER_PUT), _MAX_PIECE_BYTES)
     # Reserved room cannot be spilled, so two pieces leave most of the arena to the evictor.
     spans = list(_spans(whole.sizes, min(piece_bytes, session.welcome.arena_bytes // 16)))
     if not spans:
         return 0
+    whole.node = own_node(session)
     lock = session.hold()
     pipeline = _Pipeline(session, whole, blocks)
     try:
@@ -108,7 +115,7 @@ class _Pipeline:
         parent = whole.digests[span.start - 1] if span.start else whole.parent
         digests, sizes = whole.digests[span], whole.sizes[span]
         return local.Reserve(
-            whole.scope, digests, sizes, whole.layer, whole.layers, parent, follows
+            whole.scope, digests, sizes, whole.layer, whole.layers, parent, follows, node=whole.node
         )
 
     def _copy_during(

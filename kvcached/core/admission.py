@@ -55,6 +55,8 @@ class Put(Run):
     series: PutSeries = attrs.field(factory=PutSeries, eq=False)
     caller: int = 0
     """A number for the process that puts, which has a fair share of the SSD's writes."""
+    node: int | None = None
+    """The NUMA node that its bytes come from."""
 
 
 class Admission:
@@ -161,7 +163,9 @@ class Admission:
         wanted = [size for block, size in zip(held, put.sizes, strict=True) if not block]
         if sum(wanted) + len(wanted) * PAGE_BYTES > max_bytes:
             del wanted[bisect_left(list(accumulate(map(padded, wanted), initial=0)), max_bytes) :]
-        taken = iter(self._take_slots(wanted, now, lambda: self._lineage(put, held, earlier, now)))
+        taken = iter(
+            self._take_slots(wanted, put.node, now, lambda: self._lineage(put, held, earlier, now))
+        )
         slots = []
         for block in held:
             if (slot := HELD if block else next(taken, None)) is None:
@@ -259,13 +263,17 @@ class Admission:
         return room.slots
 
     def _take_slots(
-        self, sizes: list[int], now: float, lineage: Callable[[], tuple[set[int], bool]]
+        self,
+        sizes: list[int],
+        node: int | None,
+        now: float,
+        lineage: Callable[[], tuple[set[int], bool]],
     ) -> list[int]:
         slots: list[int] = []
         protected: set[int] | None = None
         broken = False
         for size, alike in groupby(sizes):
-            room = Reclaimer(self._store, size, len(list(alike)))
+            room = Reclaimer(self._store, size, len(list(alike)), node)
             room.take_spare(now)
             if room.missing:
                 if protected is None:

@@ -52,6 +52,7 @@ class Cache:
         self._tiers = tiers
         self._ledger = ledger
         self.ram_bytes = store.arena.capacity_bytes
+        self.numa_nodes = store.arena.numa_nodes
         self.max_gpu_blocks = store.limits.gpu_blocks
 
         # Lookups, which count as no use. Front ends only read the catalog.

@@ -102,6 +102,7 @@ async def open_node(
         footprint=drives.all[0].storage.footprint if drives else padded,
         peer_holds=lambda address: cluster.reads.holds(address),
     )
+    store.arena.divide(ram.numa_nodes)
     tiers = TierManager(
         store,
         drives,

@@ -93,6 +93,8 @@ class Reserve(Message, tag=3):
     """The open ticket of the same put's previous piece, which ends in `parent`."""
     any_size: bool = False
     """A block that is held counts as held whatever its size, since the caller can read either."""
+    node: Count | None = None
+    """The NUMA node that the bytes come from, whose free room is taken first."""
 
 
 class Commit(Message, tag=4):
@@ -374,6 +376,8 @@ class Welcome(Message, tag=64):
     direct: bool
     """Whether the arena is the RAM tier itself, so that a block can be read without a pin."""
     revision: int = 1
+    numa_nodes: int = 1
+    """How many the arena is spread over."""
 
 
 class Done(Message, tag=65):

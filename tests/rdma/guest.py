@@ -21,6 +21,16 @@ from pathlib import Path
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvcached" / "rdma"
 LIMIT_SECONDS = int(os.environ.get("RDMA_GUEST_SECONDS", "1800"))
+IS_NUMA = bool(os.environ.get("GUEST_NUMA"))
+"""Always start a guest, and give it two NUMA nodes."""
+TWO_NODES = [
+    word
+    for node in (0, 1)
+    for word in (
+        *("-object", f"memory-backend-ram,id=m{node},size=3G"),
+        *("-numa", f"node,nodeid={node},cpus={node},memdev=m{node}"),
+    )
+]
 STATUS_MARK = "guest exit status: "
 MODULES = "virtio_pci 9pnet_virtio 9p overlay dummy crc32_generic ib_uverbs rdma_rxe"
 
@@ -193,7 +203,8 @@ def boot(qemu, files, command):
         machine = [
             *("timeout", "--foreground", str(LIMIT_SECONDS), *qemu),
             *("-accel", "tcg", "-cpu", "max,la57=off", "-m", "6G"),
-            *("-smp", os.environ.get("RDMA_GUEST_CPUS", "2")),
+            *(TWO_NODES if IS_NUMA else ()),
+            *("-smp", "2,sockets=2" if IS_NUMA else os.environ.get("RDMA_GUEST_CPUS", "2")),
             *("-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio", "-no-reboot"),
             *("-kernel", files / "kernel", "-initrd", files / "initrd", "-append", options),
             *("-virtfs", share),
@@ -214,7 +225,7 @@ def boot(qemu, files, command):
 
 def main(arguments):
     CACHE.mkdir(parents=True, exist_ok=True)
-    has_device = any(Path("/sys/class/infiniband").glob("*"))
+    has_device = not IS_NUMA and any(Path("/sys/class/infiniband").glob("*"))
     with open(CACHE / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         paths = [*filter(None, [os.environ.get("PYTHONPATH")]), *find_pyverbs()]

@@ -10,6 +10,7 @@ from kvcached import Client, InvalidRequest
 from kvcached.client.leases import Slots
 from kvcached.client.runs import session_of
 from kvcached.client.session import Session
+from kvcached.client.writing import own_node
 from kvcached.connectors._shared.arena import Arena
 from kvcached.connectors._shared.link import Link
 from kvcached.connectors._shared.packing.packer import Packer
@@ -162,6 +163,7 @@ class Save:
         )
         # Another engine may have stored a block plain that this one would pack, or the reverse.
         request.any_size = len(self._packer.loadable_sizes) > 1
+        request.node = own_node(session) if whole.node is None else whole.node
         earlier = to_copy[0] if to_copy else self._committer.uncommitted.get(parent or b"")
         if earlier and earlier.session is session:
             request.follows = earlier.ticket

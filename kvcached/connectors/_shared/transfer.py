@@ -18,6 +18,7 @@ from kvcached import Client, Scope
 from kvcached.client import runs
 from kvcached.client.writing import checked_request
 from kvcached.connectors._shared.link import Link
+from kvcached.connectors._shared.numa import numa_node_of
 from kvcached.connectors._shared.packing.packer import Packer
 from kvcached.connectors._shared.pages import TORCH, Pages
 from kvcached.connectors._shared.pinning import Pinner
@@ -138,6 +139,7 @@ def start_save(
         refused: Future[int] = Future()
         refused.set_result(0)
         return refused
+    whole.node = numa_node_of(memory.gpu) if memory.gpu else None
     return Save(
         link, committer, whole, pages, Packer(memory, fence), pinner.arena_of, intact
     ).start()

@@ -5,7 +5,7 @@ block can be cleared under a reader, and a reservation is just a pinned slot wit
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 
 import numpy as np
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from kvcached.block import PAGE_BYTES
 from kvcached.core.catalog import Catalog
 from kvcached.core.flat import integers, scatter
-from kvcached.core.memory.extents import FreeExtents
+from kvcached.core.memory.extents import FreeExtents, NodeExtents
 from kvcached.core.memory.residue import Residue
 from kvcached.core.states import SLOT_MOVES, SlotMove, SlotState, StateColumn
 
@@ -42,6 +42,7 @@ class Arena:
         self._residue: Residue | None = None
         self.capacity_bytes = self._pages * PAGE_BYTES
         self.slots = self.pinned_bytes = 0
+        self.numa_nodes = 1
         self.carry = carry or self.copy_pages
 
     @property
@@ -84,11 +85,19 @@ class Arena:
             self._residue.add(start, self._extents.length_at(start))
         return self._residue
 
-    def allocate(self, size: int, count: int) -> list[int]:
-        """Up to `count` new slots, each pinned once."""
+    def divide(self, nodes: Mapping[int, range]) -> None:
+        """Tell an empty arena which offsets lie on each NUMA node."""
+        assert not self.slots
+        spans = {n: range(s.start // PAGE_BYTES, s.stop // PAGE_BYTES) for n, s in nodes.items()}
+        spans = {node: span for node, span in spans.items() if span}
+        if len(spans) > 1:
+            self._extents, self.numa_nodes = NodeExtents(self._pages, spans), len(spans)
+
+    def allocate(self, size: int, count: int, node: int | None = None) -> list[int]:
+        """Up to `count` new slots, each pinned once. They are on `node` while it has room."""
         length = -(-size // PAGE_BYTES)
         slots: list[int] = []
-        while len(slots) < count and (run := self._extents.take(length, count - len(slots))):
+        while len(slots) < count and (run := self._extents.take(length, count - len(slots), node)):
             slots += run
             if self._residue:
                 self._residue.hand_out(run, size)

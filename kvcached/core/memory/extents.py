@@ -1,7 +1,7 @@
 """The arena's free pages: best fit, with neighbours merged as they are freed."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 
 class FreeExtents:
@@ -25,8 +25,11 @@ class FreeExtents:
         for length in reversed(self._lengths):
             yield from self._starts_of[length]
 
-    def take(self, length: int, count: int) -> range:
-        """The first pages of up to `count` runs of `length`, all from the extent that fits best."""
+    def take(self, length: int, count: int, node: int | None = None) -> range:
+        """The first pages of up to `count` runs of `length`, all from the extent that fits best.
+
+        `node` matters only to `NodeExtents`.
+        """
         position = bisect_left(self._lengths, length)
         if position == len(self._lengths):
             return range(0)
@@ -67,3 +70,45 @@ class FreeExtents:
             insort(self._lengths, length)
         self._starts_of[length][start] = None
         self.free_pages += length
+
+
+class NodeExtents(FreeExtents):
+    """Also lists the free pages of each NUMA node. A run may still lie across two nodes."""
+
+    def __init__(self, pages: int, nodes: Mapping[int, range]) -> None:
+        self._nodes = {node: (span, FreeExtents(0)) for node, span in nodes.items()}
+        self._reaching_into: dict[int, int] = {}
+        """For a node whose first page is free, where that page's extent starts."""
+        super().__init__(pages)
+
+    def take(self, length: int, count: int, node: int | None = None) -> range:
+        """From `node` if it has room, and otherwise from anywhere."""
+        if node is None or node not in self._nodes:
+            return super().take(length, count)
+        span, own = self._nodes[node]
+        if not (run := own.take(length, count)):
+            return super().take(length, count)
+        own.give(run.start, run.stop - run.start)  # It goes with the whole extent, below.
+        start = self._reaching_into[node] if run.start == span.start else run.start
+        end = start + self.take_whole(start)
+        if start < run.start:
+            self._add(start, run.start - start)
+        if run.stop < end:
+            self._add(run.stop, end - run.stop)
+        return run
+
+    def take_whole(self, start: int) -> int:
+        length = super().take_whole(start)
+        for span, own in self._nodes.values():
+            if start < span.stop and span.start < start + length:
+                own.take_whole(max(start, span.start))
+        return length
+
+    def _add(self, start: int, length: int) -> None:
+        super()._add(start, length)
+        for node, (span, own) in self._nodes.items():
+            first, end = max(start, span.start), min(start + length, span.stop)
+            if first < end:
+                own.give(first, end - first)
+                if first == span.start:
+                    self._reaching_into[node] = start

@@ -11,10 +11,12 @@ from kvcached.core.store import Store
 class Reclaimer:
     """Gathers `count` pinned slots of one size, from free room and by evicting blocks."""
 
-    def __init__(self, store: Store, size: int, count: int) -> None:
+    def __init__(self, store: Store, size: int, count: int, node: int | None = None) -> None:
+        """Free room on the NUMA `node` comes first, but nothing is evicted for its sake."""
         self.slots: list[int] = []
         self.missing = count
         self._store = store
+        self._node = node
         self._size = self._compact_at = padded(size)
         self._possible: int | None = None
         """How many slots there can be in all, worked out before anything is evicted for them."""
@@ -81,7 +83,7 @@ class Reclaimer:
     def _take_free(self) -> None:
         store, arena = self._store, self._store.arena
         while (wanted := min(self.missing, store.limits.ram_blocks - arena.slots)) > 0:
-            slots = arena.allocate(self._size, wanted)
+            slots = arena.allocate(self._size, wanted, self._node)
             self.slots += slots
             self.missing -= len(slots)
             if len(slots) == wanted or arena.free_bytes < self._compact_at:

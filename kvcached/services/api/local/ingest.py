@@ -86,7 +86,7 @@ class Ingest:
         earlier = session.open_put(request.follows) if request.follows else None
         shape = request.layer, request.layers, request.parent
         put = Put(Scope.unpack(request.scope), request.digests, request.sizes, 0, *shape)
-        put.any_size = request.any_size
+        put.any_size, put.node = request.any_size, request.node
         put.caller = hash(session.share.caller) & 0xFFFFFFFF
         self._cache.explainer.unnamed.note_scope(session.caller, put.scope)
         slots = self._cache.reserve(put, earlier, session.share.ram_room)

@@ -170,6 +170,7 @@ class LocalServer:
             self._cache.ram_bytes,
             self._window.is_direct,
             local.REVISION,
+            self._cache.numa_nodes,
         )
         if session.is_welcomed:
             return await channel.send(welcome)
