@@ -17,9 +17,9 @@ SCOPE = Scope(model="bench", dtype="uint8", block_size=1)
 TARGETS = {2 * MIB: 0.25, 256 * KIB: 0.5}
 _PROMPT_BYTES = 256 * MIB
 _PROMPTS_PER_ROUND = 3
-_RAM_BYTES, _SSD_BYTES = 768 * MIB, 3 * GIB
-# Puts come no faster than a modest disk takes them, so that every block is written.
-_PUT_BYTES_PER_SECOND = 600e6
+_RAM_BYTES, _SSD_BYTES = 640 * MIB, 3 * GIB
+# The next put waits until no more of RAM than this is unsaved, so that every block is written.
+_UNSAVED_FRACTION = 0.58
 
 
 def rows(folder: Path, size: int, rounds: int, **settings: object) -> Iterator[Row]:
@@ -34,12 +34,20 @@ def rows(folder: Path, size: int, rounds: int, **settings: object) -> Iterator[R
     with Daemon(parent_dir=folder, **gibs, **settings) as daemon:
         cache = daemon.client(timeout=60)
 
+        def is_written() -> bool:
+            time.sleep(0.15)
+            stats = cache.stats()
+            return (
+                stats.puts - stats.spills - stats.dropped
+            ) * size < _UNSAVED_FRACTION * _RAM_BYTES
+
         def put() -> int:
             before = cache.stats().spills
             for _ in range(_PROMPTS_PER_ROUND):
                 prompts.append(SCOPE.digests([next(numbers)] * blocks))
                 assert cache.put(SCOPE, prompts[-1], list(source)) == blocks
-                time.sleep(_PROMPT_BYTES / _PUT_BYTES_PER_SECOND)
+                while not is_written():
+                    pass
             return cache.stats().spills - before
 
         def read() -> int:

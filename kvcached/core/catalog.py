@@ -255,7 +255,9 @@ class Catalog:
         find, entry_at, adopt = self.find, self.entry_at, self.adopt
         for block, record in zip(blocks, records, strict=True):
             if parent := record.parent:
-                adopt(find(parent, record.layer) or entry_at(parent, record.layer), block)
+                # Only a block that starts at layer 0 can cover that layer.
+                layer = record.layer
+                adopt((layer and find(parent, layer)) or entry_at(parent, layer), block)
 
     def is_bare_tail(self, tail: Sequence[int], tier: int) -> bool:
         """Whether a block and these ancestors of it have no other children, and only `tier`."""

@@ -131,6 +131,17 @@ class BlockHeap:
             position = self._count = self._count + 1
         self._place(block, key, position)
 
+    def add(self, blocks: Iterable[int], block_keys: "memoryview[float]") -> None:
+        """`set` for blocks that are not here yet, with a column of keys."""
+        heap, keys, positions = self._blocks, self._keys, self._positions
+        for block in blocks:
+            key, hole = block_keys[block], self._count + 1
+            self._count = hole
+            while (above := hole >> 1) and keys[above] > key:
+                moved = heap[hole] = heap[above]
+                keys[hole], positions[moved], hole = keys[above], hole, above
+            heap[hole], keys[hole], positions[block] = block, key, hole
+
     def discard(self, block: int) -> None:
         position = self._positions[block]
         if position:

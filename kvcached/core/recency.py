@@ -5,7 +5,7 @@ long chain its length each time, so the walks wait until someone asks and are th
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
 
 from kvcached.core.catalog import Catalog
@@ -72,10 +72,12 @@ class Recency:
                 return False
         return True
 
-    def watch(self, block: int) -> None:
-        """Start the time to live of a block that has reached the SSD."""
-        self._recorded[block] = self._catalog.touches[block]
-        self._expiries.set(block, self._recorded[block])
+    def watch(self, run: Sequence[int]) -> None:
+        """Start the time to live of blocks that have reached the SSD, or are no longer retained."""
+        recorded, touches = self._recorded, self._catalog.touches
+        for block in run:
+            recorded[block] = touches[block]
+        self._expiries.add(run, recorded)
 
     def unwatch(self, block: int) -> None:
         self._expiries.discard(block)

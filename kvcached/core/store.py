@@ -387,8 +387,7 @@ class Store:
     def end_retention(self, run: Sequence[int], now: float) -> None:
         self._disk.move(DiskMove.RELEASE, run)
         self.ssd_victims.add(run, now)
-        for block in run:
-            self.recency.watch(block)
+        self.recency.watch(run)
 
     def remove_from_ssd(
         self,
@@ -571,10 +570,9 @@ class Store:
 
     def _settle_on_ssd(self, run: Sequence[int], now: float) -> None:
         self.ssd_victims.add(run, now, offers=not self._is_listing)
-        tiers, watch = self.catalog.tiers, self.recency.watch
+        tiers = self.catalog.tiers
         self.saved.add([block for block in run if tiers[block] & IN_RAM])
-        for block in run:
-            watch(block)
+        self.recency.watch(run)
         for listener in (*self.listeners, *self.ssd_listeners):
             for block in run:
                 listener(block, (after := tiers[block]) ^ IN_SSD, after)

@@ -18,6 +18,7 @@ from kvcached.wire.table import IN_SSD
 VERSION = 2
 _HEAD = struct.Struct("<BBqq")  # version, tiers as in the shared table, location, last use
 _HEAD_WITH_DRIVE = struct.Struct("<BBqqQ")
+_unpack_v1, _V1_BYTES = _HEAD.unpack_from, _HEAD.size
 
 PURGE_KEY = b"\xff" * ADDRESS_BYTES
 """Its record says under which clear marks the index was last made anew."""
@@ -88,23 +89,27 @@ def read_records(items: Iterable[tuple[bytes, bytes]]) -> tuple[list[Record], li
     scopes: dict[tuple[int, int, int, int, bytes], Scope] = {}
     for key, raw in items:
         try:
-            tiers, location, used_ns, drive, meta_at = _unpack_head(raw)
-            digest, layer, layers, size, checksum, first_put_ns, has_parent, parent, length = (
+            if raw[:1] == b"\1":
+                (_, tiers, location, used_ns), drive, meta_at = _unpack_v1(raw), 0, _V1_BYTES
+            else:
+                tiers, location, used_ns, drive, meta_at = _unpack_head(raw)
+            digest, layer, layers, size, checksum, put_ns, has_parent, parent, length = (
                 unpack_fixed(raw, meta_at)
             )
             # Blocks that agree in all this need to be checked only once.
             kind = layer, layers, size, length, raw[meta_at + FIXED_BYTES :]
-            scope = scopes.get(kind) or scopes.setdefault(kind, unpack_meta(raw[meta_at:]).scope)
+            if (scope := scopes.get(kind)) is None:
+                scope = scopes[kind] = unpack_meta(raw[meta_at:]).scope
         except NewerFormat:
             raise
         except (FormatError, struct.error):
             others.append(key)
             continue
         is_its_key = key == raw[meta_at : meta_at + ADDRESS_BYTES]
-        if tiers & IN_SSD and is_its_key and first_put_ns <= LATEST_STORED_NS:
-            parent = parent if has_parent else None
-            shape = digest, layer, layers, size, checksum
-            records.append(Record(*shape, parent, scope, first_put_ns, location, used_ns, drive))
+        if tiers & IN_SSD and is_its_key and put_ns <= LATEST_STORED_NS:
+            up = parent if has_parent else None
+            row = digest, layer, layers, size, checksum, up, scope, put_ns, location, used_ns, drive
+            records.append(tuple.__new__(Record, row))  # Twice as quick as `Record(*row)`.
         else:
             others.append(key)
     return records, others

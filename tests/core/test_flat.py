@@ -51,3 +51,16 @@ def test_holes_never_overlap_and_merge_back_into_one(steps):
     for extent in taken:
         holes.give(*extent)
     assert list(holes.take(64, 2)) == [0]
+
+
+@given(st.lists(st.floats(allow_nan=False), max_size=30), st.integers(0, 31))
+def test_runs_go_into_a_heap_and_out_of_a_queue_in_order(keys, count):
+    blocks, heap, queue = range(1, len(keys) + 1), BlockHeap(31), BlockQueue(31)
+    heap.add(blocks, [0.0, *keys])
+    for key in sorted(keys):
+        block, smallest = heap.peek()
+        assert smallest == keys[block - 1] == key
+        heap.discard(block)
+    queue.extend(blocks)
+    assert queue.take(count) == list(blocks[:count])
+    assert list(queue) == [block for block in blocks if block in queue] == list(blocks[count:])

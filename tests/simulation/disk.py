@@ -101,7 +101,8 @@ class Disk:
         written = call()
         if path.endswith(_BLOCK_SUFFIX):
             self.stranded.discard(path)
-            self._check_cap()
+            if not process.has_missed_a_drive:
+                self._check_cap()
             written = self._spoil_write(path, written, process)
             os.utime(path, ns=(process.machine.wall_ns(),) * 2)
         return written

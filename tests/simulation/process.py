@@ -49,6 +49,8 @@ class Process:
         self.machine = machine
         self.node = None
         self.is_ready = self.is_stopping = self.is_dead = self.lacked_ledger = False
+        self.has_missed_a_drive = False
+        """Of several, one could not be listed at the start, so what it holds was not known."""
         self.fuse = math.inf
         """It is killed after this many more task steps and system calls."""
         self.held = {}
@@ -101,6 +103,9 @@ class Process:
 
     def adopt(self, node):
         self.node = node
+        if (drives := node.tiers.drives) and len(self.machine.config.kv.ssd_dir) > 1:
+            self._notice_drives()
+            drives.listeners.append(self._notice_drives)
         # First, because the ledger's listener makes system calls, in which the daemon can die.
         node.tiers.store.listeners.insert(0, self._notice_change)
 
@@ -139,6 +144,10 @@ class Process:
             return True
         self.kill()
         return False
+
+    def _notice_drives(self):
+        drives, folders = self.node.tiers.drives, self.machine.config.kv.ssd_dir
+        self.has_missed_a_drive |= drives.is_listing and len(drives.readable) < len(folders)
 
     def _cut_off(self):
         if self.is_dead:

@@ -151,7 +151,7 @@ impl Driver {
             call.started += 1;
             if call.started == call.files.len() {
                 lane.waiting.pop_front();
-            } else if call.started % FILES_PER_TURN == 0 {
+            } else if call.started.is_multiple_of(FILES_PER_TURN) {
                 lane.waiting.rotate_left(1);
             }
         }

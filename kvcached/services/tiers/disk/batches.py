@@ -12,5 +12,5 @@ class Batches:
     trim: int = 32
     scan: int = 512
     listed: int = 256
-    listed_before_serving: int = 16384
+    listed_before_serving: int = 4096
     """A start that has no more than this to list is soon over, and then nothing is missed."""

@@ -42,6 +42,7 @@ class Duplicates:
         """Keep this copy for `settle`, if the store lists one on another drive."""
         if is_double := bool(self._elsewhere(drive, meta)):
             self._held[drive].append(_Copy(meta, location, last_used))
+            drive.offline_bytes += self._store.footprint(meta.size)
         return is_double
 
     async def settle(self, drive: Drive) -> None:
@@ -55,7 +56,9 @@ class Duplicates:
                 double, now = self._elsewhere(drive, meta), trio.current_time()
                 if double and self._is_unsynced(double):
                     held.append(copy)
-                elif block := self._admission.admit_copy(meta, IN_SSD, last_used, now):
+                    continue
+                drive.offline_bytes -= store.footprint(meta.size)
+                if block := self._admission.admit_copy(meta, IN_SSD, last_used, now):
                     store.add_to_ssd([block], [location], now, drive.number)
                 else:
                     store.discard_copy(meta.address, location, meta.size, drive.number)

@@ -23,7 +23,10 @@ from kvcached.wire.table import IN_SSD
 # For each drive.
 _MAX_BLOCKS_IN_FLIGHT = 128
 _MAX_BYTES_IN_FLIGHT = 128 << 20
-_BATCHES_IN_FLIGHT = 8
+# A batch costs the event loop several turns, so a large RAM has few large ones in flight.
+_LARGE_FLIGHT_BYTES = 32 << 20
+# A drive that keeps up never has this much of its share in flight, so equal drives get equal parts.
+_LAGGING_SHARE = 1.75
 
 
 @attrs.define(eq=False)
@@ -85,7 +88,8 @@ class Saver:
         # What is in flight is pinned, so it must leave puts most of the arena.
         most = min(store.limits.ram_bytes // 8, store.limits.ssd_bytes // 4)
         self._drive_bytes = min(_MAX_BYTES_IN_FLIGHT, most // len(self._accounts))
-        self.batch_bytes = self._drive_bytes * len(self._accounts) // _BATCHES_IN_FLIGHT
+        in_flight = self._drive_bytes * len(self._accounts)
+        self.batch_bytes = in_flight // (3 if in_flight >= _LARGE_FLIGHT_BYTES else 8)
         store.can_spill, store.may_gain_copies = False, True
         drives.listeners.append(self._notice_health)
 
@@ -181,6 +185,7 @@ class Saver:
 
     def _fits_now(self, size: int, blocks: int) -> bool:
         """Whether the files stay under the cap, with those that are yet to be deleted."""
+        self.space.update_cap()
         pending = sum(account.deleter.pending_bytes for account in self.space.in_service())
         return self._excess(size + pending, blocks) <= 0
 
@@ -222,7 +227,8 @@ class Saver:
             await self.progress.wait()
 
     def _deal_out(self, save: _Save, avoid: Drive | None) -> None:
-        placed = self.space.place(save.scopes, save.footprints, self._drive_bytes, avoid)
+        busy_bytes = int(_LAGGING_SHARE * self._drive_bytes)
+        placed = self.space.place(save.scopes, save.footprints, busy_bytes, avoid)
         for account, positions in placed.items():
             self._writing[part := save.pick(positions)] = account
             _count_writes(account, part, 1)

@@ -56,11 +56,17 @@ class Space:
         for account in accounts:
             if now > account.lowered_at + _LOWERED_CAP_SECONDS:
                 account.cap_bytes = math.inf
-        # The files of a drive that is out still count, but never for more than an equal share.
-        out = (drive for drive in self._drives if not drive.health.is_readable)
-        left = limit - sum(min(drive.offline_bytes, limit // len(self._accounts)) for drive in out)
-        cap = min(left, sum(account.cap_bytes for account in accounts)) if accounts else limit
-        self._store.ssd_cap_bytes = int(cap)
+        # Files that the store does not list still count, and so do those that cannot go yet.
+        left = limit - sum(drive.offline_bytes for drive in self._drives)
+        for account in self._accounts:
+            if not account.drive.health.is_readable:
+                left -= account.deleter.pending_bytes + account.claimed_bytes
+        cap = (
+            min(left, sum(account.cap_bytes for account in accounts))
+            if self._drives.writable
+            else limit
+        )
+        self._store.ssd_cap_bytes = max(1, int(cap))
 
     def lower_cap(self, account: Account, cap_at_failure: float) -> bool:
         """Keep to what the full file system holds now, so that old blocks give way to new."""
