@@ -62,3 +62,12 @@ def our_log(caplog):
 def module_daemon():
     with Daemon() as daemon:
         yield daemon
+
+
+@pytest.fixture(scope="module")
+def remotes():
+    """Two processes for engines."""
+    from tests.engines.vllm_remote import Remote
+
+    with Remote() as first, Remote() as second:
+        yield first, second

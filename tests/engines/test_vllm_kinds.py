@@ -106,7 +106,7 @@ def test_a_long_hit_stores_and_loads_only_what_the_model_needs(folder_of, daemon
 
 @pytest.mark.parametrize("name", ["Gemma 3", "Granite"])
 def test_a_full_cache_keeps_the_windows_and_states_of_a_prefix_in_use(name, folder_of, make_daemon):
-    daemon = make_daemon(ram_gib=4 / 1024, ssd_gib=0)
+    daemon = make_daemon(ram_gib=2 / 1024, ssd_gib=0)
     client = daemon.client()
     with running_engine(folder_of(name), daemon, **KINDS[name].options) as engine:
         cold = engine.run(PROMPT, 1)

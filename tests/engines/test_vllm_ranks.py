@@ -9,7 +9,7 @@ from kvcached import Client
 from kvcached.connectors._shared.pages import Pages
 from kvcached.connectors.vllm import _internals
 from tests.connectors.models import LATENT_ATTENTION, tokens
-from tests.engines.vllm_engine import damage, running_engine
+from tests.engines.vllm_engine import Reply, damage, running_engine
 from tests.engines.vllm_kinds import KINDS
 
 pytestmark = pytest.mark.timeout(900)
@@ -116,7 +116,7 @@ def test_what_both_ranks_hold_is_stored_once(
 ):
     # The extension replaces it, in this process too.
     monkeypatch.setattr(_internals, "backends_without_prefixes", set)
-    folder, client, stored = model_folder(kind, **changes), daemon.client(), {}
+    folder, client, stored, replies = model_folder(kind, **changes), daemon.client(), {}, {}
     options = {
         "block_size": block_size,
         "worker_extension_cls": "tests.engines.vllm_latent.Extension",
@@ -127,19 +127,22 @@ def test_what_both_ranks_hold_is_stored_once(
         with running_engine(folder, daemon, tensor_parallel_size=size, **options) as engine:
             if size == 2:
                 engine.llm.collective_rpc(note_reads)
-            replies = [engine.run(prompt, 9) for prompt in prompts]
+            replies[size] = [engine.run(prompt, 9) for prompt in prompts]
             stored[size] = client.stats().ram_used_bytes
             if size == 2:
                 assert engine.llm.collective_rpc(count_reads) == [blocks, blocks]
-            for prompt, cold in zip(prompts, replies, strict=True):
+            for prompt, cold in zip(prompts, replies[size], strict=True):
                 assert engine.run(prompt + cold.tokens[:1]) == (cold.tokens[1:], cold.logprobs[1:])
                 assert engine.loaded == size * blocks
     print(f"bytes stored, by the number of ranks: {stored}")
     assert stored[2] == stored[1] > 0
 
     with running_engine(folder, daemon, **options) as engine:
-        assert engine.run(prompt + cold.tokens[:1]).tokens == cold.tokens[1:]
-        assert engine.loaded == blocks
+        cold = replies[1][0]
+        reply = engine.run(prompts[0] + cold.tokens[:1])
+        assert (engine.loaded, engine.failed) == (blocks, 0)
+        # With `CPU_MLA`, two ranks give other tokens than one even when nothing is loaded.
+        assert kind == "deepseek_v2" or reply.matches(Reply(cold.tokens[1:], cold.logprobs[1:]))
 
 
 def test_states_hit_on_two_ranks_and_miss_on_one(folder_of, daemon):

@@ -56,5 +56,7 @@ KINDS = {
         },
         {"dtype": "bfloat16", "block_size": 128},
     ),
-    "Mamba 2": Kind("mamba2", {"Mamba"}, {}, _BLOCK_A_STEP | {"mamba_block_size": 128}),
+    "Mamba 2": Kind(
+        "mamba2", {"Mamba"}, {"intermediate_size": 256}, _BLOCK_A_STEP | {"mamba_block_size": 128}
+    ),
 }

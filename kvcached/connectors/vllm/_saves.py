@@ -133,7 +133,7 @@ class Saves:
         if not (self._may_save and self._link.up):
             run.states.clear()
             return []
-        saves = []
+        saves: list[Save] = []
         if end > run.offered:
             for group in self._full:
                 blocks = group.needed(end)[run.offered // group.block_size :]
@@ -207,7 +207,7 @@ class Saves:
 
     def _offer_states(self, tracked: Tracked) -> list[Save]:
         """A table's states change in place, so only what vLLM itself has cached is believed."""
-        request, run, saves = tracked.request, tracked.run, []
+        request, run, saves = tracked.request, tracked.run, list[Save]()
         if (chains := self._chains(tracked)) is None or not self._link.up:
             return []
         states, run.states = run.states, []

@@ -155,6 +155,7 @@ class Shards:
         can_be_cut = bool(
             total
             and layer.is_plain
+            and layer.heads
             and _BACKENDS_BY_HEAD.issuperset(backends)
             and cache.ndim >= 4
             and cache.shape[_HEADS] == layer.heads

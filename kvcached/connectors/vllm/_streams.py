@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from kvcached.connectors.vllm._groups import Group, Kind
 from kvcached.connectors.vllm._messages import RankLayout, Stream
@@ -22,7 +23,7 @@ class Streams:
         self.step = math.gcd(*(group.block_size for group in groups))
         """Every group's blocks end on multiples of this."""
         ranks = sorted(ranks, key=lambda each: each.rank)
-        self.fields: dict[Stream, dict[str, str]] = {}
+        self.fields: dict[Stream, dict[str, Any]] = {}
         self.holders: dict[Stream, list[int]] = defaultdict(list)
         """The ranks that compute each of `own`."""
         self.of_rank = {each.rank: self._in_order(each.own) for each in ranks}
