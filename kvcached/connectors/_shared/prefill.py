@@ -1,7 +1,7 @@
 """How fast the engine prefills, which decides whether a slow tier is worth loading from."""
 
-# Shorter runs show the fixed cost of a step, not a rate.
-_MIN_TOKENS = 256
+MIN_TOKENS = 256
+"""Shorter runs show the fixed cost of a step, not a rate."""
 _WEIGHT_OF_LATEST = 0.25
 
 
@@ -13,7 +13,7 @@ class PrefillRate:
         self.tokens_per_sec: float | None = None
 
     def observe(self, tokens: int, seconds: float) -> None:
-        if self._enabled and tokens >= _MIN_TOKENS and seconds > 0:
+        if self._enabled and tokens >= MIN_TOKENS and seconds > 0:
             latest = tokens / seconds
             earlier = self.tokens_per_sec or latest
             self.tokens_per_sec = earlier + _WEIGHT_OF_LATEST * (latest - earlier)

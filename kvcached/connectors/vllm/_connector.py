@@ -18,6 +18,7 @@ from kvcached.connectors._shared.settings import SchedulerSettings
 from kvcached.connectors.vllm import _fit, _internals, _known
 from kvcached.connectors.vllm._internals import VLLM
 from kvcached.connectors.vllm._messages import RankLayout, Refusal, Report, Step
+from kvcached.connectors.vllm._records import UncachedEngine
 from kvcached.connectors.vllm._scheduler import SchedulerHalf
 from kvcached.connectors.vllm._stats import Metrics, Stats, Tally
 from kvcached.connectors.vllm._worker import WorkerHalf
@@ -28,6 +29,8 @@ _REMEDY = (
     'To start all the same, set "on_unsupported": "run_uncached" in kv_connector_extra_config, '
     "or leave out --kv-transfer-config."
 )
+# Whether to keep the request's pages, and the `kv_transfer_params` for its reply.
+_Finished = tuple[bool, dict[str, object] | None]
 
 
 class KvcachedConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
@@ -43,6 +46,7 @@ class KvcachedConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._tally = Tally()
         self._scheduler: SchedulerHalf | None = None
         self._worker: WorkerHalf | None = None
+        self._uncached: UncachedEngine | None = None
         self._refusal: str | None = None
         self._unsafe_setting: str | None = None
         with self._starting():
@@ -51,6 +55,8 @@ class KvcachedConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             if role is KVConnectorRole.SCHEDULER and not self._unsafe_setting:
                 groups = _fit.cached_groups(vllm_config, kv_cache_config)
                 self._scheduler = SchedulerHalf(vllm_config, groups, self._settings, self._tally)
+            elif role is KVConnectorRole.SCHEDULER and self._unsafe_setting:
+                self._uncached = UncachedEngine(vllm_config, self._settings, self._unsafe_setting)
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: Any) -> None:
@@ -86,6 +92,8 @@ class KvcachedConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         half, self._scheduler, self._worker = self._scheduler or self._worker, None, None
         if half:
             half.close()
+        if self._uncached:
+            self._uncached.close()
 
     @contextmanager
     def _starting(self) -> Iterator[None]:
@@ -99,6 +107,7 @@ class KvcachedConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             self._refusal = str(error)
             if self.role is KVConnectorRole.SCHEDULER:
                 logger.error("%s The engine runs uncached.", error)
+                self._uncached = UncachedEngine(self._vllm_config, self._settings, "unsupported")
 
     # In the scheduler.
 
@@ -118,6 +127,8 @@ class KvcachedConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
                 self._scheduler.meet([r for r in metadata.values() if isinstance(r, RankLayout)])
 
     def on_new_request(self, request: Any) -> None:
+        if self._uncached:
+            self._uncached.report(request)
         if self._scheduler:
             self._scheduler.admit(request)
         elif name := self._unsafe_setting:
@@ -150,12 +161,13 @@ class KvcachedConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             finished = connector_output.finished_recving or set()
             self._scheduler.hear(finished, connector_output.kv_connector_worker_meta)
 
-    def request_finished(self, request: Any, block_ids: object) -> tuple[bool, None]:
-        if self._scheduler:
-            self._scheduler.finish(request)
-        return False, None
+    def has_pending_push_work(self) -> bool:
+        return bool(self._scheduler and self._scheduler.wants_step)
 
-    def request_finished_all_groups(self, request: Any, block_ids: object) -> tuple[bool, None]:
+    def request_finished(self, request: Any, block_ids: object) -> _Finished:
+        return False, self._scheduler.finish(request) if self._scheduler else None
+
+    def request_finished_all_groups(self, request: Any, block_ids: object) -> _Finished:
         return self.request_finished(request, block_ids)
 
     def reset_cache(self) -> bool:

@@ -60,6 +60,9 @@ class Tracked:
 
     def __init__(self, request: Any) -> None:
         self.request = request
+        self.arrived_at = time.monotonic()
+        self.is_reported = False
+        """To the daemon, which a request is only once, however often it is preempted."""
         self.is_cacheable = True
         self.is_counted = False
         """As uncached, which a request is only once."""

@@ -13,6 +13,7 @@ from typing import Any
 from kvcached.connectors._shared.link import Link
 from kvcached.connectors.vllm import _internals
 from kvcached.connectors.vllm._chains import Chains
+from kvcached.connectors.vllm._events import Events
 from kvcached.connectors.vllm._groups import Group, Kind
 from kvcached.connectors.vllm._messages import Save, Step, Stream
 from kvcached.connectors.vllm._provenance import Provenance
@@ -36,6 +37,7 @@ class Saves:
         link: Link,
         residency: Residency,
         provenance: Provenance,
+        events: Events,
     ) -> None:
         self.skipped_blocks = 0
         """Not offered, because the daemon was away."""
@@ -49,6 +51,7 @@ class Saves:
         self._link = link
         self._residency = residency
         self._provenance = provenance
+        self._events = events
         self._savers = itertools.count()
         # These have a full page with no digest yet. With asynchronous scheduling, a step is planned
         # before the token that it computes has been sampled.
@@ -128,6 +131,8 @@ class Saves:
                 run.windows = {group.id: run.resumable for group in self._windows}
                 run.states_offered = {(group.id, run.resumable) for group in self._states}
             self._note_states_in_table(tracked, run.first_computed)
+            for group in (*self._windows, *self._states):
+                self._events.note(request, chains, group, group.needed(found.own.tokens))
         end = min(computed, chains.identified(request.num_tokens))
         self._report(tracked, chains, end)
         if not (self._may_save and self._link.up):
@@ -155,6 +160,7 @@ class Saves:
             blocks = group.needed(end)[run.reported // group.block_size :]
             digests = [chains.digests(stream, blocks) for stream in self._streams_of(group)]
             self._residency.add(self._engine.table(tracked.request, group.id, blocks), digests)
+            self._events.note(tracked.request, chains, group, blocks)
         if self._may_save and not self._link.up:
             skipped = max(0, end - max(run.reported, run.offered or 0))
             self.skipped_blocks += skipped // self._streams.alignment
@@ -240,6 +246,8 @@ class Saves:
         if not blocks:
             return
         end = blocks.stop * group.block_size
+        if group.kind is not Kind.FULL:
+            self._events.note(tracked.request, chains, group, blocks)
         blocks, pages = blocks[group.order], pages[group.order]
         for stream in self._streams_of(group):
             # By request and not by block, so that no block reaches the daemon before its parent.

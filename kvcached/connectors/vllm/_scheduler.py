@@ -9,11 +9,12 @@ from typing import Any
 
 from kvcached import Scope, Tier
 from kvcached.connectors._shared.identity import fingerprint
-from kvcached.connectors._shared.link import Link
-from kvcached.connectors._shared.prefill import PrefillRate
 from kvcached.connectors._shared.settings import SchedulerSettings
 from kvcached.connectors.vllm import _internals, _known, _media
+from kvcached.connectors.vllm._events import Events
 from kvcached.connectors.vllm._groups import Group
+from kvcached.connectors.vllm._handoff import Handoffs
+from kvcached.connectors.vllm._idle import Waker
 from kvcached.connectors.vllm._lookup import Found, Lookups, Query
 from kvcached.connectors.vllm._messages import (
     IDLE_WAIT_SECONDS,
@@ -24,12 +25,14 @@ from kvcached.connectors.vllm._messages import (
     Step,
 )
 from kvcached.connectors.vllm._provenance import Provenance
+from kvcached.connectors.vllm._records import Records, open_link
 from kvcached.connectors.vllm._request import Run, Tracked
 from kvcached.connectors.vllm._residency import Residency
 from kvcached.connectors.vllm._saves import Saves
 from kvcached.connectors.vllm._scope import engine_fields
 from kvcached.connectors.vllm._stats import Tally
 from kvcached.connectors.vllm._streams import Streams
+from kvcached.connectors.vllm._throughput import Rates
 
 logger = logging.getLogger(__name__)
 
@@ -51,9 +54,10 @@ class SchedulerHalf:
         self._fields = self._first_fields = engine_fields(config, settings)
         self._private_name = secrets.token_hex(16)
         self._may_load = config.kv_transfer_config.is_kv_consumer
-        self._link = Link(settings.uds, settings.timeout)
-        self._rate = PrefillRate(settings.skip_slow_loads)
+        self._link = open_link(config, settings)
+        self._rate = Rates(settings.skip_slow_loads)
         self._residency = Residency(self._link)
+        self._waker = Waker(self._link, _internals.loop_waker())
         self._lookups: Lookups | None = None
         self._provenance = Provenance(config.max_concurrent_batches)
         self._tracked: dict[str, Tracked] = {}
@@ -71,6 +75,11 @@ class SchedulerHalf:
             for rank, streams in self._streams.of_rank.items()
         }
 
+    @property
+    def wants_step(self) -> bool:
+        """Even with no request. A paused engine must come to rest."""
+        return self._waker.wants_step and not self._engine.is_paused
+
     def bind(self, engine: _internals.Scheduler) -> None:
         self._engine = engine
         engine.around_reset(self._before_reset, self._after_reset)
@@ -81,8 +90,14 @@ class SchedulerHalf:
         config, engine, link = self._config, self._engine, self._link
         streams = Streams(self._groups, ranks, engine.alignment, config.num_hash_lookahead_tokens)
         self._streams = streams
+        # Routers should count on no block that this engine would not load.
+        self._events = Events(engine.publisher() if self._may_load else None, link, streams)
         self._lookups = Lookups(link, streams, self._residency, self._rate)
-        self._saves = Saves(config, streams, engine, link, self._residency, self._provenance)
+        self._saves = Saves(
+            config, streams, engine, link, self._residency, self._provenance, self._events
+        )
+        self._records = Records(config, engine, link, streams, self._rate, self._provenance)
+        self._handoffs = Handoffs(engine, link, streams, self._tally, self._look_up)
         self._provenance.start(each.rank for each in ranks)
         first = streams.own[0]
         self._residency.block_bytes = max(each.block_bytes.get(first, 0) for each in ranks)
@@ -94,6 +109,7 @@ class SchedulerHalf:
             tracked.is_cacheable = False
             self._leave_uncached(tracked, name, f"their KV may depend on their field {name}")
         else:
+            self._handoffs.admit(request)
             self._look_up(tracked)
 
     def match(self, request: Any, computed_tokens: int) -> int | None:
@@ -114,10 +130,13 @@ class SchedulerHalf:
             tracked.run.junctions = self._engine.keep_junction(request, hit.shared_tokens)
         if (
             found.chains is None
-            or hit.tokens <= computed_tokens
             or not (self._may_load and self._link.up and self._provenance.knows(found.adapter))
             or request.skip_reading_external_kv
         ):
+            return 0
+        if self._handoffs.waits(tracked, max(hit.tokens, computed_tokens)):
+            return None
+        if hit.tokens <= computed_tokens:
             return 0
         # Once that load has ended, vLLM's own cache gives this request the same pages.
         other = self._loading_from.get(self._first_to_load(tracked))
@@ -152,6 +171,7 @@ class SchedulerHalf:
 
     def plan_step(self, output: Any) -> Step:
         step, self._step = self._step, Step(number=self._step.number + 1)
+        self._waker.note_step()
         side = _internals.side_writes(output)
         step.written |= side.pages
         for source, target in side.copies:
@@ -202,9 +222,12 @@ class SchedulerHalf:
         if self._provenance.weights != before:
             self._change_scopes()
 
-    def finish(self, request: Any) -> None:
+    def finish(self, request: Any) -> dict[str, object] | None:
+        """Returns the `kv_transfer_params` for the reply."""
         if (tracked := self._tracked.pop(request.request_id, None)) is None:
-            return
+            return None
+        if not tracked.is_reported:
+            self._records.report_abort(request, self._fields)
         if tracked.is_loading:
             self._step.abandoned_loads.add(request.request_id)
             self._engine.disown_load(request)
@@ -218,6 +241,10 @@ class SchedulerHalf:
             tracked.lookup.cancel()
         if not self._config.cache_config.enable_prefix_caching:
             self._residency.drop(self._engine.pages_after(request, 0))
+        if parameters := self._handoffs.send(tracked):
+            # Ranks may hold saves back until the steps in flight have reported.
+            self._waker.ask_for_steps(self._config.max_concurrent_batches + 1)
+        return parameters
 
     def doubt_weights(self) -> None:
         self._step.checks_weights = True
@@ -230,6 +257,8 @@ class SchedulerHalf:
     def close(self) -> None:
         if self._lookups:
             self._lookups.close()
+            self._events.close()
+        self._waker.close()
         self._residency.close()
         self._link.close()
 
@@ -242,9 +271,10 @@ class SchedulerHalf:
         trusts_media = _media.is_hashed(self._config) and not encoder_may_change
         request, tokens = tracked.request, tracked.request.num_tokens
         longest = min(tracked.max_loaded_tokens, tokens - self._engine.min_computed_tokens)
+        weighs = not self._handoffs.expects(request)  # A decoder is not there to prefill.
         assert self._lookups is not None
         tracked.await_lookup(
-            self._lookups.start(Query(request, tokens, longest, self._fields, trusts_media))
+            self._lookups.start(Query(request, tokens, longest, self._fields, trusts_media, weighs))
         )
 
     def _fresh_lookup(self, tracked: Tracked) -> Found | None:
@@ -296,6 +326,10 @@ class SchedulerHalf:
         if is_new:
             run.first_computed = first
             self._loaders.pop(request.request_id, None)
+            if not tracked.is_reported:
+                tracked.is_reported = True
+                self._records.report(tracked, self._fields)
+                self._handoffs.settle(request)
             if not run.is_traced:
                 # Some models compute the end of a hit again.
                 self._trace(tracked, max(first, run.reused), step.number)
@@ -357,6 +391,7 @@ class SchedulerHalf:
             weights = sorted(self._provenance.weights.items())
             self._fields["weights_update"] = fingerprint([self._private_name, weights])
         self._residency.drop_those(lambda page: True)
+        self._events.forget()
         for tracked in self._tracked.values():
             tracked.forget_lookup()
             if tracked.is_cacheable:

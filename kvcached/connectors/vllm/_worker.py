@@ -16,7 +16,6 @@ import torch
 
 from kvcached import Scope
 from kvcached.connectors._shared import transfer
-from kvcached.connectors._shared.link import Link
 from kvcached.connectors._shared.settings import Settings
 from kvcached.connectors.vllm import _fit, _internals
 from kvcached.connectors.vllm._guard import Guard
@@ -28,6 +27,7 @@ from kvcached.connectors.vllm._messages import (
     Save,
     Step,
 )
+from kvcached.connectors.vllm._records import open_link
 from kvcached.connectors.vllm._shards import Shards
 from kvcached.connectors.vllm._stats import Tally
 
@@ -85,7 +85,7 @@ class WorkerHalf:
         self._tally = tally
         self._counts: Counter[str] = Counter()
         self._saved_bytes: Counter[str] = Counter()
-        self._link = Link(settings.uds, settings.timeout, quiet=True)
+        self._link = open_link(config, settings, quiet=True)
         # vLLM admits no more loads than it has pages for.
         self._loaders = ThreadPoolExecutor(_LOAD_THREADS, "kvcached-load")
         # One thread, so that parents are stored before their children.

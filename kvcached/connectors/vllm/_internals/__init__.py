@@ -22,10 +22,12 @@ from kvcached.connectors.vllm._internals.layout import (
     paged,
     total_kv_heads,
 )
+from kvcached.connectors.vllm._internals.publisher import Publisher, reports_reused_blocks
 from kvcached.connectors.vllm._internals.scheduler import (
     NO_PAGE,
     Scheduler,
     SideWrites,
+    loop_waker,
     side_writes,
 )
 from kvcached.connectors.vllm._internals.worker import Worker
@@ -34,6 +36,7 @@ __all__ = [
     "NO_PAGE",
     "CacheGroup",
     "Layer",
+    "Publisher",
     "Scheduler",
     "SideWrites",
     "Worker",
@@ -41,8 +44,10 @@ __all__ = [
     "groups",
     "is_written_early",
     "layers",
+    "loop_waker",
     "own_rank",
     "paged",
+    "reports_reused_blocks",
     "side_writes",
     "total_kv_heads",
 ]

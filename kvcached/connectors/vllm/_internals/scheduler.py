@@ -1,9 +1,11 @@
 """vLLM's scheduler, its block tables and its pool of pages."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from kvcached.connectors.vllm._internals.callers import caller
+from kvcached.connectors.vllm._internals.publisher import Publisher
 
 NO_PAGE = 0
 """In a block table, a position that has no page."""
@@ -29,6 +31,20 @@ def side_writes(output: Any) -> SideWrites:
         *(page for group in checkpoints.values() for _, page in group.values()),
     }
     return SideWrites(pages, copies, output.kv_connector_block_state.boundary_state_offloads)
+
+
+def loop_waker() -> Callable[[], None] | None:
+    """Rouses the engine's loop from any thread. Call it while the scheduler is being made.
+
+    An engine in its caller's process has no loop.
+    """
+    from vllm.v1.engine import EngineCoreRequestType, core
+
+    try:
+        inputs = caller(core.EngineCore).input_queue
+    except AttributeError:
+        return None
+    return partial(inputs.put_nowait, (EngineCoreRequestType.WAKEUP, None))
 
 
 class Scheduler:
@@ -75,6 +91,15 @@ class Scheduler:
     @property
     def is_running(self) -> bool:
         return bool(self._scheduler.running)
+
+    @property
+    def is_paused(self) -> bool:
+        return bool(self._scheduler.pause_state.name != "UNPAUSED")
+
+    def publisher(self) -> Publisher | None:
+        """None without `--kv-events-config`. Call it once."""
+        is_on = self._scheduler.enable_kv_cache_events
+        return Publisher(self._scheduler, self._manager) if is_on else None
 
     def table(self, request: Any, group: int, blocks: range) -> list[int]:
         """The pages of some blocks of a group, with `NO_PAGE` wherever the request has none."""
