@@ -5,6 +5,7 @@ import os
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -67,3 +68,22 @@ def models(tmp_path_factory):
     for seed, folder in enumerate(folders):
         tiny_model(seed=seed).save_pretrained(folder)
     return folders
+
+
+@pytest.fixture(scope="session", params=["window", "state", "latent"])
+def kind(request, tmp_path_factory):
+    """The folder of a model with more than plain attention, and what SGLang needs to run it."""
+    from tests.connectors.models import LATENT_ATTENTION, model_of, tiny_model
+
+    # On a CPU, SGLang's DeepSeek has no other kind.
+    yarn = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 1024}
+    latent = LATENT_ATTENTION | {"rope_parameters": yarn | {"rope_theta": 10000.0}}
+    latent |= {"moe_layer_freq": 1, "topk_method": "greedy"}
+    make, arguments = {
+        "window": (lambda: model_of("gemma3_text"), {"max_running_requests": 4}),
+        "state": (lambda: model_of("lfm2"), {"page_size": 1, "max_mamba_cache_size": 32}),
+        "latent": (lambda: tiny_model("deepseek_v3", **latent), {}),
+    }[request.param]
+    folder = tmp_path_factory.mktemp(request.param)
+    make().save_pretrained(folder)
+    return SimpleNamespace(name=request.param, folder=folder, arguments=arguments)

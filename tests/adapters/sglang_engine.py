@@ -10,6 +10,8 @@ import json
 import multiprocessing
 import os
 import signal
+from itertools import chain
+from types import SimpleNamespace
 
 import msgspec
 import torch
@@ -18,9 +20,18 @@ import torch
 def stand_in_for_the_gpu():
     from sglang.srt.managers import cache_controller
     from sglang.srt.mem_cache.pool_host import common
+    from sglang.srt.mem_cache.pool_host.mamba import MambaPoolHost
     from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
+    from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
 
     def pairs(pool):
+        """Each layer's host and device tensors, with slots as their first dimension."""
+        if isinstance(pool, MLATokenToKVPoolHost):
+            return list(zip(pool.data_refs, pool.device_kv_buffers, strict=True))
+        if isinstance(pool, MambaPoolHost):
+            hosts = [each[:, :, 0].unbind(1) for each in (pool.temporal_buffer, *pool.conv_buffer)]
+            devices = [pool.temporal_device_layers, *pool.conv_device_layers]
+            return list(zip(chain(*hosts), chain(*devices), strict=True))
         hosts = pool.k_data_refs + pool.v_data_refs
         return list(zip(hosts, pool.device_k_buffers + pool.device_v_buffers, strict=True))
 
@@ -29,7 +40,8 @@ def stand_in_for_the_gpu():
             host[host_indices] = device[device_indices]
 
     def load(pool, _device_pool, host_indices, device_indices, layer_id, *_, **__):
-        for host, device in pairs(pool)[layer_id :: pool.layer_num]:
+        layers = getattr(pool, "num_mamba_layers", None) or pool.layer_num
+        for host, device in pairs(pool)[layer_id::layers]:
             device[device_indices] = host[host_indices]
 
     def pageable(create):
@@ -37,11 +49,67 @@ def stand_in_for_the_gpu():
 
     torch.tensor, torch.zeros = pageable(torch.tensor), pageable(torch.zeros)
     torch.Tensor.pin_memory = lambda tensor: tensor
-    MHATokenToKVPoolHost.backup_from_device_all_layer = backup
-    MHATokenToKVPoolHost.load_to_device_per_layer = load
+    for kind in (MHATokenToKVPoolHost, MLATokenToKVPoolHost, MambaPoolHost):
+        kind.backup_from_device_all_layer, kind.load_to_device_per_layer = backup, load
     common._cuda_host_register = lambda *_, **__: None
     cache_controller.async_h2d_tensor = lambda tensor, **_: tensor
     torch.cpu.Stream.wait_event = lambda *_: None
+
+
+def stand_in_for_window_attention():
+    """SGLang's plain attention writes a window to its own pool, but reads it by the full slots."""
+    from sglang.srt.layers.attention import torch_native_backend as plain
+
+    def reading_windows(forward):
+        def run(backend, q, k, v, layer, *arguments, **options):
+            pool = backend.req_to_token_pool
+            if backend.use_sliding_window_kv_pool and (layer.sliding_window_size or -1) > -1:
+                slots = pool.req_to_token.flatten().long()
+                slots = backend.runner_ids.ids_in(plain.IdSpaceKind.SLIDING_WINDOW, slots)
+                slots = slots.view(pool.req_to_token.shape)
+                backend.req_to_token_pool = SimpleNamespace(req_to_token=slots)
+            try:
+                return forward(backend, q, k, v, layer, *arguments, **options)
+            finally:
+                backend.req_to_token_pool = pool
+
+        return run
+
+    backend = plain.TorchNativeAttnBackend
+    backend.forward_extend = reading_windows(backend.forward_extend)
+    backend.forward_decode = reading_windows(backend.forward_decode)
+
+
+def keep_attention_latent():
+    """SGLang would expand it for a first prefill, which its plain attention cannot read."""
+    from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
+
+    latent = handlers.AttnForwardMethod.MLA
+    handlers.AttentionBackendRegistry.register("torch_native", lambda *_: latent)
+
+
+def stand_in_for_the_convolution():
+    """LFM2's recurrent layers need no other kernel."""
+    from sglang.srt.models import lfm2
+
+    def convolve(inputs, weight, bias, state):
+        joined = torch.cat([state.to(inputs.dtype), inputs], dim=1)
+        state.copy_(joined[:, -state.shape[1] :])
+        return torch.conv1d(joined, weight[:, None], bias, groups=len(weight))
+
+    def prefill(
+        x, weight, bias, query_start_loc, cache_indices, has_initial_state, conv_states, **_
+    ):
+        for slot in cache_indices[~has_initial_state].tolist():
+            conv_states[slot] = 0
+        parts = zip(x.split(query_start_loc.diff().tolist(), 1), cache_indices, strict=True)
+        return torch.cat([convolve(part, weight, bias, conv_states[at]) for part, at in parts], 1)
+
+    def decode(x, states, weight, bias, conv_state_indices, **_):
+        rows = zip(x[:, :, None], conv_state_indices, strict=True)
+        return torch.cat([convolve(row, weight, bias, states[at]) for row, at in rows], 1).T
+
+    lfm2.causal_conv1d_fn, lfm2.causal_conv1d_update = prefill, decode
 
 
 def stand_in_for_a_trainer():
@@ -62,7 +130,7 @@ def stand_in_for_a_trainer():
 
 def plant(bug):
     """Undo one of the connector's safeguards, in this engine."""
-    from kvcached.connectors.sglang import _safe_messages, _scope, _watch
+    from kvcached.connectors.sglang import _safe_messages, _scope, _storage, _watch
 
     match bug:
         case "session":
@@ -74,6 +142,10 @@ def plant(bug):
             _safe_messages.HARMLESS_MESSAGES |= {"UpdateWeightVersionReqInput"}
         case "extra_key":
             _watch.Watcher._fault_of = lambda *_: None
+        case "tails":
+            _storage.KvcachedStorage.batch_get_v2 = lambda _, transfers, **__: {
+                each.name: [True] * len(each.keys) for each in transfers
+            }
         case "adapter_files":
             _scope.files_fingerprint = lambda path: path.name
 
@@ -130,7 +202,11 @@ def main():
     import sglang.srt.entrypoints.engine
     import sglang.srt.models.registry  # noqa: F401
 
+    torch.compiler.set_stance("force_eager")  # Compiling Gemma's norms would take minutes.
     stand_in_for_the_gpu()
+    stand_in_for_window_attention()
+    keep_attention_latent()
+    stand_in_for_the_convolution()
     stand_in_for_a_trainer()
     engines = {}
     # Each line has an engine's number and an order. An engine's first order is its arguments.

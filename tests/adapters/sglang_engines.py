@@ -21,6 +21,7 @@ PAGES = 12
 # No page ends among the tokens that are generated.
 PROMPT = tokens(PAGES * PAGE + 3)
 WHOLE = PAGES * PAGE
+BLOCKS = 2 * PAGES  # One for each KV head.
 
 
 class Engines:
@@ -41,8 +42,9 @@ class Engines:
         os.killpg(self._process.pid, signal.SIGKILL)
         self._process.communicate()
 
-    def start(self, daemon, model, timeout=30, **changes):
+    def start(self, daemon, model, timeout=30, settings=(), **changes):
         extra = {**BACKEND, "prefetch_threshold": PAGE, "uds": str(daemon.uds), "timeout": timeout}
+        extra |= dict(settings)
         arguments = {
             "model_path": str(model),
             "hicache_storage_backend_extra_config": json.dumps(extra),
@@ -69,25 +71,31 @@ class Engine:
     def flush(self):
         wait_until(lambda: self.call("flush_cache")["success"], "SGLang to drop its own cache")
 
+    def reply(self, prompt, sampling=(), **fields):
+        sampling = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True, **dict(sampling)}
+        return self.call("generate", input_ids=prompt, sampling_params=sampling, **fields)
+
     def complete(self, prompt, sampling=(), **fields):
         """The tokens, and how many of the prompt's SGLang ascribes to storage."""
-        sampling = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True, **dict(sampling)}
-        reply = self.call("generate", input_ids=prompt, sampling_params=sampling, **fields)
-        cached = reply["meta_info"]["cached_tokens_details"] or {"storage": 0}
-        return reply["output_ids"], cached["storage"]
+        reply = self.reply(prompt, sampling, **fields)
+        return reply["output_ids"], loaded_tokens(reply)
 
     def generate(self, prompt=PROMPT, **fields):
         """`complete`, with nothing in SGLang's own cache."""
         self.flush()
         return self.complete(prompt, **fields)
 
-    def compute(self, daemon, ranks=1, **fields):
+    def cached_by_itself(self, prompt):
+        """How many of the prompt's tokens SGLang finds in its own cache."""
+        return self.reply(prompt)["meta_info"]["cached_tokens_details"]["device"]
+
+    def compute(self, daemon, blocks=BLOCKS, **fields):
         """Generate on a miss, and wait until the prompt is saved."""
         client = daemon.client()
         before = client.stats().warm_blocks
         output, loaded = self.generate(**fields)
         assert loaded == 0
-        wait_until(lambda: client.stats().warm_blocks == before + ranks * PAGES, "the save")
+        wait_until(lambda: client.stats().warm_blocks == before + blocks, "the save")
         return output
 
     def change_weights(self, way, model):
@@ -107,6 +115,10 @@ class Engine:
         self._running = not (isinstance(reply, dict) and "exited" in reply)
         assert self._running or order is None, f"the engine ended: {reply}"
         return reply
+
+
+def loaded_tokens(reply):
+    return (reply["meta_info"]["cached_tokens_details"] or {"storage": 0})["storage"]
 
 
 def save_adapter(folder, seed):

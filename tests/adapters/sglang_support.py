@@ -12,7 +12,8 @@ from sglang.srt.mem_cache.storage import StorageBackendFactory
 from sglang.srt.runtime_context import publish
 from sglang.srt.server_args import ServerArgs
 
-from kvcached.connectors.sglang import _watch
+from kvcached.connectors.sglang import _memory, _watch
+from kvcached.connectors.sglang._pool import Owner
 
 PAGE = 16
 BACKEND = {
@@ -70,7 +71,8 @@ def host_pool(kind="mha", layout="page_first", dtype=torch.float32, page=PAGE, *
     )
 
 
-def create_backend(pool, extra, **ranks):
+def create_backend(pool, extra, others=(), **ranks):
+    """`others` are further pools, by name."""
     config = {
         "tp_rank": 0,
         "tp_size": 1,
@@ -78,8 +80,8 @@ def create_backend(pool, extra, **ranks):
         "pp_size": 1,
         "attn_cp_rank": 0,
         "attn_cp_size": 1,
-        **ranks,
         "is_mla_model": isinstance(pool, MLATokenToKVPoolHost),
+        **ranks,
         "enable_storage_metrics": False,
         "is_page_first_layout": pool.layout == "page_first",
         "model_name": "the name that clients use",
@@ -89,11 +91,16 @@ def create_backend(pool, extra, **ranks):
     backend = StorageBackendFactory.create_backend("dynamic", HiCacheStorageConfig(**config), pool)
     try:
         backend.register_mem_pool_host(pool)
-        backend.register_mem_host_pool_v2(pool, "kv")
+        for name, each in {"kv": pool, **dict(others)}.items():
+            backend.register_mem_host_pool_v2(each, name)
     except BaseException:
         backend.close()
         raise
     return backend
+
+
+def digest_of(backend, key, pool="kv", shard=0):
+    return backend._pools[pool].scopes(Owner())[shard].key_digest(key)
 
 
 def slots(pages, size=PAGE):
@@ -101,10 +108,14 @@ def slots(pages, size=PAGE):
 
 
 def fill(pool, seed):
-    pool.kv_buffer.view(torch.uint8).random_(generator=torch.Generator().manual_seed(seed))
+    generator = torch.Generator().manual_seed(seed)
+    buffers = getattr(pool, "index_k_with_scale_buffer", None)
+    for name in ("kv_buffer", "k_buffer"):
+        buffers = getattr(pool, name, None) if buffers is None else buffers
+    for buffer in [buffers] if isinstance(buffers, torch.Tensor) else buffers or ():
+        buffer.view(torch.uint8).random_(generator=generator)
 
 
 def page_bytes(pool, pages):
     """By SGLang's own account of where a page lies."""
-    flat = (pool.get_data_page(page * pool.page_size) for page in pages)
-    return [page.view(torch.uint8).numpy().tobytes() for page in flat]
+    return [_memory.page_bytes(pool, page) for page in pages]

@@ -16,6 +16,7 @@ from kvcached.connectors.lmcache import _watch
 from tests.adapters.lmcache_support import LAYOUT, chunks
 from tests.adapters.support import peers
 from tests.support import wait_until
+from tests.support.records import requests_of
 
 
 def parents_of(server, keys):
@@ -111,3 +112,20 @@ def test_a_server_that_blends_shares_nothing_with_one_that_does_not(server, monk
     with contextlib.suppress(TypeError):  # The real one needs a GPU.
         BlendModule()
     assert lmcache.look_up(keys) == []
+
+
+def test_a_request_counts_once_for_all_ranks_and_only_for_what_l1_lacked(server, daemon):
+    ranks = [chunks("counted", kv_rank=rank) for rank in (0, 1)]
+    writer, reader = server(daemon), server(daemon, engine_name="reader")
+    for keys in ranks:
+        writer.save(keys[:3])
+        reader.save(keys[:1])
+    for request_id in ("whole", "whole"):  # As after a preemption.
+        reader.read(*ranks, request_id=request_id)
+    reader.read(chunks("new"), request_id="new")
+    records = requests_of(daemon, "reader", 2)
+    assert [(r["id"], r["engine_tokens"], r["loaded_tokens"], r["cause"]) for r in records] == [
+        ("whole", 256, 512, "never_seen"),
+        ("new", 0, 0, "never_seen"),
+    ]
+    assert daemon.client().stats().tokens_saved == 512

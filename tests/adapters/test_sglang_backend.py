@@ -23,6 +23,7 @@ from tests.adapters.sglang_support import (
     PAGE,
     configure,
     create_backend,
+    digest_of,
     fill,
     host_pool,
     page_bytes,
@@ -32,6 +33,7 @@ from tests.adapters.support import block_file, damage, move_to_ssd, outage_lines
 from tests.support import wait_until
 
 PAGES = [5, 2, 9, 3]
+BLOCKS = 2 * len(PAGES)  # The model has two KV heads.
 LAYOUTS = [
     *(("mha", name) for name in ("layer_first", "page_first", "page_first_direct", "page_head")),
     *(("mla", name) for name in ("layer_first", "page_first", "page_first_direct")),
@@ -96,7 +98,7 @@ def test_a_chain_whose_request_was_not_seen_is_neither_saved_nor_loaded(backend,
     assert storage.batch_exists(keys, unknown) == 0
     assert not any(storage.batch_get_v1(keys, slots(PAGES), unknown))
     storage.batch_set_v1(["unknown"], slots([0]))
-    assert daemon.client().stats().warm_blocks == 4
+    assert daemon.client().stats().warm_blocks == BLOCKS
 
 
 @pytest.mark.parametrize("drafts", [False, True])
@@ -140,7 +142,10 @@ def test_a_decoding_engine_loads_and_does_not_save(backend, keys):
         {"ranks": {"tp_size": 4}},
         {"ranks": {"tp_size": 2, "pp_size": 2}},
         {"ranks": {"tp_size": 2, "attn_cp_size": 2, "attn_cp_rank": 1}},
+        {"engine": {"mamba_ssm_dtype": "float16"}},
+        {"engine": {"linear_attn_backend": "flashinfer"}},
         {"revision": "other"},
+        {"tenant": "other"},
     ],
     ids=lambda change: json.dumps(change, default=str),
 )
@@ -161,15 +166,6 @@ def test_new_weights_in_the_same_folder_are_a_miss(backend, keys, models, tmp_pa
     assert backend(model=folder).batch_exists(keys) == 0
 
 
-def test_ranks_with_the_same_latent_kv_read_what_the_first_wrote(backend, keys):
-    first, second = (
-        backend(pool={"kind": "mla"}, ranks={"tp_size": 2, "tp_rank": rank}) for rank in (0, 1)
-    )
-    saved = save(first, keys)
-    assert all(second.batch_get_v1(keys, slots(PAGES)))
-    assert page_bytes(second.mem_pool_host, PAGES) == saved
-
-
 def test_a_save_continues_its_chain(backend, keys, monkeypatch):
     storage, parents = backend(), []
     save_pages = transfer.save
@@ -181,7 +177,7 @@ def test_a_save_continues_its_chain(backend, keys, monkeypatch):
     monkeypatch.setattr(transfer, "save", spy)
     assert all(storage.batch_set_v1(keys[:2], slots([0, 1]), HiCacheStorageExtraInfo([])))
     assert all(storage.batch_set_v1(keys[2:], slots([2, 3]), HiCacheStorageExtraInfo(keys[:2])))
-    assert parents == [None, storage._scope.key_digest(keys[1])]
+    assert parents == [None, None, *(digest_of(storage, keys[1], shard=n) for n in (0, 1))]
 
 
 def test_conversations_keep_their_own_bytes_through_the_ssd(backend, daemon):
@@ -211,7 +207,7 @@ def test_a_page_lost_after_the_lookup_ends_the_load(backend, daemon, keys):
     move_to_ssd(daemon)
     reader = backend(daemon=daemon)
     assert reader.batch_exists(keys) == 4
-    damage(block_file(daemon, reader._scope.key_digest(keys[2])))
+    damage(block_file(daemon, digest_of(reader, keys[2])))
     assert reader.batch_get_v1(keys, slots(PAGES)) == [True, True, False, False]
     assert page_bytes(reader.mem_pool_host, PAGES[:2]) == saved[:2]
 
@@ -248,13 +244,15 @@ def test_a_clear_empties_only_this_engine_s_cache_on_all_its_ranks(backend, keys
     first, second, other_engine = (
         backend(pool={"kind": "mla"}, ranks={"tp_size": 2, "tp_rank": rank}) for rank in (0, 1, 0)
     )
-    save(first, keys)
+    for rank in (first, second):
+        save(rank, keys)
     for _ in range(2):
         first.clear()
         second.clear()
         assert [each.batch_exists(keys) for each in (first, second, other_engine)] == [0, 0, 4]
-        save(first, keys)
-        assert second.batch_exists(keys) == 4
+        for rank in (first, second):
+            save(rank, keys)
+        assert [each.batch_exists(keys) for each in (first, second)] == [4, 4]
 
 
 def test_the_same_weights_in_another_folder_hit_under_one_name(backend, keys, models, tmp_path):
@@ -280,7 +278,7 @@ def test_weights_that_may_not_be_the_files_need_a_revision(backend, daemon, keys
     save(backend(daemon=daemon, engine=engine), keys)
     assert daemon.client().stats().warm_blocks == 0
     save(backend(daemon=daemon, engine=engine, revision="1"), keys)
-    assert daemon.client().stats().warm_blocks == 4
+    assert daemon.client().stats().warm_blocks == BLOCKS
 
 
 def test_an_unlisted_setting_or_variable_stops_the_backend(backend, keys, monkeypatch):
@@ -322,7 +320,6 @@ def test_an_engine_that_was_not_watched_from_its_launch_is_refused(backend):
     ("change", "message"),
     [
         ({"pool": {"layout": "page_unified"}}, "--hicache-mem-layout is page_unified"),
-        ({"pool": {"v_head_dim": 16}}, "AsymmetricMHATokenToKVPoolHost"),
         ({"engine": {"quantization_param_path": "nobody/nothing"}}, '"revision"'),
     ],
 )
@@ -331,9 +328,18 @@ def test_what_cannot_be_restored_is_refused_by_name(backend, change, message):
         backend(**change)
 
 
-def test_a_second_pool_is_refused(backend):
-    with pytest.raises(Unsupported, match="second pool, swa"):
-        backend().register_mem_host_pool_v2(host_pool(), "swa")
+def test_the_decode_offload_s_copy_of_the_extra_config_is_accepted(backend, keys):
+    """SGLang hands that backend its own keys too."""
+    theirs = {"hicache_storage_pass_prefix_keys": True, "prefetch_threshold": 64}
+    theirs |= {"prefetch_timeout_base": 1, "prefetch_timeout_per_ki_token": 0.25}
+    save(backend(), keys)
+    assert backend(**theirs).batch_exists(keys) == 4
+
+
+@pytest.mark.parametrize(("page", "warns"), [(1, True), (PAGE, False)])
+def test_small_pages_get_a_warning(backend, caplog, page, warns):
+    backend(pool={"page": page})
+    assert ("Set --page-size to 64" in caplog.text) == warns
 
 
 def test_a_hub_model_is_named_by_its_commit(tmp_path, monkeypatch, models):

@@ -6,11 +6,12 @@ The uncached run is the same request on the same engine, under an `extra_key` th
 
 import os
 import random
+from functools import partial
 
 import pytest
 from sglang.srt.lora.lora_registry import LoRARef
 
-from tests.adapters.sglang_engines import save_adapter
+from tests.adapters.sglang_engines import loaded_tokens, save_adapter
 from tests.connectors.models import tokens
 
 REQUESTS = int(os.environ.get("DIFFERENTIAL_REQUESTS", 60))
@@ -148,3 +149,42 @@ def test_a_planted_bug_is_found(fleet, events):
     difference, _ = compare(fleet, 200, events, every=16)
     print(difference)
     assert difference
+
+
+def converse(pair, requests):
+    """As `compare`, with prompts that continue, cut and branch off earlier turns."""
+    rng, loads, history = random.Random(SEED), 0, [tokens(90)]
+    for number in range(requests):
+        engine, earlier = rng.choice(pair), rng.choice(history[-4:])
+        kept = rng.choice((*[len(earlier)] * 3, 70, rng.randrange(len(earlier))))
+        prompt = earlier[: kept if kept < 300 else 70] + tokens(rng.randrange(1, 20), -number - 1)
+        sampling = {"max_new_tokens": rng.choice((2, 2, 18))}
+        if rng.random() < 0.8:
+            engine.flush()
+        # Logprobs show a fault in a state that is too small to change a token.
+        ours = engine.reply(prompt, sampling, return_logprob=True)
+        plain = engine.reply(
+            prompt, sampling, return_logprob=True, extra_key=f"kvcached:off {number}"
+        )
+        first = [each["meta_info"]["output_token_logprobs"][0][0] for each in (ours, plain)]
+        if ours["output_ids"] != plain["output_ids"] or abs(first[0] - first[1]) > 1e-3:
+            print(ours, plain, sep="\n")
+            return number, loads
+        history.append(prompt + ours["output_ids"])
+        loads += loaded_tokens(ours) > 0
+    return None, loads
+
+
+def test_no_output_differs_with_windows_states_or_latent_attention(engines, daemon, kind):
+    requests, start = REQUESTS // 2, partial(engines.running, daemon, kind.folder, **kind.arguments)
+    with start() as first, start(chunked_prefill_size=64) as second:
+        difference, loads = converse((first, second), requests)
+    print(f"{loads} of {requests} requests loaded")
+    assert difference is None
+    assert loads >= requests / 3
+
+
+@pytest.mark.parametrize("kind", ["window", "state"], indirect=True)
+def test_a_window_or_a_state_that_is_not_loaded_is_found(engines, daemon, kind):
+    with engines.running(daemon, kind.folder, planted_bug="tails", **kind.arguments) as engine:
+        assert converse([engine], 100)[0] is not None

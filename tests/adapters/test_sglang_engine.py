@@ -5,8 +5,8 @@ import contextlib
 import pytest
 from sglang.srt.mem_cache.utils import get_hash_str
 
-from tests.adapters.sglang_engines import PAGES, PROMPT, WHOLE, save_adapter
-from tests.adapters.sglang_support import PAGE, configure, create_backend, host_pool
+from tests.adapters.sglang_engines import BLOCKS, PAGES, PROMPT, WHOLE, save_adapter
+from tests.adapters.sglang_support import PAGE, configure, create_backend, digest_of, host_pool
 from tests.adapters.support import block_file, damage, move_to_ssd
 from tests.connectors.models import tokens
 from tests.support import wait_until
@@ -26,7 +26,7 @@ def test_a_second_engine_loads_from_ram_and_ssd_and_survives_a_lost_page(engines
     configure(models[0])
     keys = get_hash_str(PROMPT[:WHOLE], page_size=PAGE)
     with contextlib.closing(create_backend(host_pool(), {"uds": str(daemon.uds)})) as backend:
-        digests = [backend._scope.key_digest(key) for key in keys]
+        digests = [digest_of(backend, key) for key in keys]
     assert daemon.client().match(digests) == PAGES
 
     move_to_ssd(daemon)
@@ -43,7 +43,7 @@ def test_salts_and_extra_keys_share_nothing(engines, daemon, models):
         outputs = [engine.compute(daemon, **variant) for variant in variants]
         for variant, output in zip(variants, outputs, strict=True):
             assert engine.generate(**variant) == (output, WHOLE)
-        assert daemon.client().clear(salt="a") == PAGES
+        assert daemon.client().clear(salt="a") == BLOCKS
         assert [engine.generate(**variant)[1] for variant in variants] == [WHOLE, 0, WHOLE, WHOLE]
 
 
@@ -57,7 +57,7 @@ def test_only_requests_that_are_known_to_be_safe_are_cached(engines, daemon, mod
             assert engine.generate(**fields) == (cold, 0)
         assert engine.generate(return_logprob=True, routing_key="a") == (cold, WHOLE)
         assert engine.call("state") == {"opt_out": 2, "return_indexer_topk": 2}
-        assert daemon.client().stats().warm_blocks == PAGES
+        assert daemon.client().stats().warm_blocks == BLOCKS
 
         # A chain is known by its first page, which a short prompt's answer completes.
         sampling = {"temperature": 0, "max_new_tokens": 3 * PAGE, "ignore_eos": True}
@@ -94,7 +94,7 @@ def test_nothing_is_loaded_or_saved_after_new_weights(engines, daemon, models, w
         engine.generate(tokens(WHOLE, seed=1))
         assert engine.generate(tokens(WHOLE, seed=1))[1] == 0
         assert engine.call("state") == {"weights_changed": 3}
-    assert daemon.client().stats().warm_blocks == PAGES
+    assert daemon.client().stats().warm_blocks == BLOCKS
 
 
 def test_an_absent_frozen_or_killed_daemon_costs_only_recomputes(engines, make_daemon, models):
@@ -114,14 +114,14 @@ def test_an_absent_frozen_or_killed_daemon_costs_only_recomputes(engines, make_d
 
 def test_ranks_agree_on_the_shorter_prefix(engines, daemon, models):
     with engines.running(daemon, models[0], tp_size=2) as engine:
-        cold = engine.compute(daemon, ranks=2)
+        cold = engine.compute(daemon)
         assert engine.generate() == (cold, WHOLE)
 
     configure(models[0])
     key = get_hash_str(PROMPT[:WHOLE], page_size=PAGE)[7]
     settings, pool = {"uds": str(daemon.uds)}, host_pool(head_num=1)
     with contextlib.closing(create_backend(pool, settings, tp_size=2, tp_rank=1)) as second_rank:
-        digest = second_rank._scope.key_digest(key)
+        digest = digest_of(second_rank, key, shard=1)
     move_to_ssd(daemon)
     damage(block_file(daemon, digest))
     with engines.running(daemon, models[0], tp_size=2) as engine:

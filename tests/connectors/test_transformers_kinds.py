@@ -9,6 +9,7 @@ from kvcached.connectors._shared.windows import Window, longest_restorable
 from kvcached.connectors.transformers import PrefixCache, _blocks
 from tests.connectors.models import KINDS, MIXED_WINDOWS, model_of, tiny_model, tokens
 from tests.connectors.support import GREEDY, PROMPT, restored, using
+from tests.support.records import requests_of
 
 
 def logits_of(generate, prompt=PROMPT):
@@ -161,6 +162,21 @@ def test_a_restored_window_cannot_be_cropped_away(connect):
     prefixes.generate(PROMPT[:, :65], max_new_tokens=1)
     with pytest.raises(InvalidRequest, match="cropped"):
         prefixes.restore(PROMPT).crop(-20)
+
+
+def test_each_request_is_reported_with_what_it_loaded_or_why_not(connect, daemon):
+    prefixes = connect(model_of("gemma3_text"), daemon.uds, engine_name="reporter")
+    for prompt in (PROMPT, PROMPT, PROMPT[:, :40]):
+        prefixes.generate(prompt, max_new_tokens=1)
+    prefixes.generate(PROMPT, max_new_tokens=1, is_causal=False)
+    records = requests_of(daemon, "reporter", 4)
+    assert [(r["tokens"], r["loaded_tokens"], r["cause"]) for r in records] == [
+        (100, 0, "never_seen"),
+        (100, 96, ""),
+        (40, 0, "incomplete"),
+        (100, 0, "not_cacheable"),
+    ]
+    assert daemon.client().stats().tokens_saved == 96
 
 
 def test_the_self_test_covers_every_group(shared_daemon, monkeypatch):

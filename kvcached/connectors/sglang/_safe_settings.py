@@ -73,9 +73,11 @@ _HARMLESS = _names(
     hicache_ratio hicache_size hicache_storage_backend* hicache_storage_prefetch_*
     hicache_write_policy max_*_loras max_total_tokens mem_fraction_static offload_*
     ple_offload_* strip_thinking_cache""",
-    # They size or track recurrent and windowed state. A model that has any is refused.
-    """*mamba* c128_page_size decode_state_free_radix_default hybrid_cache_checkpoints_level
-    *linear_replayssm* linear_attn_* swa_*""",
+    # They say how many recurrent states and windows are kept, and at which tokens.
+    """decode_state_free_radix_default disable_mamba_decode_tracking hybrid_cache_checkpoints_level
+    int8_mamba_ckpt_size mamba_full_memory_ratio mamba_max_states_per_path
+    mamba_radix_cache_strategy mamba_track_interval max_mamba_cache_size swa_full_tokens_ratio
+    swa_prefix_tails uses_mamba_radix_cache""",
     # They move a request between engines. A decoding engine saves nothing.
     """disaggregation_* enable_adaptive_dispatch_to_encoder enable_pd_role_switch encoder_*
     num_reserved_decode_tokens optimistic_prefill_attempts""",
@@ -104,6 +106,9 @@ _IN_SCOPE = _names(
     """*attention_backend *_gemm_* *_experts_fusion *indexer *kernel boundary_reduction deepep_*
     dsa_* dsv4_* enable_flashmla_* enable_fused_* enable_lean_attention enable_scattered_sconv
     flashinfer_a2a_* flashinfer_mla_* fuseep_mode lora_backend moe_*""",
+    # How its recurrent states are computed and rounded.
+    """*linear_replayssm* c128_page_size enable_int8_mamba_checkpoint
+    enable_mamba_cache_stochastic_rounding linear_attn_* mamba_backend mamba_cache_philox_rounds""",
     # How it is divided.
     """*_attn_tp* *dwdp_size *layernorm_sp* *paged_experts* *eplb* attn_dp_size cp_* dcp_*
     enable_cp_tp_group_sharing enable_page_major_kv_layout enable_prefill_cp enable_waterfill

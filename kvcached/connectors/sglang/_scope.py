@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from huggingface_hub import try_to_load_from_cache
 from sglang.srt.runtime_context import process_model_config
 
-from kvcached import Scope
 from kvcached.connectors._shared.identity import (
     config_fingerprint,
     files_fingerprint,
@@ -17,6 +16,7 @@ from kvcached.connectors._shared.identity import (
     fingerprint,
     hub_snapshot,
 )
+from kvcached.connectors._shared.settings import Settings
 from kvcached.connectors.sglang import _safe_settings
 from kvcached.connectors.sglang._fit import SGLANG, refuse
 from kvcached.connectors.sglang._safe_settings import setting
@@ -37,8 +37,8 @@ class Weights(NamedTuple):
     """When a local file that `name` stands for last changed, by the wall clock."""
 
 
-def scope_of(storage: Any, pool: Any, model_name: str | None, revision: str) -> Scope:
-    """The scope of one rank's unsalted requests."""
+def common_fields(ours: Settings, page_size: int, revision: str) -> dict[str, Any]:
+    """The fields that the scopes of all pools and ranks share."""
     model = process_model_config()
     settings = _safe_settings.in_scope()
     rope = repr(getattr(model.hf_text_config, "rope_parameters", None))
@@ -46,24 +46,26 @@ def scope_of(storage: Any, pool: Any, model_name: str | None, revision: str) -> 
         settings["context_length"] = model.context_len
     if "dummy" in _load_formats():
         settings["dummy_weights"] = (*_load_formats(), setting("random_seed"))
-    page = tuple(pool.get_data_page(0, flat=False).shape)
-    return Scope(
-        model=model_name or setting("model_path"),
-        revision=revision,
-        config=config_fingerprint(model.hf_config),
-        dtype=str(model.dtype).removeprefix("torch."),
-        kv_dtype=f"{setting('kv_cache_dtype')}/{pool.dtype}",
-        quantization=model.quantization,
-        block_size=pool.page_size,
-        engine=f"sglang {SGLANG.version}",
-        layout=f"{type(pool).__name__}/{pool.layout}/{pool.storage_format_tag}/{page}",
-        layers=f"{pool.start_layer}-{pool.end_layer}",
-        parallel=f"tp{storage.tp_size} pp{storage.pp_size} cp{storage.attn_cp_size}",
-        # Where every rank has the same KV, SGLang lets one write and all read.
-        rank=f"tp{'*' if storage.is_rank_replicated else storage.tp_rank} "
-        f"pp{storage.pp_rank} cp{storage.attn_cp_rank}",
-        settings=fingerprint(settings),
-        salt="",  # The daemon takes a scope without this field for one that hides its salts.
+    return {
+        "model": ours.model or setting("model_path"),
+        "revision": revision,
+        "config": config_fingerprint(model.hf_config),
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "kv_dtype": setting("kv_cache_dtype"),
+        "quantization": model.quantization,
+        "block_size": page_size,
+        "engine": f"sglang {SGLANG.version}",
+        "settings": fingerprint(settings),
+    } | ({"tenant": ours.tenant} if ours.tenant else {})
+
+
+def weights_depend_on_ranks() -> bool:
+    """Each rank draws its own dummy weights, and picks its own scales when it quantises."""
+    model = process_model_config()
+    return bool(
+        "dummy" in _load_formats()
+        or setting("quantization_param_path")
+        or (model.quantization and not getattr(model.hf_config, "quantization_config", None))
     )
 
 

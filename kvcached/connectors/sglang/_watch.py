@@ -14,13 +14,16 @@ from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.managers.req import Req
+from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.mem_cache.utils import get_storage_hash_str
 
 from kvcached.connectors._shared.identity import fingerprint
 from kvcached.connectors._shared.uncached import Uncached
 from kvcached.connectors.sglang import _safe_settings
+from kvcached.connectors.sglang._requests import Requests
 from kvcached.connectors.sglang._safe_messages import may_change_weights, unsafe_field
 from kvcached.connectors.sglang._safe_settings import setting
 
@@ -35,16 +38,20 @@ Reason = tuple[str, str]
 
 
 class Watcher:
-    """What is known of this process's engine. The backend's threads call only `salt_of`."""
+    """What is known of this process's engine. Other threads call `salt_of` and `on_backup`."""
 
     def __init__(self) -> None:
         self.stopped: Reason | None = None
         self.files_changed_at = 0.0
         self.saves = setting("disaggregation_mode") != "decode"
+        self.window_tokens: int | None = None
+        """How far back the model's sliding window reaches, if it has just one."""
+        self.requests = Requests()
         self._foreign_media = next(_safe_settings.changed("foreign_media"), None)
         self._launch_adapters = tuple(each.lora_id for each in setting("lora_paths") or ())
         self._uncached = Uncached(logger)
-        self._admitted: set[str] = set()
+        self._refusals: dict[str, str | None] = {}
+        """For each request of the message at hand, why it goes uncached."""
         self._lock = threading.Lock()
         self._salts: OrderedDict[str, str] = OrderedDict()
 
@@ -67,19 +74,25 @@ class Watcher:
 
     def on_message(self, handle: Callable[..., Any], scheduler: Any, message: Any) -> Any:
         self._check_files(scheduler)
+        self.window_tokens = getattr(scheduler.tree_cache, "sliding_window_size", None)
         requests = scheduler._tokenized_requests(message)
         if not requests and self._changes_weights(message):
             self.stop("weights_changed", f"{type(message).__name__} may have changed the weights")
-        refused = {request.rid for request in requests if not self._admits(request)}
-        self._admitted = {request.rid for request in requests} - refused
+        for request in requests:  # Two of them can have one id.
+            self._refusals[request.rid] = self._refusal(request) or self._refusals.get(request.rid)
         try:
             return handle(scheduler, message)
         finally:
-            self._admitted = set()
+            self._refusals = {}
 
     def on_new_request(self, create: Callable[..., None], request: Any, *a: Any, **k: Any) -> None:
         create(request, *a, **k)
-        if request.rid not in self._admitted and OPT_OUT not in (request.extra_key or ""):
+        is_sent = request.rid in self._refusals
+        if is_sent:
+            self.requests.add(request, self._refusals[request.rid])
+        # Once stopped, no chain is served, and SGLang's own cache can stay as it is.
+        is_admitted = is_sent and (self.stopped or not self._refusals[request.rid])
+        if not is_admitted and OPT_OUT not in (request.extra_key or ""):
             request.extra_key = f"{request.extra_key or ''}|{OPT_OUT}"
 
     def on_tree_use(self, use: Callable[..., Any], tree: Any, params: Any) -> Any:
@@ -92,6 +105,29 @@ class Watcher:
                 (first_key,) = get_storage_hash_str(head[:size], page_size=size)
                 self.admit_chain(first_key, key.request_cache_salt)
         return use(tree, params)
+
+    def on_backup(self, back_up: Callable[..., Any], controller: Any, operation: Any) -> Any:
+        in_order = getattr(controller.storage_backend, "whole_prefix_first", None)
+        if not in_order or controller.storage_stop_event.is_set():
+            return back_up(controller, operation)
+        with in_order(operation):
+            return back_up(controller, operation)
+
+    def on_prefetch(self, submit: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        submission = submit(*arguments, **keywords)
+        if submission.operation:
+            self.requests.note_lookup(submission.operation)
+        return submission
+
+    def on_batch(self, prepare: Callable[..., Any], batch: Any, *a: Any, **k: Any) -> Any:
+        with self.requests.starting(batch):
+            return prepare(batch, *a, **k)
+
+    def on_result(self, process: Callable[..., Any], scheduler: Any, batch: Any, *a: Any) -> Any:
+        try:
+            return process(scheduler, batch, *a)
+        finally:
+            self.requests.note_finished(batch)
 
     def on_state_query(self, report: Callable[..., Any], scheduler: Any, query: Any) -> Any:
         reply = report(scheduler, query)
@@ -110,14 +146,12 @@ class Watcher:
             and message.lora_id in self._launch_adapters
         )
 
-    def _admits(self, request: Any) -> bool:
+    def _refusal(self, request: Any) -> str | None:
         if reason := self.stopped or self._fault_of(request):
-            self._uncached.note(*reason)
-            # Once stopped, no chain is served, and SGLang's own cache can stay as it is.
-            return bool(self.stopped)
+            return self._uncached.note(*reason)
         if not self.saves:
             self._uncached.note("decode", "a decoding engine loads, but did not compute its KV")
-        return True
+        return None
 
     def _fault_of(self, request: Any) -> Reason | None:
         extra_key = getattr(request, "extra_key", None) or ""
@@ -145,6 +179,11 @@ def start() -> Watcher:
     _route(Req, "__init__", "on_new_request")
     _route(UnifiedRadixCache, "match_prefix", "on_tree_use")
     _route(UnifiedRadixCache, "insert", "on_tree_use")
+    _route(HybridCacheController, "_page_backup_with_stable_layout", "on_backup")
+    _route(HybridCacheController, "submit_prefetch", "on_prefetch")
+    _route(ScheduleBatch, "prepare_for_extend", "on_batch")
+    _route(ScheduleBatch, "prepare_for_prebuilt", "on_batch")
+    _route(Scheduler, "process_batch_result", "on_result")
     return current
 
 
