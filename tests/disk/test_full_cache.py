@@ -158,7 +158,8 @@ async def test_nothing_is_written_while_ram_has_room_and_nothing_twice(autojump_
             assert await rig.read([Address(digest) for digest in prompt]) == [b"\0"] * 20
             await trio.sleep(1)
         stats = rig.stats()
-        assert stats.bytes_written == stats.bytes_put == rig.disk.used_bytes
+        assert stats.bytes_written == rig.disk.used_bytes and not stats.ssd_evictions
+        assert stats.promotions > stats.puts >= stats.spills and losses(rig) == {}
 
 
 @pytest.mark.parametrize("ssd_blocks", [150, 1000])

@@ -194,7 +194,7 @@ async def claim_anything(saver, size, blocks):
     ("owner", "name", "sabotage", "complaint"),
     [
         (Arena, "is_pinned", lambda *_: False, "pinned, but"),
-        (Store, "release", lambda *_: None, "a pin leaked"),
+        (Arena, "unpin_all", lambda *_: None, "a pin leaked"),
         (Store, "evict", evict_uncounted, "were dropped, but"),
         (Reclaimer, "take_from_victims", lambda *_, **__: None, "could take room"),
         (Evictor, "_hold_watermark", do_nothing, "above the watermark"),
