@@ -10,7 +10,7 @@ from itertools import groupby
 
 import attrs
 
-from kvcached.abc import Lease, Policy, PolicySettings, Use
+from kvcached.abc import Policy, PolicySettings, Use
 from kvcached.address import Address, Scope
 from kvcached.block import LARGE_SSD_TO_RAM, PAGE_BYTES, Tier, padded
 from kvcached.core.catalog import Catalog, NewChain
@@ -179,15 +179,6 @@ class Store:
             if catalog.covers(entry, address.layer) and (tier := nearest_tier(catalog.tiers[entry]))
         ]
         return min(places, default=None)
-
-    def lease(self, block: int) -> Lease:
-        """Pin a block that is in RAM, until `release`."""
-        slot = self.catalog.pages[block]
-        self.arena.pin(slot)
-        return Lease(self.catalog.meta(block), self.arena.view(slot), slot * PAGE_BYTES)
-
-    def release(self, lease: Lease) -> None:
-        self.arena.unpin(lease.offset // PAGE_BYTES)
 
     def record_use(
         self,

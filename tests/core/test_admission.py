@@ -61,6 +61,11 @@ class Node:
         return " ".join(sorted(names))
 
 
+def pin(node, name):
+    node.store.arena.pin(slot := node.store.catalog.pages[node.block(name)])
+    return slot
+
+
 def test_the_coldest_leaf_goes_first():
     node = Node(4)
     node.put("a1 a2")
@@ -154,12 +159,12 @@ def test_no_hole_is_cut_above_a_pinned_leaf():
     node = Node(4)
     node.put("a1 a2 a3")
     node.put("x1")
-    lease = node.store.lease(node.block("a3"))
+    slot = pin(node, "a3")
     assert node.put("big", pages=2) == 0
     assert node.held() == "a1 a2 a3 x1"
     assert node.put("b1 b2 b3") == 1
     assert node.held() == "a1 a2 a3 b1"
-    node.store.release(lease)
+    node.store.arena.unpin(slot)
     assert node.put("b2 b3", parent="b1") == 2
 
 
@@ -168,7 +173,7 @@ def test_a_put_that_fits_in_one_stretch_only_drops_just_its_own_size():
     for name in names:
         node.put(name)
     for name in names[:216:12]:
-        node.store.lease(node.block(name))
+        pin(node, name)
     assert node.put("big", pages=32) == 1
     assert node.store.counters.dropped == 32
     assert len(node.held().split()) == 225
@@ -177,7 +182,7 @@ def test_a_put_that_fits_in_one_stretch_only_drops_just_its_own_size():
 def test_a_put_that_cannot_fit_beside_the_pins_drops_nothing():
     node = Node(4)
     node.put("a1 a2")
-    node.store.lease(node.block("a1"))
+    pin(node, "a1")
     assert node.put("big", pages=4) == 0
     assert node.held() == "a1 a2"
 
@@ -190,7 +195,7 @@ def test_a_put_that_cannot_fit_between_the_pins_evicts_nothing(is_saved):
     if is_saved:
         node.store.add_to_ssd(list(map(node.block, names)), range(64), node.now)
     for name in names[::8]:
-        node.store.lease(node.block(name))
+        pin(node, name)
     assert node.put("big", pages=8) == 0
     assert node.store.counters.ram_evictions == 0
     assert node.put("fits", pages=7) == 1

@@ -72,7 +72,8 @@ async def test_exactly_the_best_blocks_stay_whenever_it_is_killed(tmp_path, monk
         async with started(folder, NEW_PAGES) as (store, _):
             assert (store.ram_blocks, store.counters.checksum_failures) == (len(expected), 0)
             for digest, block in expected.items():
-                assert store.lease(store.catalog.find(digest, 0)).data == block
+                slot = store.catalog.pages[store.catalog.find(digest, 0)]
+                assert store.arena.view(slot)[: len(block)] == block
         if is_finished:
             break
     assert steps > 20

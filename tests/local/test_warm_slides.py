@@ -103,8 +103,8 @@ async def test_a_block_that_was_being_slid_comes_back(tmp_path, monkeypatch, rec
         async with started(path) as (store, _):
             assert store.ram_blocks == 2
             for digest in list(BLOCKS)[1:3]:
-                lease = store.lease(store.catalog.find(digest, 0))
-                assert lease.data == BLOCKS[digest]
+                slot = store.catalog.pages[store.catalog.find(digest, 0)]
+                assert store.arena.view(slot)[: len(BLOCKS[digest])] == BLOCKS[digest]
         if is_finished:
             break
     assert steps == 12

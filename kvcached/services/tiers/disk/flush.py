@@ -96,6 +96,7 @@ class Flusher:
     async def save(self, snapshot: Snapshot, stall_seconds: float) -> None:
         """Return once every block would survive a power cut, or raise `FlushError`."""
         self._store.catalog.flushes += 1
+        self._saver.space.lift_caps()
         try:
             await self._save(snapshot, stall_seconds)
         finally:

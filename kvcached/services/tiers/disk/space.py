@@ -68,6 +68,12 @@ class Space:
         )
         self._store.ssd_cap_bytes = max(1, int(cap))
 
+    def lift_caps(self) -> None:
+        """Find out anew how much the file systems take. Someone may have made room."""
+        for account in self._accounts:
+            account.cap_bytes = math.inf
+        self.update_cap()
+
     def lower_cap(self, account: Account, cap_at_failure: float) -> bool:
         """Keep to what the full file system holds now, so that old blocks give way to new."""
         if account.cap_bytes < cap_at_failure:
