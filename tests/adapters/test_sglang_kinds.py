@@ -11,27 +11,26 @@ from tests.support.records import requests_of
 pytestmark = pytest.mark.timeout(900)
 
 
-def next_turn(number):
-    return [*PROMPT, 10 + number, 9, 9]
-
-
 def test_another_engine_hits_as_far_as_its_own_cache_would(engines, make_daemon, kind):
     near, far = peers(make_daemon)
     with engines.running(far, kind.folder, **kind.arguments) as engine:
-        cold = [engine.generate(next_turn(n), extra_key="kvcached:off")[0] for n in range(3)]
+        # SGLang keeps a state where the answer ends.
+        answer, _ = engine.generate(extra_key="kvcached:off")
+        turns = [[*PROMPT, *answer, 10 + number, 9] for number in range(4)]
+        cold = [engine.generate(turn, extra_key="kvcached:off")[0] for turn in turns[:3]]
         assert engine.generate()[1] == 0
-        own = engine.cached_by_itself(next_turn(3))
+        own = engine.cached_by_itself(turns[3])
         assert own >= WHOLE
-        assert engine.generate(next_turn(0)) == (cold[0], own)
+        assert engine.generate(turns[0]) == (cold[0], own)
         engine.flush()
     client, held = near.client(), far.client().stats().warm_blocks
     wait_until(lambda: client.stats().directory_entries >= held, "the peer to be known")
     with engines.running(near, kind.folder, **kind.arguments) as engine:
-        assert engine.generate(next_turn(1)) == (cold[1], own)
+        assert engine.generate(turns[1]) == (cold[1], own)
     near.kill()
     move_to_ssd(far)
     with engines.running(far, kind.folder, **kind.arguments) as engine:
-        assert engine.generate(next_turn(2)) == (cold[2], own)
+        assert engine.generate(turns[2]) == (cold[2], own)
 
 
 @pytest.mark.parametrize("kind", ["window"], indirect=True)
