@@ -65,8 +65,9 @@ async def started(path):
         file.truncate(ARENA_BYTES)
         memory = memoryview(mmap.mmap(file.fileno(), ARENA_BYTES))
         store = Store(Limits(ARENA_BYTES, gpu_blocks=0), LruPolicy, ram=memory)
-        admission = Admission(store)
-        recovery = Recovery(store, admission, Ledger(store, cells), SessionLocks(cells.fd))
+        admission, ledger = Admission(store), Ledger(store, cells)
+        ledger.record_uses = lambda now: None  # Every daemon here is killed.
+        recovery = Recovery(store, admission, ledger, SessionLocks(cells.fd))
         async with running(recovery.run):
             yield store, admission
 
