@@ -59,7 +59,8 @@ pub unsafe fn split(
         unsafe { store(codes.add(32 * row), narrow(pairs), streams) };
     }
     // SAFETY: both are 64 plain bytes.
-    let Lanes(largest, sums) = unsafe { std::mem::transmute::<[__m256i; 2], _>([largest, sums]) };
+    let Lanes(largest, sums) =
+        unsafe { std::mem::transmute::<[__m256i; 2], Lanes>([largest, sums]) };
     Summary { largest: largest.into_iter().fold(0, u8::max), sum: sums.iter().sum::<u64>() as u32 }
 }
 
