@@ -42,8 +42,8 @@ def _do_nothing(real, *args):
 
 
 def _skip_salts(real, self, selector, mark_ns):
-    if not selector.field:
-        real(self, selector, mark_ns)
+    real(self, selector, mark_ns)
+    self._fields.clear()
 
 
 def _sync_only_the_folder(real, self, names):
