@@ -162,6 +162,16 @@ async def test_nothing_is_written_while_ram_has_room_and_nothing_twice(autojump_
         assert stats.promotions > stats.puts >= stats.spills and losses(rig) == {}
 
 
+async def test_a_flush_repeats_a_write_ahead_that_fails_under_it(autojump_clock):
+    async with started_with(100, 1000) as rig:
+        rig.disk.bytes_per_second, rig.disk.failing_writes = 20 * BLOCK_BYTES, 1
+        put(rig, SCOPE.digests(range(60)))
+        await trio.sleep(0.01)
+        assert rig.store.writing_bytes
+        assert await rig.tiers.flush(5) == rig.stats().cold_blocks == 60
+        assert rig.stats().write_failures == 1
+
+
 @pytest.mark.parametrize("ssd_blocks", [150, 1000])
 async def test_a_window_is_no_orphan_and_does_not_outlive_its_prefix(
     autojump_clock, policy, ssd_blocks

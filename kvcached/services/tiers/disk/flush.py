@@ -107,7 +107,8 @@ class Flusher:
         await self.await_service(len(snapshot), stall_seconds)
         with drives.until_out():
             try:
-                await self._write(snapshot, stall_seconds)
+                if await self._write(snapshot, stall_seconds):
+                    await self._write(snapshot, stall_seconds)
             except trio.TooSlowError:
                 raise _unsafe(len(snapshot), _stalled(stall_seconds)) from None
             await self._sync(len(snapshot), stall_seconds)
@@ -125,17 +126,20 @@ class Flusher:
             )
         raise _unsafe(max(len(snapshot), self._saver.unsynced_blocks), drives.complaint)
 
-    async def _write(self, snapshot: Snapshot, stall_seconds: float) -> None:
+    async def _write(self, snapshot: Snapshot, stall_seconds: float) -> bool:
+        """Returns whether it relied on earlier writes, which a past fault may have failed."""
         saver, sizes = self._saver, self._store.catalog.sizes
         blocks = iter(snapshot)
-        is_exhausted = False
+        is_exhausted = has_relied = False
         while not is_exhausted:
             while not saver.has_capacity:
                 await self._await_progress(stall_seconds)
             batch: list[int] = []
             batch_bytes, is_exhausted = 0, True
             for count, (block, tiers) in enumerate(blocks, 1):
-                if tiers == IN_RAM and not self._store.is_writing(block):
+                if tiers == IN_RAM and self._store.is_writing(block):
+                    has_relied = True
+                elif tiers == IN_RAM:
                     batch.append(block)
                     batch_bytes += sizes[block]
                 is_full = len(batch) == BATCH_BLOCKS or batch_bytes > saver.batch_bytes
@@ -150,6 +154,7 @@ class Flusher:
                 await self._await_progress(stall_seconds)
             if count % self._scan_batch == 0:
                 await trio.lowlevel.checkpoint()
+        return has_relied
 
     async def _await_progress(self, stall_seconds: float) -> None:
         with trio.fail_after(stall_seconds):
