@@ -7,6 +7,7 @@ PY := $(BIN)/python
 # Depend on this to have the package and the development tools in $(VENV).
 VENV_READY := $(VENV)/.ready
 PYTEST_ARGS ?=
+TEST_PROCESSES ?= 2
 
 # make/*.mk append targets to these.
 TEST_DEPS := native
@@ -52,7 +53,7 @@ run: $(VENV)/.runnable ## Start a small daemon on loopback, as this user
 	@config=$$($(PY) scripts/trial_config.py) && exec $(BIN)/kvcached serve --config "$$config"
 
 test: $(VENV_READY) $(TEST_DEPS) ## Run the tests
-	$(PY) -m pytest $(PYTEST_ARGS)
+	$(PY) -m pytest --numprocesses $(TEST_PROCESSES) --dist loadfile $(PYTEST_ARGS)
 	$(if $(TEST_SUITES),$(MAKE) --no-print-directory $(TEST_SUITES))
 
 lint: $(VENV_READY) $(LINT_DEPS) ## Check style, types and the direction of imports

@@ -5,11 +5,14 @@ import re
 from collections import Counter
 from pathlib import Path
 
+from kvcached.transports.peer import MAX_DEFAULT_THREADS
 from kvcached.wire.ledger import CELL_BYTES, unpack_cell
 from tests.support.procfs import descriptors, mapped_files
 
-# Connections to peers and to etcd come and go, and QUIC's endpoint for dialling opens on first use.
-_SPARE = Counter({"socket:": 8, "anon_inode:[eventfd]": 2})
+# Connections to peers and to etcd come and go. Each of QUIC's threads opens an endpoint for
+# dialling on first use, which has a socket and two eventfds.
+_DIALERS = min(len(os.sched_getaffinity(0)), MAX_DEFAULT_THREADS)
+_SPARE = Counter({"socket:": 7 + _DIALERS, "anon_inode:[eventfd]": 2 * _DIALERS})
 # A client has its connections, its lock, and a descriptor behind each of its three mappings.
 _ENGINE_THREADS, _ENGINE_FILES = 2, 4
 
