@@ -192,7 +192,9 @@ class MatchPrefixRequest(_message.Message):
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def fields(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """With a model: only scopes that have all of these fields, such as the request's adapter."""
+        """With a model: only scopes that have all of these fields. "salt" is the request's own salt and
+        "adapter" the name of its adapter. If one of the two is absent, the request has none.
+        """
 
     def __init__(
         self,
