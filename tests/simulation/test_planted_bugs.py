@@ -98,6 +98,7 @@ def _plant(monkeypatch, bug):
     return kind
 
 
+@pytest.mark.timeout(900)  # Which seed finds a bug changes with any change to the daemon.
 @pytest.mark.parametrize("bug", _BUGS)
 def test_the_simulation_finds_that(bug, monkeypatch):
     kind = _plant(monkeypatch, bug)
