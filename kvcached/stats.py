@@ -31,6 +31,10 @@ class Loss(enum.StrEnum):
     """The SSD could not write it or read it back, or was out of service."""
     BROKEN_CHAIN = "broken_chain"
     """It was of no use without an ancestor."""
+    GUEST = "guest"
+    """It only borrowed its RAM: a peer had lodged it here, or had taken it from here."""
+    TENANT_LIMIT = "tenant_limit"
+    """Its tenant was at its `limit`."""
     EXPIRED = "expired"
     CLEARED = "cleared"
 
@@ -152,6 +156,26 @@ class Stats(Counters):
     """The named engines among them, and other programs that have put, matched or read."""
     fallbacks: list[str] = attrs.field(factory=list)
     """The slower paths in force."""
+    tenants: dict[str, dict[str, int]] = attrs.field(factory=dict)
+    """For each of `kv.tenants`, what it holds and may hold in each tier."""
+
+    object_state: str = "off"
+    object_trouble: str = ""
+    object_used_bytes: int = 0
+    """What all nodes together keep in the object tier, as this one last saw it."""
+    object_cap_bytes: int = 0
+    object_blocks: int = 0
+    object_bytes_read: int = 0
+    object_bytes_written: int = 0
+    object_requests: int = 0
+    object_errors: int = 0
+
+    guest_bytes: int = 0
+    """The part of `ram_used_bytes` that is only borrowed, and so as good as free."""
+    bytes_lodged: int = 0
+    """Of the blocks that peers have taken from this node, for their free RAM or in a drain."""
+    bytes_hosted: int = 0
+    """Of those that this node has taken from peers."""
 
     node_id: str = ""
     transport: str = ""

@@ -25,6 +25,7 @@ _DAY_MS = 86_400_000
 _PKI = Path("/etc/cognitora/pki")
 _ram_gib = number(PAGE_BYTES / GIB, _MAX_GIB, f"a number of GiB from 0.000004 to {_MAX_GIB}")
 _disk_gib = number(0, _MAX_GIB, f"a number of GiB from 0 to {_MAX_GIB}")
+_object_gib = number(0.001, _MAX_GIB, f"a number of GiB from 0.001 to {_MAX_GIB}")
 _fraction = number(math.ulp(0), 1, "a fraction above 0 and at most 1, such as 0.9")
 
 
@@ -64,6 +65,9 @@ class KvConfig:
     index_dir: Path = attrs.field(
         default=Path("/var/lib/cognitora/kv/index"), metadata=_key(values.path)
     )
+    object_url: str | None = attrs.field(default=None, metadata=_key(optional(values.object_url)))
+    object_gib: float = attrs.field(default=1024, metadata=_key(_object_gib))
+    object_ttl_secs: int = attrs.field(default=7 * 86400, metadata=_key(whole(0, 2**32 - 1)))
 
     transport: str = attrs.field(default="quic", metadata=_key(plugin(TRANSPORT)))
     quic_listen: Endpoint = attrs.field(
@@ -114,6 +118,7 @@ class ClusterConfig:
     peers: tuple[Endpoint, ...] = attrs.field(
         default=(), metadata=_key(list_of(values.peer_address))
     )
+    lend_ram: bool = attrs.field(default=True, metadata=_key(values.flag))
     directory_mib: int = attrs.field(default=1024, metadata=_key(whole(1, 1 << 20)))
 
 

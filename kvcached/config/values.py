@@ -115,6 +115,14 @@ def folders(value: object) -> tuple[Path, ...]:
     return paths
 
 
+def object_url(value: object) -> str:
+    allowed = 'a URL such as "s3://bucket/prefix", with no credentials in it'
+    written = text(value, allowed).rstrip("/")
+    if not re.fullmatch(r"s3://[a-zA-Z0-9._-]+(/[^/?#]+)*", written):
+        raise ValueError(allowed)
+    return written
+
+
 def socket_path(value: object) -> Path:
     parsed = path(value)
     if len(os.fsencode(parsed)) > MAX_UDS_BYTES or text(value).endswith("/"):

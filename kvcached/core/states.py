@@ -26,6 +26,8 @@ class RamState(IntEnum):
     """It is being written to the SSD in order to leave RAM. It is readable, and no victim."""
     STANDBY = auto()
     """It is a victim that the SSD holds. It stays readable until its room is needed."""
+    GUEST = auto()
+    """It borrows free room: it gives way before all others, and is neither written nor lodged."""
 
 
 class RamMove(IntEnum):
@@ -39,6 +41,9 @@ class RamMove(IntEnum):
     END_WRITE = auto()
     STAND_BY = auto()
     REVIVE = auto()
+    MAKE_GUEST = auto()
+    ADOPT = auto()
+    EVICT_GUEST = auto()
     EVICT = auto()
     REMOVE = auto()
 
@@ -54,9 +59,13 @@ RAM_MOVES = {
     RamMove.END_WRITE: {RamState.SAVING: RamState.RESIDENT, RamState.SPILLING: RamState.RESIDENT},
     RamMove.STAND_BY: {RamState.RESIDENT: RamState.STANDBY},
     RamMove.REVIVE: {RamState.STANDBY: RamState.RESIDENT},
+    RamMove.MAKE_GUEST: {RamState.RESIDENT: RamState.GUEST},
+    RamMove.ADOPT: {RamState.GUEST: RamState.RESIDENT},
+    RamMove.EVICT_GUEST: {RamState.GUEST: RamState.ABSENT},
     RamMove.EVICT: dict.fromkeys((RamState.RESIDENT, RamState.STANDBY), RamState.ABSENT),
     RamMove.REMOVE: dict.fromkeys(
-        (RamState.RESIDENT, RamState.SAVING, RamState.SPILLING, RamState.STANDBY), RamState.ABSENT
+        (RamState.RESIDENT, RamState.SAVING, RamState.SPILLING, RamState.STANDBY, RamState.GUEST),
+        RamState.ABSENT,
     ),
 }
 

@@ -6,7 +6,7 @@ lists, the counters and the byte accounts right. A GPU may hold an address in an
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Mapping, Sequence
-from itertools import groupby
+from itertools import groupby, takewhile
 
 import attrs
 
@@ -21,6 +21,7 @@ from kvcached.core.eviction.victims import Victims
 from kvcached.core.expected import Expected
 from kvcached.core.flat import blank, integers, scatter
 from kvcached.core.garbage import Garbage
+from kvcached.core.guests import Guests
 from kvcached.core.marks import ClearMarks
 from kvcached.core.memory.arena import Arena, Carry
 from kvcached.core.recency import Recency
@@ -106,6 +107,7 @@ class Store:
         self.broken = BrokenChains(self.catalog, self.is_absent, self._requeue)
         self.ram_victims = Victims(Tier.RAM, self.catalog, self.policy, self.broken.is_broken)
         self.ssd_victims = Victims(Tier.SSD, self.catalog, self.policy, self.broken.is_broken)
+        self.guests = Guests(self.catalog, self.broken.is_broken)
         self.saved = SavedBlocks(self.catalog)
         self.expected = Expected(self.catalog.sizes)
         self.priority = WritePriority(self.catalog)
@@ -197,6 +199,7 @@ class Store:
         older = run[: len(run) - fresh + 1] if fresh else run
         self.recency.touch(older, now if when is None else when)
         self.policy.used(use, run, missing, now)
+        self.adopt(run, now)
         if self.saved.bytes:
             tiers = self.catalog.tiers
             self.revive([b for b in reversed(older) if tiers[b] & STORED == STORED], now)
@@ -288,6 +291,7 @@ class Store:
 
     def begin_save(self, run: Sequence[int], now: float) -> None:
         """A write ends with `end_write`, or when its block is removed."""
+        self.adopt(run, now)
         self._ram.move(RamMove.BEGIN_SAVE, run)
         self._count_writes(run, 1)
         self.priority.note_write(run, now)
@@ -320,12 +324,44 @@ class Store:
             self._ram.move(RamMove.REVIVE, revived)
             self.ram_victims.add(revived, now)
 
+    def make_guests(self, run: Sequence[int], last_use: float, now: float) -> None:
+        """Let blocks that only RAM holds stay for as long as nothing else wants their room."""
+        self._ram.move(RamMove.MAKE_GUEST, run)
+        self.ram_victims.discard(run, now)
+        self.guests.add(run, last_use)
+
+    def adopt(self, run: Sequence[int], now: float) -> None:
+        """Make the guests among `run`, and those that it needs, this node's own."""
+        if not (self.guests.bytes and run):
+            return
+        is_guest, catalog = self.guests.__contains__, self.catalog
+        found = dict.fromkeys(filter(is_guest, run))
+        for parent in set(map(catalog.needs.__getitem__, run)):
+            for block in takewhile(is_guest, catalog.requirements(parent)):
+                if block in found:
+                    break
+                found[block] = None
+        if adopted := list(found):
+            self._ram.move(RamMove.ADOPT, adopted)
+            self.guests.discard(adopted)
+            self.ram_victims.add(adopted, now)
+            for listener in self.guests.listeners:
+                listener(adopted, False)
+
+    def evict_guests(self, run: Sequence[int], now: float) -> None:
+        """Those that no peer has taken yet count as dropped."""
+        self._ram.move(RamMove.EVICT_GUEST, run)
+        self.counters.ram_evictions += len(run)
+        if run[0] in self.guests.unplaced:
+            self.counters.dropped += self._leave_ram(run, now, self._shortage)
+        else:
+            self._leave_ram(run, now, Loss.GUEST)
+
     def evict(self, run: Sequence[int], now: float, cause: Loss | None = None) -> None:
         """Take blocks out of RAM for their room. Those that the SSD lacks count as dropped."""
         self._ram.move(RamMove.EVICT, run)
-        if not self.limits.ssd_bytes:
-            cause = Loss.RAM_FULL
-        cause = cause or (Loss.SSD_TOO_SLOW if self.can_spill else Loss.SSD_FAILED)
+        if not (cause and self.limits.ssd_bytes):
+            cause = self._shortage
         self.counters.ram_evictions += len(run)
         self.counters.dropped += self._leave_ram(run, now, cause)
 
@@ -447,6 +483,13 @@ class Store:
             self.gpu_blocks -= 1
             self._remove(entry, IN_GPU)
 
+    @property
+    def _shortage(self) -> Loss:
+        """Why a block is lost that gives up its RAM now."""
+        if not self.limits.ssd_bytes:
+            return Loss.RAM_FULL
+        return Loss.SSD_TOO_SLOW if self.can_spill else Loss.SSD_FAILED
+
     def _remove(self, entry: int, tier: int) -> None:
         catalog = self.catalog
         before = catalog.tiers[entry]
@@ -481,6 +524,7 @@ class Store:
     def _requeue(self, block: int) -> None:
         self.ram_victims.requeue(block)
         self.ssd_victims.requeue(block)
+        self.guests.requeue(block)
 
     def _count_writes(self, run: Sequence[int], sign: int) -> None:
         states, bytes_of, spilling = self.ram_states, self.catalog.bytes_of, RamState.SPILLING
@@ -499,6 +543,8 @@ class Store:
         """Returns how many of them had no other copy."""
         catalog = self.catalog
         self.ram_victims.discard(run, now)
+        if self.guests.bytes:
+            self.guests.discard(run)
         self.ram_blocks -= len(run)
         if len(run) > 1 and catalog.is_bare_tail(run, IN_RAM):
             lost = len(run)
@@ -560,6 +606,7 @@ class Store:
         self.ssd_blocks += len(run)
 
     def _settle_on_ssd(self, run: Sequence[int], now: float) -> None:
+        self.adopt(run, now)
         self.ssd_victims.add(run, now, offers=not self._is_listing)
         tiers = self.catalog.tiers
         self.saved.add([block for block in run if tiers[block] & IN_RAM])

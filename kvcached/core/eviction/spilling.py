@@ -62,7 +62,7 @@ class Spiller:
             return excess, 0
         if was_shedding and not self._is_shedding:
             self._end_burst()
-        reserve = arena.free_bytes + store.saved.bytes + store.writing_bytes
+        reserve = arena.free_bytes + store.guests.bytes + store.saved.bytes + store.writing_bytes
         short = RESERVE_FRACTION * arena.capacity_bytes - reserve
         self._is_writing_ahead = short + slack * self._is_writing_ahead > 0
         return excess, min(short + slack, self._room_for_copies()) if self._is_writing_ahead else 0

@@ -5,6 +5,7 @@ from contextlib import closing
 
 from kvcached.block import padded
 from kvcached.core.eviction.dropping import drop_from_ram
+from kvcached.core.eviction.guests import drop_guests
 from kvcached.core.store import Store
 
 
@@ -22,11 +23,17 @@ class Reclaimer:
         """How many slots there can be in all, worked out before anything is evicted for them."""
 
     def take_spare(self, now: float, keep: Container[int] = ()) -> None:
-        """Use free room, and that of blocks which the SSD also holds, except `keep`."""
+        """Use free room, then that of guests and of blocks that the SSD holds, except `keep`."""
         store = self._store
         self._take_free()
         if self._is_over:
             return
+        if store.guests.bytes:
+            with closing(drop_guests(store, now, lambda: max(1, self._short_bytes), keep)) as drops:
+                for _ in drops:
+                    self._take_free()
+                    if self._is_over:
+                        return
         store.reclaimed_bytes += max(0, self._short_bytes)
         sizes, spare, short_bytes = store.catalog.sizes, [], self._short_bytes
         for block in store.saved:

@@ -18,6 +18,8 @@ _LOSSES = {
     Loss.SSD_TOO_SLOW: (Cause.EVICTED, "RAM was full, and the SSD did not keep up"),
     Loss.SSD_FULL: (Cause.EVICTED, "the SSD was full"),
     Loss.BROKEN_CHAIN: (Cause.EVICTED, "an earlier block of the prompt was lost"),
+    Loss.GUEST: (Cause.EVICTED, "it was in borrowed RAM, which was needed"),
+    Loss.TENANT_LIMIT: (Cause.EVICTED, "its tenant was at its limit"),
     Loss.EXPIRED: (Cause.EXPIRED, "it outlived kv.ssd_ttl_secs or kv.max_age_secs"),
     Loss.CLEARED: (Cause.CLEARED, ""),
     Loss.SSD_FAILED: (Cause.DAMAGED, "the SSD failed, or its copy was damaged"),

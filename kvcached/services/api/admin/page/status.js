@@ -30,6 +30,8 @@ const hitRatio = ({ stats }, before) =>
 const CAUSES = {
   never_seen: "new to this node",
   evicted: "lost for lack of room",
+  guest: "it only borrowed its RAM, and a peer may hold it",
+  tenant_limit: "its tenant was at its limit",
   expired: "past its time to live",
   cleared: "removed by a clear",
   damaged: "lost when the SSD failed",
