@@ -14,6 +14,7 @@ EXAMPLES = {
         "kvcached clear --all --cluster",
     ],
     "kvcached doctor": ["kvcached doctor -c kv.toml"],
+    "kvcached drain": ["kvcached drain -c kv.toml --seconds 120"],
     "kvcached flush": ["kvcached flush -c kv.toml"],
     "kvcached fsck": ["kvcached fsck -c kv.toml", "kvcached fsck -c kv.toml --repair"],
     "kvcached lookup": [

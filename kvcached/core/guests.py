@@ -7,6 +7,8 @@ from kvcached.core.catalog import Catalog
 from kvcached.core.flat import BlockHeap, floats, integers
 
 FIRST_TO_GO = -math.inf
+_MAX_TAIL_BLOCKS = 256
+_OWN, _FOREIGN = 1, 2
 
 
 class Guests:
@@ -18,7 +20,7 @@ class Guests:
     def __init__(self, catalog: Catalog, is_broken: memoryview) -> None:
         self._catalog = catalog
         self._is_broken = is_broken
-        self._is_guest = integers("B", catalog.capacity)
+        self._kinds = integers("B", catalog.capacity)
         self._children = integers("I", catalog.capacity)
         self._last_uses = floats(catalog.capacity)
         self._leaves = BlockHeap(catalog.capacity)
@@ -29,11 +31,26 @@ class Guests:
         """They hear of blocks that a peer has lodged here (True), and of all adoptions (False)."""
 
     def __contains__(self, block: int) -> bool:
-        return bool(self._is_guest[block])
+        return bool(self._kinds[block])
+
+    @property
+    def coldest(self) -> float | None:
+        """The last use of the next to go."""
+        return self._leaves.peek()[1] if self._leaves else None
+
+    def is_foreign(self, block: int) -> bool:
+        return self._kinds[block] == _FOREIGN
+
+    def mark_foreign(self, run: Sequence[int]) -> None:
+        """These guests are a peer's, so this node has promised nothing about them."""
+        for block in run:
+            self._kinds[block] = _FOREIGN
+        for listener in self.listeners:
+            listener(run, True)
 
     def add(self, run: Sequence[int], last_use: float) -> None:
         for block in run:
-            self._is_guest[block], self._last_uses[block] = True, last_use
+            self._kinds[block], self._last_uses[block] = _OWN, last_use
             if parent := self._catalog.needs[block]:
                 self._children[parent] += 1
                 self._leaves.discard(parent)
@@ -42,10 +59,10 @@ class Guests:
             self.requeue(block)
 
     def discard(self, run: Sequence[int]) -> None:
-        run = list(filter(self._is_guest.__getitem__, run))
+        run = list(filter(self._kinds.__getitem__, run))
         parents = list(filter(None, map(self._catalog.needs.__getitem__, run)))
         for block in run:
-            self._is_guest[block] = False
+            self._kinds[block] = 0
             self._leaves.discard(block)
         self.unplaced.difference_update(run)
         self.bytes -= self._catalog.bytes_of(run)
@@ -56,12 +73,12 @@ class Guests:
 
     def date(self, run: Sequence[int], last_use: float) -> None:
         """Give the guests among `run` another place in the order."""
-        for block in filter(self._is_guest.__getitem__, run):
+        for block in filter(self._kinds.__getitem__, run):
             self._last_uses[block] = last_use
             self.requeue(block)
 
     def requeue(self, block: int) -> None:
-        if self._is_guest[block] and not self._children[block]:
+        if self._kinds[block] and not self._children[block]:
             self._leaves.set(block, self._rank(block))
 
     def tails(
@@ -92,8 +109,12 @@ class Guests:
                 self.requeue(block)
 
     def _may_follow(self, block: int, tail: list[int], rank: float) -> bool:
-        is_next = self._is_guest[block] and self._children[block] == bool(tail)
-        return bool(is_next) and self._rank(block) <= rank
+        if len(tail) == _MAX_TAIL_BLOCKS:
+            return False
+        if not self._kinds[block] or self._children[block] != bool(tail):
+            return False
+        is_alike = not tail or (block in self.unplaced) == (tail[0] in self.unplaced)
+        return is_alike and self._rank(block) <= rank
 
     def _rank(self, block: int) -> float:
         return FIRST_TO_GO if self._is_broken[block] else self._last_uses[block]

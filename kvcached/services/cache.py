@@ -23,6 +23,7 @@ from kvcached.services.reader import Pin
 from kvcached.services.tiers.manager import TierManager
 from kvcached.services.tiers.peers.receiver import Outcome
 from kvcached.services.tiers.peers.service import PeerService
+from kvcached.services.tiers.pool.service import Pool
 from kvcached.services.warm.ledger import Ledger
 from kvcached.stats import SsdState
 from kvcached.wire import local
@@ -75,6 +76,7 @@ class Cache:
         self.clear = tiers.clear
         self.cluster = cluster
         self.cluster_clear = ClusterClear(config, tiers, cluster)
+        self.pool = Pool(config, tiers, cluster)
         self.bench_blocks = BenchBlocks(config.cluster.name, tiers, cluster)
 
         # Figures

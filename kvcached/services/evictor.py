@@ -1,9 +1,13 @@
 """The loop that writes ahead, and keeps RAM under its watermark and the SSD within its limits."""
 
 import math
+from contextlib import closing
+from itertools import islice
+from typing import Protocol
 
 import trio
 
+from kvcached.core.eviction.guests import drop_guests
 from kvcached.core.eviction.spilling import Spiller
 from kvcached.core.states import DiskMove
 from kvcached.core.store import Store
@@ -17,10 +21,23 @@ _STALL_SECONDS = 5.0
 _MIN_SHED_SECONDS = 0.1
 # How long a read waits for a spill before it drops blocks to make its room.
 _ROOM_SECONDS = 0.5
+_GUEST_TAILS_PER_STEP = 4
+
+
+class Lodger(Protocol):
+    """Turns victims into guests, by placing them elsewhere."""
+
+    progress: Pulse
+    """Fires whenever some have been placed, or could not be."""
+
+    def notice_growth(self) -> None: ...
+
+    def make_room(self) -> bool:
+        """Start what can be started, and say whether any is under way."""
 
 
 class Evictor:
-    """Spills victims from RAM through `writer`, or drops them if there is none."""
+    """Evicts guests first. Victims are spilled through `writer`, or else lodged or dropped."""
 
     def __init__(
         self, store: Store, writer: TierWriter | None, watermark: float, interval_seconds: float
@@ -29,16 +46,19 @@ class Evictor:
         self._writer = writer
         self._spiller = Spiller(store)
         self._crossed = Pulse()
+        self.lodger: Lodger | None = None
         self.configure(watermark, interval_seconds)
 
     def configure(self, watermark: float, interval_seconds: float) -> None:
         self._interval_seconds = interval_seconds
-        self._high_bytes = watermark * self._store.arena.capacity_bytes
+        self.high_bytes = watermark * self._store.arena.capacity_bytes
         self._next_tick = -math.inf
         self._crossed.fire()
 
     def notice_growth(self) -> None:
-        if max(self._spiller.demand(self._high_bytes)) > 0:
+        if self.lodger:
+            self.lodger.notice_growth()
+        if max(self._spiller.demand(self.high_bytes)) > 0:
             self._crossed.fire()
 
     async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
@@ -80,12 +100,18 @@ class Evictor:
 
     async def _hold_watermark(self, until: float) -> None:
         while trio.current_time() < until:
-            excess, ahead = self._spiller.demand(self._high_bytes)
+            excess, ahead = self._spiller.demand(self.high_bytes)
             if max(excess, ahead) <= 0 or not await self._step(excess, ahead):
                 return
 
     async def _step(self, excess_bytes: float, ahead_bytes: float) -> bool:
         """Do a little, or wait for the disk. False if neither is of any use."""
+        if excess_bytes > 0:
+            if self._store.guests.bytes and self._evict_guests(excess_bytes):
+                await trio.lowlevel.checkpoint()
+                return True
+            if self.lodger and not self._store.can_spill and self.lodger.make_room():
+                return await self.lodger.progress.within(_STALL_SECONDS)
         writer = self._writer
         batch_bytes = writer.batch_bytes if writer and writer.has_capacity else None
         batch = self._spiller.step(trio.current_time(), excess_bytes, ahead_bytes, batch_bytes)
@@ -97,3 +123,12 @@ class Evictor:
             writer.write(batch)
         await trio.lowlevel.checkpoint()
         return True
+
+    def _evict_guests(self, wanted_bytes: float) -> bool:
+        arena = self._store.arena
+        target_bytes = arena.used_bytes - wanted_bytes
+        drops = drop_guests(
+            self._store, trio.current_time(), lambda: arena.used_bytes - target_bytes
+        )
+        with closing(drops):
+            return sum(islice(drops, _GUEST_TAILS_PER_STEP)) > 0

@@ -1,11 +1,13 @@
 """Going through the whole catalog without holding up the event loop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import takewhile
 
 import numpy as np
 import trio
 
 from kvcached.core.catalog import Catalog
+from kvcached.core.flat import integers
 
 _ENTRIES_PER_STEP = 4096
 
@@ -22,3 +24,13 @@ async def sweep(
         if run:
             visit(run)
         await trio.lowlevel.checkpoint()
+
+
+def ancestors_first(catalog: Catalog, blocks: Iterable[int]) -> Iterator[int]:
+    """Each of `blocks` after the entries that it needs, and no entry twice."""
+    is_listed = integers("B", catalog.capacity)
+    for start in blocks:
+        chain = list(takewhile(lambda block: not is_listed[block], catalog.requirements(start)))
+        for block in reversed(chain):
+            is_listed[block] = True
+            yield block

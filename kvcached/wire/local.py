@@ -17,14 +17,15 @@ from kvcached.errors import FormatError, InvalidRequest
 from kvcached.wire.selector import Selector
 
 VERSION = 1
-REVISION = 4
+REVISION = 5
 """Grows when requests are added, which leaves the version as it is.
 
 2 added clears by field. 3 added `GetChanges` and `GetTiers`. 4 added reports of lookups,
-`GetRequests` and `Explain`.
+`GetRequests` and `Explain`. 5 added `Drain`.
 """
 REPORTS_REVISION = 4
 """The first whose daemon takes a `LookupReport`."""
+DRAIN_REVISION = 5
 SOCKET_SUFFIX = ".shm"
 MAX_MESSAGE_BYTES = 1 << 20
 MAX_BATCH = 1024
@@ -303,6 +304,16 @@ class ClearClusterByField(LongRequest, tag=42):
     model: Annotated[str, Meta(max_length=MAX_SCOPE_BYTES)] | None
     field: str
     fingerprint: str
+
+
+class Drain(Message, tag=43):
+    """Answered within a second by `StatsReply`: the progress. A drain ends if nobody asks."""
+
+    starts: bool
+    """Start one, unless one is running."""
+    seconds: Seconds
+    for_restart: bool
+    """Only what a restart of the daemon would lose."""
 
 
 class LookupReport(Message):

@@ -50,6 +50,7 @@ class Ledger:
     def follow(self) -> None:
         """Record every change from now on."""
         self._store.listeners.append(self._notice_change)
+        self._store.guests.listeners.append(self._notice_guests)
         self._store.arena.carry = self._carry
 
     def add_lease(self, session: int, slots: Sequence[int]) -> list[int]:
@@ -82,7 +83,19 @@ class Ledger:
     def _notice_change(self, block: int, before: int, after: int) -> None:
         if after & ~before & IN_RAM:
             self._add_block(block)
-        elif before & ~after & IN_RAM and (cell := self._block_cells[block]):
+        elif before & ~after & IN_RAM:
+            self._remove_block(block)
+
+    def _notice_guests(self, run: Sequence[int], are_foreign: bool) -> None:
+        """Peers' blocks are left out: the next daemon would take them for its own."""
+        for block in run:
+            if are_foreign:
+                self._remove_block(block)
+            elif not self._block_cells[block]:
+                self._add_block(block)
+
+    def _remove_block(self, block: int) -> None:
+        if cell := self._block_cells[block]:
             self._block_cells[block] = 0
             self.cells.remove([cell])
             self._release(self._catalog.scope_numbers[block])

@@ -29,14 +29,17 @@ class Commands:
             local.ClearCluster: self._clear_cluster,
             local.ClearClusterByField: self._clear_cluster,
             local.FlushModel: self._flush_model,
+            local.Drain: self._drain,
             local.GetPeers: self._peers,
             local.MoveBenchBlocks: self._move_bench_blocks,
         }
         cache.cluster.answerers[commands.MAGIC] = self._answer
 
     async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        task_status.started()
-        await self._cache.cluster_clear.run()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._cache.cluster_clear.run)
+            nursery.start_soon(self._cache.pool.run)
+            task_status.started()
 
     async def _clear_cluster(
         self, session: Session, request: local.ClearCluster | local.ClearClusterByField
@@ -49,6 +52,12 @@ class Commands:
     ) -> local.Done:
         await self._cache.bench_blocks.move(request)
         return local.Done()
+
+    async def _drain(self, session: Session, request: local.Drain) -> local.StatsReply:
+        pool = self._cache.pool
+        if request.starts:
+            pool.start_drain(request.seconds, session.who, for_restart=request.for_restart)
+        return local.StatsReply(await pool.drain_progress())
 
     async def _peers(self, session: Session, request: local.GetPeers) -> local.StatsReply:
         return local.StatsReply({"peers": self._cache.cluster.rows()})

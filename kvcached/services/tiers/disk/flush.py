@@ -72,7 +72,8 @@ class Flusher:
 
         def add_if_wanted(run: list[int]) -> None:
             for block in run:
-                if model is None or catalog.scope(block).model == model:
+                is_wanted = model is None or catalog.scope(block).model == model
+                if is_wanted and not self._store.guests.is_foreign(block):
                     snapshot.add(block)
 
         await sweep(catalog, IN_RAM, add_if_wanted, self._scan_batch)

@@ -130,6 +130,14 @@ class Retention:
     def __contains__(self, block: int) -> bool:
         return block in self._retained
 
+    @property
+    def free_bytes(self) -> int:
+        return max(0, self._cap_bytes - self._retained.bytes)
+
+    def prefix_end(self, block: int) -> float:
+        """Until when the prefix that ends in this block is retained, or 0."""
+        return self._retained.term(block).own_until
+
     def set_aside(self, block: int) -> None:
         if block in self._retained:
             self._awaited[self._store.catalog.address(block)] = self._promise(block)

@@ -1,14 +1,13 @@
 """Saving what RAM alone holds when the daemon stops, most useful first."""
 
 from collections.abc import Iterator
-from itertools import takewhile
 
 import numpy as np
 import trio
 
 from kvcached.core.eviction.spilling import BATCH_BLOCKS
-from kvcached.core.flat import integers
 from kvcached.core.store import Store
+from kvcached.services.sweep import ancestors_first
 from kvcached.services.tiers.disk.saver import Saver
 from kvcached.wire.table import IN_RAM, IN_SSD, STORED
 
@@ -34,6 +33,8 @@ async def save_ram(store: Store, saver: Saver) -> None:
             for block in blocks:
                 if catalog.tiers[block] & STORED != IN_RAM or store.is_writing(block):
                     continue
+                if store.guests.is_foreign(block):
+                    continue
                 if store.recency.is_expired(block, trio.current_time()):
                     continue  # It is past the SSD's time to live.
                 if (room := room - store.footprint(catalog.sizes[block])) < 0:
@@ -58,9 +59,4 @@ def _most_useful_first(store: Store) -> Iterator[int]:
     is_needed[np.asarray(catalog.needs)[:end][tiers & IN_SSD != 0]] = True
     unsaved = np.flatnonzero(tiers & STORED == IN_RAM)
     order = np.lexsort((-np.asarray(catalog.touches)[unsaved], ~is_needed[unsaved]))
-    is_listed = integers("B", catalog.capacity)
-    for start in map(int, unsaved[order]):
-        chain = list(takewhile(lambda block: not is_listed[block], catalog.requirements(start)))
-        for block in reversed(chain):
-            is_listed[block] = True
-            yield block
+    return ancestors_first(catalog, map(int, unsaved[order]))

@@ -1,13 +1,15 @@
 """The `BlockHost`: what this node does for the peers that call it."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 
 import trio
 
 from kvcached.abc import Lease
 from kvcached.address import Address
 from kvcached.block import PAGE_BYTES
+from kvcached.core.guests import FIRST_TO_GO
 from kvcached.core.store import Store
 from kvcached.services.reader import Pin, Reader
 from kvcached.services.runtime.pulse import Pulse
@@ -35,6 +37,17 @@ class Host(Sink):
         self._patience_seconds = 0.75 * stall_seconds
         self._lent_bytes = 0
         self._returned = Pulse()
+        self._offered: Counter[Address] = Counter()
+
+    @contextmanager
+    def offering(self, addresses: Iterable[Address]) -> Iterator[None]:
+        """Meanwhile a fetch of these blocks is this node's own doing, and so no use of them."""
+        offered = Counter(addresses)
+        self._offered.update(offered)
+        try:
+            yield
+        finally:
+            self._offered -= offered
 
     async def answer(self, message: bytes) -> bytes:
         return await self._answer(message)
@@ -58,17 +71,21 @@ class Host(Sink):
         size = sum(pin.size for pin in pins if pin)
         self._lent_bytes += size
         try:
-            yield self._leases(pins)
+            yield self._leases(pins, is_use=not self._offered.keys() & addresses[:1])
         finally:
             self._reader.unpin(pins)
             self._lent_bytes -= size
             self._returned.fire()
 
-    def _leases(self, pins: Sequence[Pin | None]) -> list[Lease | None]:
+    def _leases(self, pins: Sequence[Pin | None], *, is_use: bool) -> list[Lease | None]:
         store, catalog = self._store, self._store.catalog
         # A clear may have taken one while a later block was being read from the SSD.
         current = [pin if pin and catalog.resolve(pin.token) else None for pin in pins]
-        store.recency.touch([pin.block for pin in current if pin], trio.current_time())
+        if is_use:
+            blocks = [pin.block for pin in current if pin]
+            store.recency.touch(blocks, trio.current_time())
+            if store.guests.bytes:  # The peer keeps them from now on, and may offer them again.
+                store.guests.date(blocks, FIRST_TO_GO)
         return [
             Lease(catalog.meta(pin.block), store.arena.view(pin.slot), pin.slot * PAGE_BYTES)
             if pin

@@ -1,7 +1,7 @@
 """Letting blocks from peers into RAM."""
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import takewhile
 
 import attrs
@@ -11,6 +11,7 @@ from kvcached.abc import HashedLease, Lease, PreparedSink
 from kvcached.address import Address
 from kvcached.block import PAGE_BYTES, BlockMeta
 from kvcached.core.admission import Admission, Put, Run
+from kvcached.core.series import PutSeries
 from kvcached.core.store import Store
 from kvcached.errors import InvalidRequest
 from kvcached.services.checksums import verify
@@ -28,6 +29,24 @@ class Outcome(enum.Enum):
     EARLY = "was put in this node's future, so kv.max_age_secs cannot hold: set the clocks right"
     CONFLICT = "is held here with another size or other layers"
     NO_ROOM = "found no room in RAM"
+
+
+class _Dated(PutSeries):
+    """For blocks that bring their time of use with them."""
+
+    def __init__(self, last_use: float) -> None:
+        super().__init__()
+        self._last_use = last_use
+
+    def use_time(self, now: float) -> float:
+        return self._last_use
+
+
+def _put_of(meta: BlockMeta, last_use: float | None) -> Put:
+    put = Put.of(meta)
+    if last_use is not None:
+        put.series = _Dated(last_use)
+    return put
 
 
 class Receiver:
@@ -61,7 +80,7 @@ class Receiver:
         self._reserved_bytes += meta.size
         return Lease(meta, store.arena.view(slot), slot * PAGE_BYTES)
 
-    async def commit(self, lease: Lease) -> Outcome:
+    async def commit(self, lease: Lease, last_use: float | None = None) -> Outcome:
         try:
             if isinstance(lease, HashedLease):
                 is_intact = lease.checksum == lease.meta.checksum
@@ -77,7 +96,8 @@ class Receiver:
         meta, slots, now = lease.meta, [lease.offset // PAGE_BYTES], trio.current_time()
         self._reserved_bytes -= meta.size
         try:
-            held = self._admission.commit(Put.of(meta), slots, [meta.checksum], now, from_peer=True)
+            put = _put_of(meta, last_use)
+            held = self._admission.commit(put, slots, [meta.checksum], now, from_peer=True)
         except InvalidRequest:
             return Outcome.CONFLICT
         return Outcome.STORED if held else Outcome.CLEARED
@@ -87,7 +107,12 @@ class Receiver:
         self._admission.abort([lease.offset // PAGE_BYTES])
 
     def commit_run(
-        self, first: BlockMeta, digests: list[bytes], slots: list[int], checksums: Sequence[int]
+        self,
+        first: BlockMeta,
+        digests: list[bytes],
+        slots: list[int],
+        checksums: Sequence[int],
+        last_use: float | None = None,
     ) -> list[Outcome]:
         """`PreparedSink.commit_run`, for blocks in slots that stay pinned by their fetch."""
         if not checksums:
@@ -95,7 +120,7 @@ class Receiver:
             return [Outcome.DAMAGED]
         if fault := self._check_stamp(first):
             return [fault] * len(digests)
-        put = Put.of(first)
+        put = _put_of(first, last_use)
         put.digests, put.sizes = digests, [first.size] * len(digests)
         try:
             now = trio.current_time()
@@ -106,7 +131,7 @@ class Receiver:
             # One conflict must not cost the others their place.
             outcomes: list[Outcome] = []
             for digest, slot, checksum in zip(digests, slots, checksums, strict=True):
-                outcomes += self.commit_run(first, [digest], [slot], [checksum])
+                outcomes += self.commit_run(first, [digest], [slot], [checksum], last_use)
                 first = attrs.evolve(first, parent=digest)
             return outcomes
         return [Outcome.STORED] * held + [Outcome.CLEARED] * (len(digests) - held)
@@ -131,6 +156,8 @@ class Sink(PreparedSink):
     report: Report = lambda addresses, size, outcomes: None
     slots: dict[Address, tuple[int, int]] = attrs.field(factory=dict)
     """Those that were reserved ahead, each with its size. One is taken out when its block comes."""
+    last_uses: Mapping[Address, float] = attrs.field(factory=dict)
+    """Of the blocks that are not to count as used now."""
 
     def places(self, addresses: Sequence[Address]) -> tuple[list[int], list[int]]:
         rooms = [self.slots[each] for each in takewhile(self.slots.__contains__, addresses)]
@@ -141,7 +168,8 @@ class Sink(PreparedSink):
     ) -> None:
         digests = [digest for digest, _ in addresses]
         slots = [self.slots.pop(address)[0] for address in addresses]
-        outcomes = self.receiver.commit_run(first, digests, slots, checksums)
+        last_use = self.last_uses.get(addresses[0])
+        outcomes = self.receiver.commit_run(first, digests, slots, checksums, last_use)
         self.report(addresses, first.size, outcomes)
 
     def reserve(self, meta: BlockMeta) -> Lease | None:
@@ -153,7 +181,7 @@ class Sink(PreparedSink):
         return None
 
     async def commit(self, lease: Lease) -> bool:
-        outcome = await self.receiver.commit(lease)
+        outcome = await self.receiver.commit(lease, self.last_uses.get(lease.meta.address))
         self.report([lease.meta.address], lease.meta.size, [outcome])
         return outcome is Outcome.STORED
 

@@ -60,6 +60,7 @@ class PeerService:
         self._publisher = Publisher(config.cluster.name, config.cluster.node_id)
         self._announcer = Announcer(store, self._publisher, poll_seconds(stall_seconds))
         self.transport = transport
+        self.stall_seconds = stall_seconds
         self.peers = self.reads.peers
         self.directory = Directory(config.cluster.directory_mib << 20)
         self._gate = gate or AddressGate(config.security.allow)

@@ -1,0 +1,148 @@
+"""Taking the blocks that a peer offers: finding them room, and fetching them."""
+
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from itertools import groupby
+
+import attrs
+import trio
+
+from kvcached.abc import Lease, Transport
+from kvcached.address import Address
+from kvcached.block import BlockMeta, padded
+from kvcached.core.eviction.guests import drop_guests
+from kvcached.core.states import RamState
+from kvcached.endpoint import Endpoint
+from kvcached.errors import PeerError
+from kvcached.services.tiers.manager import TierManager
+from kvcached.services.tiers.peers.receiver import Outcome, Receiver, Sink
+from kvcached.services.tiers.pool.space import Space
+from kvcached.wire.pool import Offer
+from kvcached.wire.table import IN_RAM, STORED
+
+_SLOWEST_BYTES_PER_SECOND = 1 << 20
+
+Slots = dict[Address, tuple[int, int]]
+
+
+@attrs.define
+class _OfferedOnly(Sink):
+    """Takes only what has a slot, since finding room for any other could cost a block."""
+
+    def reserve(self, meta: BlockMeta) -> Lease | None:
+        has_slot = meta.address in self.slots and self.slots[meta.address][1] == meta.size
+        return super().reserve(meta) if has_slot else None
+
+
+class Intake:
+    """Guests get free RAM and that of colder guests. Blocks for good compete by their age."""
+
+    def __init__(
+        self,
+        tiers: TierManager,
+        receiver: Receiver,
+        transport: Transport,
+        space: Space,
+        stall_seconds: float,
+    ) -> None:
+        self.taken_bytes = 0
+        self._tiers = tiers
+        self._store = tiers.store
+        self._receiver = receiver
+        self._transport = transport
+        self._space = space
+        self._stall_seconds = stall_seconds
+
+    async def take(self, sender: Endpoint, offer: Offer) -> list[bool]:
+        """For each block offered, whether this node holds it afterwards."""
+        store, space, now = self._store, self._space, trio.current_time()
+        as_guests = not offer.is_for_good or space.only_lends
+        addresses = [Address(block.digest, block.layer) for block in offer.blocks]
+        sizes = {at: block.size for at, block in zip(addresses, offer.blocks, strict=True)}
+        last_uses = {at: now - b.age for at, b in zip(addresses, offer.blocks, strict=True)}
+        self._renew(last_uses, as_guests, now)
+        slots: Slots = {}
+        try:
+            lacking = [address for address in sizes if not store.catalog.find(*address)]
+            for (size, last_use), alike in groupby(lacking, lambda a: (sizes[a], last_uses[a])):
+                run = list(alike)
+                if as_guests:
+                    found = self._room_for_guests(size, len(run), last_use)
+                    space.arriving_bytes += padded(size) * len(found)
+                else:
+                    found = await self._room_for_good(size, len(run), last_use)
+                slots |= {at: (slot, size) for at, slot in zip(run, found, strict=False)}
+                if len(found) < len(run):
+                    break  # Those that follow may need the one that has no room.
+            if slots:
+                await self._fetch(sender, slots, last_uses, as_guests)
+        finally:
+            space.arriving_bytes -= as_guests * sum(padded(size) for _, size in slots.values())
+            self._tiers.admission.abort([slot for slot, _ in slots.values()])
+        return [bool(store.catalog.find(*address)) for address in addresses]
+
+    def _renew(self, last_uses: dict[Address, float], as_guests: bool, now: float) -> None:
+        """The sender counts on the copies that are here already."""
+        store, held = self._store, []
+        for address, last_use in last_uses.items():
+            if block := store.catalog.find(*address):
+                held.append(block)
+                store.guests.date([block], last_use)
+                if block in store.guests or not as_guests:
+                    store.recency.touch([block], last_use)
+        if not as_guests:
+            store.adopt(held, now)
+
+    def _room_for_guests(self, size: int, count: int, last_use: float) -> list[int]:
+        store, arena, space = self._store, self._store.arena, self._space
+        if not space.has_spare_ram or padded(size) > space.until_lodging_bytes:
+            return []
+
+        def short_bytes() -> int:
+            return count * padded(size) - space.free_ram_bytes
+
+        now, keep = trio.current_time(), store.guests.unplaced
+        with closing(drop_guests(store, now, short_bytes, keep, before=last_use)) as drops:
+            sum(drops)
+        entries = store.limits.ram_blocks - arena.slots
+        count = min(count, space.free_ram_bytes // padded(size), entries)
+        slots = arena.allocate(size, count)
+        if len(slots) < count and arena.compact(size):
+            slots += arena.allocate(size, count - len(slots))
+        return slots
+
+    async def _room_for_good(self, size: int, count: int, last_use: float) -> list[int]:
+        store, space = self._store, self._space
+        if last_use <= space.horizon:
+            count = min(count, space.room_for_good(trio.current_time()).free_bytes // padded(size))
+        if not count or size > store.arena.capacity_bytes // 2:
+            return []
+        # The evictor makes way, coldest first, so that nothing is lost that the SSD could take.
+        await self._tiers.evictor.make_room(count * padded(size))
+        return self._tiers.admission.take_room(size, count, trio.current_time(), (), may_drop=False)
+
+    async def _fetch(
+        self, sender: Endpoint, slots: Slots, last_uses: dict[Address, float], as_guests: bool
+    ) -> None:
+        store, catalog = self._store, self._store.catalog
+
+        def is_new(block: int, address: Address) -> bool:
+            """A put or a read may have brought the block meanwhile, into a slot of its own."""
+            is_plain = store.ram_states[block] == RamState.RESIDENT
+            is_in_ram_only = catalog.tiers[block] & STORED == IN_RAM
+            return is_plain and is_in_ram_only and catalog.pages[block] == slots[address][0]
+
+        def report(addresses: Sequence[Address], size: int, outcomes: Sequence[Outcome]) -> None:
+            stored = [a for a, o in zip(addresses, outcomes, strict=True) if o is Outcome.STORED]
+            self.taken_bytes += size * len(stored)
+            for last_use, alike in groupby(stored if as_guests else (), last_uses.__getitem__):
+                run = [block for at in alike if is_new(block := catalog.find(*at), at)]
+                store.make_guests(run, last_use, trio.current_time())
+                store.guests.mark_foreign(run)
+
+        sink = _OfferedOnly(self._receiver, report, dict(slots), last_uses)
+        size = sum(size for _, size in slots.values())
+        seconds = self._stall_seconds + size / _SLOWEST_BYTES_PER_SECOND
+        # The reply says what did not come.
+        with trio.move_on_after(seconds), suppress(PeerError):
+            await self._transport.fetch(sender, list(slots), sink)

@@ -1,0 +1,100 @@
+"""Assembles a node's part in the pool."""
+
+import logging
+
+import trio
+
+from kvcached.config import Config
+from kvcached.errors import InvalidRequest
+from kvcached.services.tiers.manager import TierManager
+from kvcached.services.tiers.peers.service import PeerService
+from kvcached.services.tiers.pool.drain import Drain
+from kvcached.services.tiers.pool.hosting import Hosting
+from kvcached.services.tiers.pool.intake import Intake
+from kvcached.services.tiers.pool.lodging import Lodging
+from kvcached.services.tiers.pool.space import Space
+from kvcached.services.tiers.pool.takers import Takers
+from kvcached.stats import Stats
+from kvcached.wire import pool
+
+logger = logging.getLogger(__name__)
+
+LEAVING_SECONDS = 60.0
+"""For so long after a drain, a node takes no blocks: it is probably about to stop."""
+UNWATCHED_SECONDS = 10.0
+_PROGRESS_SECONDS = 0.25
+
+
+class Pool:
+    """Lends this node's free RAM, lodges its victims with peers, and drains it."""
+
+    def __init__(self, config: Config, tiers: TierManager, cluster: PeerService) -> None:
+        self._config = config
+        self._tiers = tiers
+        self._cluster = cluster
+        store, name, stall_seconds = tiers.store, config.cluster.name, cluster.stall_seconds
+        space = Space(store, tiers.evictor)
+        self._intake = Intake(
+            tiers, cluster.reads.receiver, cluster.transport, space, stall_seconds
+        )
+        self.hosting = Hosting(name, tiers, cluster.peers, space, self._intake, stall_seconds / 2)
+        self.hosting.lends = config.cluster.lend_ram
+        self._lodging = tiers.evictor.lodger = Lodging(
+            store,
+            tiers.evictor,
+            tiers.saver,
+            space,
+            Takers(name, cluster, store.catalog, is_for_good=False),
+            lambda: tiers.stats().ssd_read_bytes_per_sec,
+        )
+        self._drain: Drain | None = None
+        self._drained_bytes = 0
+        self._watched = trio.CancelScope()
+        cluster.answerers[pool.MAGIC] = self.hosting.answer
+        tiers.reporters.append(self._report)
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as self._nursery:
+            self._nursery.start_soon(self.hosting.run)
+            self._nursery.start_soon(self._lodging.run)
+
+    def start_drain(self, seconds: float, asker: str, *, for_restart: bool) -> None:
+        """Does nothing while one is running."""
+        if self._drain and not self._drain.is_over.is_set():
+            return
+        logger.info("draining for up to %g s, for %s", seconds, asker)
+        config, catalog = self._config, self._tiers.store.catalog
+        takers = Takers(config.cluster.name, self._cluster, catalog, is_for_good=True)
+        self._drained_bytes += self._drain.report.to_peers.bytes if self._drain else 0
+        self._drain = Drain(
+            self._tiers,
+            self._cluster.peers,
+            takers,
+            keeps_ssd=for_restart,
+            keeps_ram=for_restart and bool(config.kv.ram_path),
+        )
+        self._watched = trio.CancelScope(deadline=trio.current_time() + UNWATCHED_SECONDS)
+        self._nursery.start_soon(self._run_drain, self._drain, seconds)
+
+    async def drain_progress(self) -> dict[str, object]:
+        if not (drain := self._drain):
+            raise InvalidRequest("no drain has been started")
+        self._watched.deadline = trio.current_time() + UNWATCHED_SECONDS
+        with trio.move_on_after(_PROGRESS_SECONDS):
+            await drain.is_over.wait()
+        return {"is_over": drain.is_over.is_set(), **drain.report.as_json()}
+
+    async def _run_drain(self, drain: Drain, seconds: float) -> None:
+        self.hosting.leaving_until = trio.current_time() + seconds + LEAVING_SECONDS
+        with self._watched:
+            await drain.run(seconds)
+        self.hosting.leaving_until = trio.current_time() + LEAVING_SECONDS
+        report = drain.report
+        placed = report.to_peers.blocks + report.to_objects.blocks
+        logger.info("drained %d of %d blocks", placed, report.wanted.blocks)
+
+    def _report(self, stats: Stats) -> None:
+        stats.guest_bytes = self._tiers.store.guests.bytes
+        stats.bytes_hosted = self._intake.taken_bytes
+        stats.bytes_lodged = self._lodging.lodged_bytes + self._drained_bytes
+        stats.bytes_lodged += self._drain.report.to_peers.bytes if self._drain else 0

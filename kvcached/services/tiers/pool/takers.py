@@ -1,0 +1,148 @@
+"""The peers that might take blocks: what room each has, and making offers to them."""
+
+import math
+import random
+from collections.abc import Callable, Iterator, Sequence
+from itertools import count
+
+import attrs
+import trio
+
+from kvcached.address import Address
+from kvcached.backoff import BackOff
+from kvcached.cluster.peers import Peer
+from kvcached.core.catalog import Catalog
+from kvcached.errors import FormatError, PeerError
+from kvcached.services.tiers.peers.service import PeerService
+from kvcached.wire import pool
+
+_FRESH_SECONDS = 1.0
+_MAX_QUESTIONS = 8
+"""For room, at once."""
+_SLOWEST_BYTES_PER_SECOND = 1 << 20
+_RETAIN_SECONDS = 300.0
+_RATE_WEIGHT = 0.25
+
+
+@attrs.define(eq=False)
+class Taker:
+    """What a peer last said, less what it has been offered since."""
+
+    peer: Peer
+    free_bytes: int = 0
+    coldest: float = math.inf
+    """A block that was used later than this would displace another there."""
+    retain_bytes: int = 0
+    problem: str = ""
+    bytes_per_second: float = 0.0
+    """How fast it has taken blocks; 0 until it has."""
+    ask_at: float = -math.inf
+    pauses: BackOff = attrs.field(factory=lambda: BackOff(_FRESH_SECONDS, 16))
+
+    @property
+    def has_room(self) -> bool:
+        return self.free_bytes > 0 or self.coldest < math.inf
+
+
+class Takers:
+    """One for guests, and one for each drain, since a peer has other room for each."""
+
+    def __init__(
+        self, cluster_name: str, cluster: PeerService, catalog: Catalog, *, is_for_good: bool
+    ) -> None:
+        self._name = cluster_name
+        self._cluster = cluster
+        self._catalog = catalog
+        self._is_for_good = is_for_good
+        self._known: dict[Peer, Taker] = {}
+        # A peer remembers the numbers of this node's earlier runs.
+        self._numbers = count(random.getrandbits(62))
+
+    def __iter__(self) -> Iterator[Taker]:
+        return iter(self._known.values())
+
+    def of(self, peer: Peer) -> Taker | None:
+        return self._known.get(peer)
+
+    def best_first(self, size: int, last_use: float) -> list[Taker]:
+        """Those that would take such a batch: the emptiest, then those with the coldest to lose."""
+
+        def free_bytes(taker: Taker) -> int:
+            """A crumb beside other blocks is not worth a choice."""
+            is_enough = taker.free_bytes >= size or taker.coldest == math.inf
+            return max(0, taker.free_bytes) * is_enough
+
+        willing = [each for each in self if free_bytes(each) or each.coldest < last_use]
+        return sorted(willing, key=lambda each: (-free_bytes(each), each.coldest))
+
+    async def survey(self) -> int:
+        """Ask a few peers whose last answer is old for their room. Returns how many."""
+        now, known = trio.current_time(), self._known
+        self._known = {
+            peer: known.get(peer) or Taker(peer) for peer in self._cluster.peers.usable(now)
+        }
+        due = sorted((each for each in self if each.ask_at <= now), key=lambda each: each.ask_at)
+        async with trio.open_nursery() as nursery:
+            for taker in due[:_MAX_QUESTIONS]:
+                nursery.start_soon(self.offer, taker, [])
+        return len(due[:_MAX_QUESTIONS])
+
+    def describe(
+        self, blocks: Sequence[int], last_use: Callable[[int], float]
+    ) -> list[pool.Offered]:
+        catalog, now = self._catalog, trio.current_time()
+        return [
+            pool.Offered(*catalog.address(b), catalog.sizes[b], pool.age(last_use(b), now))
+            for b in blocks
+        ]
+
+    async def offer(self, taker: Taker, blocks: list[pool.Offered]) -> list[bool]:
+        """For each block, whether the peer holds it now."""
+        size, began = sum(block.size for block in blocks), trio.current_time()
+        offer = pool.Offer(*self._heading(), blocks, self._is_for_good)
+        seconds = 2 * self._cluster.stall_seconds + size / _SLOWEST_BYTES_PER_SECOND
+        with self._cluster.host.offering(Address(block.digest, block.layer) for block in blocks):
+            held = (await self._call(taker, offer, seconds)).held
+        if len(held) != len(blocks):
+            return [False] * len(blocks)
+        if size and all(held) and (took := trio.current_time() - began):
+            earlier = taker.bytes_per_second or size / took
+            taker.bytes_per_second = earlier + _RATE_WEIGHT * (size / took - earlier)
+        return held
+
+    async def retain(self, taker: Taker, digests: list[bytes], layer: int, seconds: float) -> bool:
+        request = pool.Retain(*self._heading(), digests, layer, min(seconds, pool.MAX_AGE_SECONDS))
+        return not (await self._call(taker, request, _RETAIN_SECONDS)).problem
+
+    def rest(self, taker: Taker) -> None:
+        """Offer it nothing until it has been asked for its room again, after a pause."""
+        now = trio.current_time()
+        taker.free_bytes, taker.coldest = 0, math.inf
+        taker.ask_at = now + taker.pauses.next_pause(now)
+
+    def _heading(self) -> tuple[str, str, int]:
+        return self._name, self._cluster.node_id, next(self._numbers)
+
+    async def _call(self, taker: Taker, request: pool.Request, seconds: float) -> pool.Reply:
+        message, exchange = pool.pack(request), self._cluster.transport.exchange
+        try:
+            with trio.fail_after(seconds):
+                while True:
+                    reply = pool.unpack(await exchange(taker.peer.endpoint, message), pool.Reply)
+                    if not reply.is_pending:
+                        break
+                    await trio.sleep(0.01)
+        except (PeerError, FormatError) as error:
+            reply = pool.Reply(problem=f"it fails, or its release cannot take blocks ({error})")
+        except trio.TooSlowError:
+            reply = pool.Reply(problem=f"it took over {seconds:.0f} s")
+        room, now = reply.room, trio.current_time()
+        taker.free_bytes, taker.retain_bytes = room.free_bytes, room.retain_bytes
+        taker.coldest = math.inf if room.coldest_age is None else now - room.coldest_age
+        taker.problem = reply.problem
+        if taker.has_room:
+            taker.pauses.reset()
+            taker.ask_at = now + _FRESH_SECONDS
+        else:
+            self.rest(taker)
+        return reply

@@ -1,0 +1,102 @@
+"""What nodes ask of each other to pool RAM and to drain: `MAGIC`, a version, then MessagePack.
+
+No message carries a block's bytes: the node that accepts an offer fetches them from its sender.
+Ages are in seconds, so clocks need not agree. A reader skips trailing fields that it does not know.
+"""
+
+from typing import Annotated, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from kvcached.block import MAX_BLOCK_BYTES
+from kvcached.errors import FormatError, NewerFormat
+from kvcached.wire.local import Count, Digest, Layer, Prefix, Seconds
+
+MAGIC = b"KVPL"
+VERSION = 1
+MAX_OFFERED_BLOCKS = 1024
+MAX_AGE_SECONDS = 1e9
+_HEAD = MAGIC + bytes([VERSION])
+
+Name = Annotated[str, Meta(max_length=512)]
+
+
+class Offered(msgspec.Struct, array_like=True, gc=False):
+    digest: Digest
+    layer: Layer
+    size: Annotated[int, Meta(ge=1, le=MAX_BLOCK_BYTES)]
+    age: Seconds
+    """Since its last use."""
+
+
+class Request(msgspec.Struct, array_like=True):
+    """Answered by `Reply`. One that is sent again is not carried out again."""
+
+    cluster: Name
+    sender: Name
+    number: Count
+
+
+class Offer(Request, tag=1):
+    """With no blocks, it only asks for room."""
+
+    blocks: Annotated[list[Offered], Meta(max_length=MAX_OFFERED_BLOCKS)]
+    """Each comes after those of them that it needs."""
+    is_for_good: bool
+    """The sender is leaving, so they are to be the receiver's own and not guests."""
+
+
+class Retain(Request, tag=2):
+    """`Client.retain`, for a prefix that was handed over."""
+
+    digests: Prefix
+    layer: Layer
+    seconds: Seconds
+
+
+class Room(msgspec.Struct, array_like=True, frozen=True):
+    """What a further offer of the same kind would find."""
+
+    free_bytes: Count = 0
+    coldest_age: Seconds | None = None
+    """A block that is younger than this would displace another, if none is free."""
+    retain_bytes: Count = 0
+
+
+class Reply(msgspec.Struct, array_like=True, tag=3):
+    is_pending: bool = False
+    """It is still at work: send the request again."""
+    held: Annotated[list[bool], Meta(max_length=MAX_OFFERED_BLOCKS)] = []
+    """For each block offered, whether the receiver holds it now."""
+    room: Room = Room()
+    problem: Name = ""
+    """Why it takes nothing, or did not retain the whole prefix."""
+
+
+Kind = TypeVar("Kind", bound=Request | Reply)
+_DECODER = msgspec.msgpack.Decoder(Offer | Retain | Reply)
+
+
+def age(last_use: float, now: float) -> float:
+    """Clients write the times of use, so one may be anything."""
+    return min(now - last_use, MAX_AGE_SECONDS) if last_use < now else 0.0
+
+
+def pack(message: Request | Reply) -> bytes:
+    return _HEAD + msgspec.msgpack.encode(message)
+
+
+def unpack(raw: bytes, kind: type[Kind]) -> Kind:
+    head = bytes(raw[: len(_HEAD)])
+    if head.startswith(MAGIC) and head > _HEAD:
+        raise NewerFormat(f"a pool message of version {head[-1]}; this node has {VERSION}")
+    if head != _HEAD:
+        raise FormatError("not a pool message")
+    try:
+        message = _DECODER.decode(raw[len(_HEAD) :])
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise FormatError(f"malformed pool message: {error}") from None
+    if not isinstance(message, kind):
+        raise FormatError(f"{type(message).__name__} is out of place here")
+    return message
