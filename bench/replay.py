@@ -14,7 +14,7 @@ from kvcached import Client, Scope
 from kvcached.block import PAGE_BYTES
 from kvcached.simulator.replay import DEFAULT_BLOCK_TOKENS, Cache, replay
 from kvcached.simulator.sizing import policy_factory
-from kvcached.simulator.trace import Trace, build_trace, read_trace
+from kvcached.simulator.trace import Request, Trace, build_trace, read_trace
 from kvcached.wire.trace import TraceRequest
 from tests.support import Daemon
 
@@ -22,6 +22,7 @@ _WATERMARK = 0.9
 _FILE_BYTES = 2 * PAGE_BYTES  # A header and the block.
 _LONGEST_PAUSE_SECONDS = 0.05
 _CHUNK_BLOCKS = 32
+_buffers: list[bytearray] = []
 
 
 def daemon_settings(policy: str, ram_blocks: int, ssd_blocks: int) -> dict[str, object]:
@@ -35,28 +36,29 @@ def daemon_settings(policy: str, ram_blocks: int, ssd_blocks: int) -> dict[str, 
 
 
 def live_hit_ratio(cache: Client, trace: Trace, speed: float) -> float:
-    """As an engine would: match, get what matched, and put the rest, a chunk at a time.
-
-    Pauses shrink by `speed`, and the client never waits for the evictor.
-    """
+    """Pauses shrink by `speed`, and the client never waits for the evictor."""
     scope = Scope(model="replay", dtype="", block_size=trace.block_tokens or DEFAULT_BLOCK_TOKENS)
-    longest = max(len(request.blocks) for request in trace.requests)
-    buffers = [bytearray(PAGE_BYTES) for _ in range(longest)]
     hits, previous_seconds, began = 0, 0.0, 0.0
     for request in trace.requests:
         pause = min((request.seconds - previous_seconds) / speed, _LONGEST_PAUSE_SECONDS)
         time.sleep(max(0.0, began + pause - time.monotonic()))
         previous_seconds, began = request.seconds, time.monotonic()
-        digests = [scope.key_digest(str(number)) for number in request.blocks]
-        matched = cache.match(digests)
-        found = cache.get_into(digests[:matched], buffers[:matched])
-        if buffers[:found] != list(map(_content, digests[:found])):
-            raise AssertionError("the daemon returned wrong bytes")
-        for start in range(found, len(digests), _CHUNK_BLOCKS):
-            chunk, parent = digests[start : start + _CHUNK_BLOCKS], digests[start - 1]
-            cache.put(scope, chunk, list(map(_content, chunk)), parent=parent if start else None)
-        hits += found
+        hits += serve(cache, scope, request)
     return hits / trace.total_blocks
+
+
+def serve(cache: Client, scope: Scope, request: Request) -> int:
+    """As an engine would: match, get what matched, and put the rest in chunks. Counts the hits."""
+    digests = [scope.key_digest(str(number)) for number in request.blocks]
+    matched = cache.match(digests)
+    _buffers.extend(bytearray(PAGE_BYTES) for _ in range(matched - len(_buffers)))
+    found = cache.get_into(digests[:matched], _buffers[:matched])
+    if _buffers[:found] != list(map(_content, digests[:found])):
+        raise AssertionError("the daemon returned wrong bytes")
+    for start in range(found, len(digests), _CHUNK_BLOCKS):
+        chunk, parent = digests[start : start + _CHUNK_BLOCKS], digests[start - 1]
+        cache.put(scope, chunk, list(map(_content, chunk)), parent=parent if start else None)
+    return found
 
 
 def _content(digest: bytes) -> bytes:

@@ -1,4 +1,4 @@
-.PHONY: bench-eviction bench-full bench-replay bench-explain
+.PHONY: bench-eviction bench-full bench-replay bench-pool bench-explain
 
 _traces = $(or $(TRACES),$(error set TRACES to the folder of traces that docs/performance.md lists))
 
@@ -12,6 +12,9 @@ bench-full: $(VENV_READY) native ## Measure what a full cache keeps under bursts
 bench-replay: $(VENV_READY) ## Replay TRACES=FOLDER against a live daemon, and compare the simulator
 	$(PY) -m bench.replay $(_traces) --trace coding --at-least 55
 	$(PY) -m bench.replay $(_traces) --trace conversation --ram-blocks 9139 --ssd-blocks 0
+
+bench-pool: $(VENV_READY) native ## Replay TRACES=FOLDER on three nodes, for pooled RAM and drain
+	$(PY) -m bench.pool $(_traces)
 
 bench-explain: $(VENV_READY) ## Compare the live curve with the simulator on TRACES=FOLDER, and time the records
 	$(PY) -m bench.explain cost

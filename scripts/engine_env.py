@@ -134,6 +134,20 @@ def compile_kernels(source: Path, torch: Path, library: Path) -> None:
     run(compiler, "-shared", "-fopenmp", *objects, *libraries, "-o", library)
 
 
+def use_kernels(package: Path, library: Path) -> None:
+    """Makes vLLM use these kernels, and no instruction set that they lack, on any x86-64 CPU."""
+    shutil.copy(library, package / "_C.abi3.so")
+    # vLLM picks a name by the CPU's features. Two copies in one process would abort it.
+    for name in ("_C_AVX2", "_C_AVX512"):
+        (package / f"{name}.abi3.so").unlink(missing_ok=True)
+        (package / f"{name}.abi3.so").symlink_to("_C.abi3.so")
+    feature = re.compile(rb"torch\.cpu\._is_(avx512_bf16|amx_tile)_supported\(\)")
+    for path in package.rglob("*.py"):
+        source, count = feature.subn(b"False", path.read_bytes())
+        if count:
+            path.write_bytes(source)
+
+
 def build_torch(environment: Path) -> None:
     create_with_torch(environment)
     say("installing transformers")
@@ -157,8 +171,7 @@ def build_vllm(environment: Path, release: str) -> None:
     install(environment, "--requirement", built / "common.txt", "numba==0.65.0")
     install(environment, "--no-deps", "--only-binary=vllm", f"vllm=={release}")
     package = site_packages(environment) / "vllm"
-    for name in ("_C", "_C_AVX2", "_C_AVX512"):  # vLLM picks one by the CPU's features
-        shutil.copy(built / "kernels.so", package / f"{name}.abi3.so")
+    use_kernels(package, built / "kernels.so")
     # Let x86 use the model runner that other CPUs use when they have no Triton.
     cpu = package / "platforms/cpu.py"
     replace(cpu, r"if cls.get_cpu_architecture\(\) == CpuArchEnum.X86 and not HAS_TRITON", "if 0")

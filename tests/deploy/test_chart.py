@@ -1,7 +1,9 @@
 """What the chart renders. `test_kubernetes.py` gives it to a real API server."""
 
 import json
+import os
 import subprocess
+import sys
 import tomllib
 from importlib.metadata import version
 from pathlib import Path
@@ -15,6 +17,7 @@ from kvcached.config.schema import TABLES
 from kvcached.endpoint import Endpoint
 from kvcached.services.runtime.process import start_seconds, stop_seconds
 from kvcached.transports.rdma.options import Options
+from tests.cluster.helpers import chain, join
 from tests.deploy.tools import CHART, EVERYTHING, from_conda, output
 
 
@@ -158,10 +161,36 @@ def test_the_janitor_keeps_the_arena_through_an_upgrade_and_removes_it_at_the_en
     assert len(files) == 2
 
 
+def test_a_pod_drains_when_its_node_goes_and_not_for_an_upgrade(make_daemon, tmp_path):
+    release, arena = Release(), tmp_path / "arena"
+    janitor = release.objects["DaemonSet", "kv-janitor"]["spec"]["template"]["spec"]
+    *watch, _ = (part.replace("$$", "$") for part in janitor["containers"][0]["command"])
+    *pre_stop, path = release.container["lifecycle"]["preStop"]["exec"]["command"]
+    assert path == "/arena/arena"
+    nodes = [make_daemon(start=False, ram_path=arena), make_daemon(start=False)]
+    leaving, staying = join(nodes)
+    data = chain("pre-stop").put(leaving)
+    programs = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    env = {**os.environ, "CGN_CONFIG": str(nodes[0].config_path), "PATH": programs}
+    with subprocess.Popen([*watch, arena], stdout=subprocess.PIPE) as watching:
+        try:
+            assert watching.stdout.readline().startswith(b"watching")
+            subprocess.run([*pre_stop, arena], env=env, check=True)
+            assert not any(staying.locate(data.digests))
+        finally:
+            watching.terminate()
+        subprocess.run([*pre_stop, arena], env=env, check=True)
+        assert all(staying.locate(data.digests))
+        nodes[0].stop()
+
+
 def test_the_limits_on_a_start_and_a_stop_grow_with_ram():
     release = Release("--set=config.kv.ram_gib=500")
     probe = release.container["startupProbe"]
     assert probe["periodSeconds"] * probe["failureThreshold"] >= start_seconds(500 << 30)
-    assert release.pod["terminationGracePeriodSeconds"] == stop_seconds(500 << 30) + 10
+    assert release.pod["terminationGracePeriodSeconds"] == stop_seconds(500 << 30) + 10 + 65
+    undrained = Release("--set=config.kv.ram_gib=500,drainSeconds=0")
+    assert undrained.pod["terminationGracePeriodSeconds"] == stop_seconds(500 << 30) + 10
+    assert "lifecycle" not in undrained.container
     chosen = Release("--set=terminationGracePeriodSeconds=7")
     assert chosen.pod["terminationGracePeriodSeconds"] == 7

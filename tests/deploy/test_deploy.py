@@ -1,6 +1,8 @@
 """The systemd unit against its validator, and the container image's entry point."""
 
 import os
+import re
+import shlex
 import shutil
 import sys
 import tempfile
@@ -25,6 +27,17 @@ def test_systemd_accepts_the_unit_and_finds_it_hardened(tmp_path):
     (tmp_path / "etc").mkdir()
     users = ROOT / "deploy/systemd/sysusers.conf"
     assert "kvcached" in output("systemd-sysusers", "--dry-run", "--root", tmp_path, users).stderr
+
+
+@pytest.mark.parametrize(("state", "more"), [("stopping", ""), ("running", " --restart")])
+def test_the_unit_drains_everything_only_if_the_host_is_going_down(state, more, tmp_path):
+    text = (ROOT / "deploy/systemd/kvcached.service").read_text().replace("\\\n", " ")
+    (line,) = re.findall(r"^ExecStop=-(.*)", text, re.MULTILINE)
+    for name, script in (("systemctl", f"echo {state}"), ("kvcached", 'echo "$@"')):
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    command = shlex.split(line.replace("$$", "$").replace("/opt/kvcached/bin", str(tmp_path)))
+    assert output("env", f"PATH={tmp_path}", *command).stdout == f"drain --seconds 30{more}\n"
 
 
 @pytest.mark.parametrize("is_granted", [True, False])

@@ -41,7 +41,6 @@ def transfer_config(uds, **extra):
 def running_llm(model, **options):
     """One at a time: vLLM keeps its connector in a global."""
     os.environ.update(ENVIRONMENT)
-    import torch
     from vllm import LLM
     from vllm.distributed import cleanup_dist_env_and_memory
     from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
@@ -49,8 +48,6 @@ def running_llm(model, **options):
 
     # vLLM would import itself once more, in another process, to look at each new architecture.
     registry._run_in_subprocess = lambda inspect: inspect()
-    # Gated-delta layers would choose a packed convolution, which our build of the kernels lacks.
-    torch.cpu._is_avx512_bf16_supported = lambda: False
     defaults = {"dtype": "float32", "enforce_eager": True, "use_tqdm_on_load": False}
     try:
         llm = LLM(str(model), **defaults | options)

@@ -23,4 +23,4 @@ def start():
         yield start_nodes
         for daemon in started:
             print(daemon.log)
-    assert not any("Traceback" in daemon.log for daemon in started)
+        assert not any("Traceback" in daemon.log for daemon in started)

@@ -44,7 +44,7 @@ def test_the_most_useful_go_first_and_displace_only_colder_blocks(start):
 
 
 def test_a_retained_prefix_is_retained_where_it_goes(start):
-    a, _, c = start(SSD, {}, {"ssd_gib": gib(128)})
+    a, _, c = start(SSD, {}, {"ram_gib": gib(64), "ssd_gib": gib(128)})
     (kept,) = a.put(chains("kept", 1))
     assert a.cache.retain(kept.digests, 3600) == 8
     a.put(chains("other", 3))

@@ -58,15 +58,16 @@ def test_a_guest_that_the_host_uses_becomes_its_own(start):
 
 def test_a_full_cluster_passes_nothing_around(start):
     nodes = start({}, {})
-    for node in nodes:
-        node.put(chains(f"fill{node.daemon.pid}-", 24))
-    for round_ in range(40):
-        for node in nodes:
-            node.put(chains(f"turn{node.daemon.pid}-{round_}-", 2))
-    for node in nodes:
-        stats = node.cache.stats()
-        assert stats.dropped > 500
-        assert stats.bytes_lodged == stats.bytes_hosted == 0
+
+    def load_evenly(name):
+        for turn in range(40):
+            for node in nodes:
+                node.put(chains(f"{name}{node.daemon.pid}-{turn}-", 2))
+        return [node.cache.stats() for node in nodes]
+
+    for before, after in zip(load_evenly("fill"), load_evenly("turn"), strict=True):
+        assert after.dropped - before.dropped > 500
+        assert (after.bytes_hosted, after.guest_bytes) == (before.bytes_hosted, 0)
 
 
 def test_a_node_that_does_not_lend_gets_no_guests(start):

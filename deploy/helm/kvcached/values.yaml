@@ -64,7 +64,9 @@ hostNetwork: false
 dnsPolicy: ""
 runtimeClassName: ""
 serviceAccountName: ""
-# By default 20, and one more for each 5 GiB of ram_gib.
+# How long a daemon that would lose its RAM may hand it to peers or the object tier; 0 for never.
+drainSeconds: 60
+# By default the drain's time, 20 more, and one more for each 5 GiB of ram_gib.
 terminationGracePeriodSeconds: null
 updateStrategy: {}
 

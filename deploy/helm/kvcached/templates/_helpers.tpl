@@ -40,3 +40,8 @@ enableServiceLinks: false
 {{- define "kvcached.peerProtocol" -}}
 {{ has (lower .transport) (list "quic" "rdma") | ternary "UDP" "TCP" }}
 {{- end -}}
+
+{{- define "kvcached.hasJanitor" -}}
+{{- $kv := (include "kvcached.settings" . | fromJson).kv -}}
+{{- if and .Values.arenaDir (eq (dir $kv.ram_path) "/arena") }}yes{{ end -}}
+{{- end -}}

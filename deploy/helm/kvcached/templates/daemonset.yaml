@@ -1,4 +1,5 @@
 {{- $kv := (include "kvcached.settings" . | fromJson).kv -}}
+{{- $drainSeconds := int .Values.drainSeconds -}}
 {{- $group := int .Values.group -}}
 {{- $adminPort := include "kvcached.port" $kv.admin_listen -}}
 
@@ -85,7 +86,7 @@ spec:
       hostNetwork: {{ .Values.hostNetwork }}
       dnsPolicy: {{ .Values.dnsPolicy | default (ternary "ClusterFirstWithHostNet" "ClusterFirst" .Values.hostNetwork) }}
       {{- $grace := .Values.terminationGracePeriodSeconds }}
-      terminationGracePeriodSeconds: {{ kindIs "invalid" $grace | ternary (add 20 (div (ceil $kv.ram_gib) 5)) (int $grace) }}
+      terminationGracePeriodSeconds: {{ kindIs "invalid" $grace | ternary (add 20 $drainSeconds (min 5 $drainSeconds) (div (ceil $kv.ram_gib) 5)) (int $grace) }}
       securityContext: {{ toJson $podSecurity }}
       initContainers:
         # The kubelet makes host folders as root.
@@ -131,6 +132,13 @@ spec:
               containerPort: {{ include "kvcached.port" $kv.quic_listen }}
               protocol: {{ include "kvcached.peerProtocol" $kv }}
             - {name: admin, containerPort: {{ $adminPort }}}
+          {{- if $drainSeconds }}
+          {{- $arena := include "kvcached.hasJanitor" . | empty | ternary "" $kv.ram_path }}
+          lifecycle:
+            preStop:
+              exec:
+                command: {{ list "sh" "-c" (.Files.Get "files/pre-stop.sh") "pre-stop" (toString $drainSeconds) $arena | toJson }}
+          {{- end }}
           startupProbe:
             httpGet: {{ merge (dict "path" "/readyz") $probe | toJson }}
             periodSeconds: 2

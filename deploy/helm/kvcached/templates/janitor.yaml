@@ -3,7 +3,7 @@ The warm arena must outlive the daemon's pod, but not the release. An upgrade st
 janitor before it stops the old one, so only a janitor that stops alone removes the arena.
 */ -}}
 {{- $kv := (include "kvcached.settings" . | fromJson).kv -}}
-{{- if and .Values.arenaDir (eq (dir $kv.ram_path) "/arena") -}}
+{{- if include "kvcached.hasJanitor" . -}}
 {{- $selector := dict "app.kubernetes.io/name" "kvcached-janitor" "app.kubernetes.io/instance" .Release.Name -}}
 apiVersion: apps/v1
 kind: DaemonSet

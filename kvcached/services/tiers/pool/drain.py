@@ -192,7 +192,7 @@ class Drain:
         for taker in self._takers_for(self._held(left))[:_MAX_TAKERS_TRIED]:
             offered, left = left, await self._send(taker, left, self._last_use)
             self._count(report.to_peers, self._held([*{*offered} - {*left}]))
-        if left and (objects := self._tiers.objects):
+        if left and (objects := getattr(self._tiers, "objects", None)):
             saved = set(await objects.save(left))
             self._count(report.to_objects, self._held([*saved]))
             left = [token for token in left if token not in saved]
