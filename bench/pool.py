@@ -22,7 +22,7 @@ from tests.cluster.helpers import join
 from tests.support import Daemon, run_cli, wait_until
 
 SCOPE = Scope(model="replay", dtype="", block_size=512)
-NODE_BLOCKS = 1113
+NODE_BLOCKS = 2227
 _REQUESTS_WHILE_AWAY = 20
 
 
@@ -39,12 +39,12 @@ def cluster(count: int, blocks: int, policy: str, *, lends: bool = True) -> Iter
 def replay(
     requests: Sequence[Request], rate: float, route: Callable[[int, Request], Client]
 ) -> list[int]:
-    """Each request's hits. `rate` is in blocks put a second."""
+    """Each request's hits. `rate` is in blocks requested a second."""
     hits = []
     for number, request in enumerate(requests):
         began = time.monotonic()
         hits.append(serve(route(number, request), SCOPE, request))
-        seconds = max(0.002, (len(request.blocks) - hits[-1]) / rate)
+        seconds = len(request.blocks) / rate
         time.sleep(max(0.0, began + seconds - time.monotonic()))
     return hits
 
@@ -54,8 +54,8 @@ def percent(requests: Sequence[Request], hits: Sequence[int], start: int = 0) ->
 
 
 def conversation(request: Request) -> int:
-    """A block that is past the system prompt, and that later turns repeat."""
-    return random.Random(request.blocks[min(len(request.blocks) - 1, 48)]).getrandbits(32)
+    """In this trace, no two share their first block."""
+    return random.Random(request.blocks[0]).getrandbits(32)
 
 
 def one_busy_node(requests: Sequence[Request], rate: float, policy: str) -> Row:
@@ -138,7 +138,7 @@ def main() -> int:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     parser.add_argument("--policies", nargs="+", default=["lru"])
-    parser.add_argument("--rate", type=float, default=4000, help="blocks put a second")
+    parser.add_argument("--rate", type=float, default=15000, help="blocks requested a second")
     parser.add_argument("--requests", type=int, help="replay only this many")
     args = parser.parse_args()
     requests = read_trace(str(args.folder / FILES["coding"])).requests[: args.requests]

@@ -9,7 +9,7 @@ from tests.support import Daemon
 
 @pytest.fixture
 def start():
-    """Takes each node's settings, and gives a cluster of nodes with 256 blocks of RAM and no SSD."""
+    """Takes each node's settings, and joins nodes with 256 blocks of RAM and no SSD."""
     with ExitStack() as stack:
         started = []
 

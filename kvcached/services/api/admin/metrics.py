@@ -31,6 +31,9 @@ _GAUGES: list[tuple[str, str, _Source]] = [
     ("capacity_bytes", "The cap.", ("tier", {"ram": "ram_cap_bytes", "ssd": "ssd_cap_bytes"})),
     ("held_bytes", "Bytes of the blocks in RAM or on the SSD, each counted once.", "held_bytes"),
     ("usable_bytes", "Those of them whose ancestors are all held too.", "usable_bytes"),
+    ("guest_bytes", "RAM that is only borrowed, and so as good as free.", "guest_bytes"),
+    ("object_bytes", "What all nodes keep in the object tier.", "object_used_bytes"),
+    ("object_capacity_bytes", "The cap on that.", "object_cap_bytes"),
     ("pinned_bytes", "RAM that clients have pinned.", "pinned_bytes"),
     ("retained_bytes", "SSD bytes under retention.", "retained_bytes"),
     ("retain_capacity_bytes", "The cap on retention.", "retain_cap_bytes"),
@@ -83,6 +86,18 @@ _COUNTERS: list[tuple[str, str, _Source]] = [
         "Bytes of blocks moved between nodes.",
         ("direction", {"pushed": "bytes_pushed", "pulled": "bytes_pulled"}),
     ),
+    (
+        "pool_bytes",
+        "Bytes of blocks that peers took from this node, or this node from peers, to keep.",
+        ("direction", {"lodged": "bytes_lodged", "hosted": "bytes_hosted"}),
+    ),
+    (
+        "object_moved_bytes",
+        "Bytes moved to and from the object tier.",
+        ("direction", {"read": "object_bytes_read", "written": "object_bytes_written"}),
+    ),
+    ("object_requests", "Requests to the object store.", "object_requests"),
+    ("object_errors", "Those of them that failed.", "object_errors"),
     ("strangers_refused", "Calls from hosts that are not admitted.", "strangers_refused"),
 ]
 
