@@ -1,4 +1,4 @@
-"""The block socket's stream in both directions, and the commands that nodes send each other."""
+"""The block socket's stream in both directions, and the nodes' commands and offers."""
 
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -9,11 +9,11 @@ import msgspec
 from fuzz.parts import SCOPE, Choices, chunks, digest, parse, round_trip
 from fuzz.values import build
 from kvcached.errors import FormatError
-from kvcached.wire import commands, local
+from kvcached.wire import commands, local, pool
 from kvcached.wire.selector import Selector
 
 _DECODERS = local.REQUESTS, local.REPLIES
-_STREAM, _BODY, _COMMAND = range(3)
+_STREAM, _BODY, _COMMAND, _POOL = range(4)
 _PATTERN_BYTES = 4
 
 
@@ -36,11 +36,21 @@ def seeds() -> Iterator[bytes]:
         commands.Dropped("cluster"),
     ):
         yield bytes([_COMMAND]) + commands.pack(command)
+    for message in (
+        pool.Offer("cluster", "node", 7, [pool.Offered(digest(1), 0, 4096, 1.5)], False),
+        pool.Retain("cluster", "node", 8, [digest(1), digest(2)], 3, 60.0),
+        pool.Reply(False, [True, False], pool.Room(1 << 30, 2.5, 4096), "it is busy"),
+    ):
+        yield bytes([_POOL, isinstance(message, pool.Reply)]) + pool.pack(message)
 
 
 def check(data: bytes) -> None:
     choices = Choices(data)
-    kind = choices.among(range(3))
+    kind = choices.among(range(4))
+    if kind == _POOL:
+        unpack = partial(pool.unpack, kind=choices.among([pool.Request, pool.Reply]))
+        round_trip(unpack, pool.pack, choices.rest())
+        return
     if kind == _COMMAND:
         round_trip(partial(commands.unpack, kind=commands.Message), commands.pack, choices.rest())
         return
