@@ -16,7 +16,6 @@ from kvcached.services.tiers.disk.batches import Batches
 from kvcached.services.tiers.disk.deleter import Deleter
 from kvcached.services.tiers.disk.drives import Drive, Drives
 from kvcached.services.tiers.disk.space import Account, Space
-from kvcached.stats import SsdState
 from kvcached.wire.meta import unpack_meta
 from kvcached.wire.table import IN_SSD
 
@@ -255,9 +254,11 @@ class Saver:
         self._count_waiting(save, 1)
         await health.check()
         self._count_waiting(save, -1)
-        is_capped = health.state is SsdState.FULL and self.space.lower_cap(account, cap_at_failure)
+        is_capped = health.is_readable and self.space.lower_cap(account, cap_at_failure)
         has_others = any(drive is not account.drive for drive in self._drives.writable)
-        if save.failures <= len(self._accounts) and (is_capped or has_others):
+        # On each drive, a write may find the cap unknown, and then the last room taken by a probe.
+        tries = len(self._accounts) * (2 if is_capped else 1)
+        if save.failures <= tries and (is_capped or has_others):
             self._start(save, None if is_capped else account.drive)
         else:
             self._give_up(save, is_refused=False)

@@ -13,6 +13,7 @@ import trio
 from kvcached.core.store import Store
 from kvcached.services.tiers.disk.deleter import Deleter
 from kvcached.services.tiers.disk.drives import Drive, Drives
+from kvcached.stats import SsdState
 
 logger = logging.getLogger(__name__)
 
@@ -71,13 +72,18 @@ class Space:
     def lift_caps(self) -> None:
         """Find out anew how much the file systems take. Someone may have made room."""
         for account in self._accounts:
-            account.cap_bytes = math.inf
+            account.cap_bytes, account.vain_lowerings = math.inf, 0
         self.update_cap()
 
     def lower_cap(self, account: Account, cap_at_failure: float) -> bool:
-        """Keep to what the full file system holds now, so that old blocks give way to new."""
+        """Keep to what the full file system holds now, so that old blocks give way to new.
+
+        Returns whether a write that has failed is worth another try under the cap.
+        """
         if account.cap_bytes < cap_at_failure:
-            return True  # Another write has just done so.
+            return True  # Another write has just lowered it.
+        if account.drive.health.state is not SsdState.FULL:
+            return account.cap_bytes < math.inf  # A deletion made room before the probe came.
         if account.vain_lowerings == _MAX_VAIN_LOWERINGS:
             return False
         account.lowered_at, account.vain_lowerings = trio.current_time(), account.vain_lowerings + 1
