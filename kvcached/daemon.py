@@ -34,6 +34,7 @@ from kvcached.services.runtime.filling import fill
 from kvcached.services.runtime.layers import Service, running
 from kvcached.services.runtime.reload import Appliers, reload_on_signal
 from kvcached.services.runtime.systemd import feed_watchdog, notify_ready
+from kvcached.services.tenants import TenantKeeper
 from kvcached.services.tiers.manager import TierManager
 from kvcached.services.tiers.peers.service import PeerService
 from kvcached.services.warm.recovery import Recovery
@@ -83,6 +84,8 @@ async def serve(config: Config) -> None:
         node = await open_node(config, gate, stack, partial(fill, meanwhile=probes))
         tiers, cache = node.tiers, node.cache
         tiers.expiry.configure(kv.max_age_secs)
+        tenants = TenantKeeper(tiers.store, tiers.saver, kv.tenants, kv.ram_high_watermark)
+        cache.add_reporter(tenants.report)
         status = Status(cache)
         local = LocalServer(
             cache, status, node.locks, node.table.fd, node.ram.fd, kv.block_size_tokens
@@ -106,6 +109,7 @@ async def serve(config: Config) -> None:
         await start(tiers.expiry.run)
         tiers.usage.follow()
         await start(tiers.evictor.run)
+        await start(tenants.run)
         if kv.trace_path:
             await start(Recorder(tiers.store, kv.trace_path, kv.trace_max_mib << 20).run)
         await start(cache.cluster.run)
@@ -113,7 +117,7 @@ async def serve(config: Config) -> None:
         methods = [*kv_methods(cache), *router_methods(cache)]
         methods = [_behind_expiry(tiers.expiry, method) for method in methods]
         listening = await start(grpc.serve, with_health(methods), config, gate)
-        await start(reload_on_signal, config, _appliers(tiers, cache.cluster, gate))
+        await start(reload_on_signal, config, _appliers(tiers, tenants, cache.cluster, gate))
         await start(feed_watchdog)
         await start(node.table.run, lambda: tiers.expiry.safe_until)
         # What exists by now lives as long as the daemon, so the collector need never walk it.
@@ -136,9 +140,15 @@ def _behind_expiry(expiry: Expiry, method: Method) -> Method:
     return attrs.evolve(method, handler=handler)
 
 
-def _appliers(tiers: TierManager, cluster: PeerService, gate: AddressGate) -> Appliers:
+def _appliers(
+    tiers: TierManager, tenants: TenantKeeper, cluster: PeerService, gate: AddressGate
+) -> Appliers:
     def evictor(new: Config) -> None:
         tiers.evictor.configure(new.kv.ram_high_watermark, new.kv.evict_interval_ms / 1000)
+        shares(new)
+
+    def shares(new: Config) -> None:
+        tenants.configure(new.kv.tenants, new.kv.ram_high_watermark)
 
     def log(new: Config) -> None:
         logs.set_up(new.kv.log_level, new.kv.log_format, is_daemon=True)
@@ -148,6 +158,7 @@ def _appliers(tiers: TierManager, cluster: PeerService, gate: AddressGate) -> Ap
         "kv.evict_interval_ms": evictor,
         "kv.ssd_ttl_secs": lambda new: tiers.store.recency.set_ttl(new.kv.ssd_ttl_secs),
         "kv.max_age_secs": lambda new: tiers.expiry.configure(new.kv.max_age_secs),
+        "kv.tenants": shares,
         "kv.log_level": log,
         "kv.log_format": log,
         "cluster.peers": lambda new: cluster.set_peers(new.cluster.peers),

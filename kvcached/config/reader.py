@@ -16,6 +16,7 @@ from cattrs.gen import make_dict_structure_fn, override
 from kvcached.config.environment import apply_environment
 from kvcached.config.platform import beside_platform
 from kvcached.config.schema import TABLES, Config, SecurityConfig
+from kvcached.config.tenants import Quota
 from kvcached.discovery import find_config, read_toml
 from kvcached.endpoint import Endpoint, IpNetwork
 from kvcached.errors import ConfigError
@@ -192,6 +193,8 @@ def _conflicts(config: Config) -> Iterator[str]:
 def _plain(value: object) -> object:
     if isinstance(value, Endpoint | Path | IpNetwork):
         return str(value)
+    if isinstance(value, dict) and all(isinstance(item, Quota) for item in value.values()):
+        return {name: quota._asdict() for name, quota in value.items()}
     if isinstance(value, tuple) and len(value) == 1 and isinstance(value[0], Path):
         return str(value[0])
     if isinstance(value, tuple):

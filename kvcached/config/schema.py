@@ -10,6 +10,7 @@ import attrs
 from kvcached import logs
 from kvcached.block import PAGE_BYTES
 from kvcached.config import values
+from kvcached.config.tenants import Quota, tenant_tables
 from kvcached.config.values import list_of, number, optional, plugin, whole
 from kvcached.endpoint import Endpoint, IpNetwork
 from kvcached.plugins import INDEX, POLICY, STORAGE, TRANSPORT
@@ -68,6 +69,7 @@ class KvConfig:
     object_url: str | None = attrs.field(default=None, metadata=_key(optional(values.object_url)))
     object_gib: float = attrs.field(default=1024, metadata=_key(_object_gib))
     object_ttl_secs: int = attrs.field(default=7 * 86400, metadata=_key(whole(0, 2**32 - 1)))
+    tenants: Mapping[str, Quota] = attrs.field(factory=dict, metadata=_key(tenant_tables))
 
     transport: str = attrs.field(default="quic", metadata=_key(plugin(TRANSPORT)))
     quic_listen: Endpoint = attrs.field(

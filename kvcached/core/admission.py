@@ -18,6 +18,8 @@ from kvcached.core.catalog import MIN_BULK_BLOCKS, NewChain, needs_ancestors
 from kvcached.core.memory.reclaim import Reclaimer
 from kvcached.core.series import PutSeries
 from kvcached.core.store import Store
+from kvcached.core.tenancy.accounts import Tenant
+from kvcached.core.tenancy.limits import make_ram_room
 from kvcached.errors import InvalidRequest
 from kvcached.wire.local import HELD
 from kvcached.wire.record import Record
@@ -164,7 +166,7 @@ class Admission:
         if sum(wanted) + len(wanted) * PAGE_BYTES > max_bytes:
             del wanted[bisect_left(list(accumulate(map(padded, wanted), initial=0)), max_bytes) :]
         taken = iter(
-            self._take_slots(wanted, put.node, now, lambda: self._lineage(put, held, earlier, now))
+            self._take_slots(wanted, put, now, lambda: self._lineage(put, held, earlier, now))
         )
         slots = []
         for block in held:
@@ -249,14 +251,28 @@ class Admission:
         self._on_growth()
 
     def take_room(
-        self, size: int, count: int, now: float, keep: Container[int], *, may_drop: bool
+        self,
+        size: int,
+        count: int,
+        now: float,
+        keep: Container[int],
+        *,
+        may_drop: bool,
+        scope: Scope | None = None,
     ) -> list[int]:
         """Up to `count` pinned slots for blocks from a lower tier. No block in `keep` gives way.
 
         Unless `may_drop`, they are made only of free room and of blocks that the SSD also holds.
+        Without their `scope`, a tenant may go over its limit until its spiller has caught up.
         """
-        room = Reclaimer(self._store, size, count)
-        room.take_spare(now, keep)
+        tenant = self._tenant_of(scope) if scope else None
+        if tenant and tenant.ram.room < count * padded(size):
+            count = make_ram_room(
+                self._store, tenant, size, count, now, keep, may_drop=may_drop, keeps_saved=True
+            )
+        room = Reclaimer(self._store, size, count, tenant=tenant)
+        room.take_from_guests(now, lambda: keep)
+        room.take_saved(now, keep)
         if may_drop:
             room.take_from_victims(now, keep)
         self._on_growth()
@@ -265,24 +281,38 @@ class Admission:
     def _take_slots(
         self,
         sizes: list[int],
-        node: int | None,
+        put: Put,
         now: float,
         lineage: Callable[[], tuple[set[int], bool]],
     ) -> list[int]:
+        store, tenant = self._store, self._tenant_of(put.scope)
         slots: list[int] = []
-        protected: set[int] | None = None
-        broken = False
+        found: list[tuple[set[int], bool]] = []
+
+        def own() -> tuple[set[int], bool]:
+            if not found:
+                found.append(lineage())
+            return found[0]
+
         for size, alike in groupby(sizes):
-            room = Reclaimer(self._store, size, len(list(alike)), node)
-            room.take_spare(now)
+            count = allowed = len(list(alike))
+            if tenant and tenant.ram.room < count * padded(size):
+                keep, broken = own()
+                allowed = make_ram_room(store, tenant, size, count, now, keep, may_drop=not broken)
+            room = Reclaimer(store, size, allowed, put.node, tenant)
+            room.take_from_guests(now, lambda: own()[0])
+            room.take_saved(now)
             if room.missing:
-                if protected is None:
-                    protected, broken = lineage()
-                room.take_from_victims(now, protected, broken_only=broken)
+                keep, broken = own()
+                room.take_from_victims(now, keep, broken_only=broken)
             slots += room.slots
-            if room.missing:
+            if len(room.slots) < count:
                 break
         return slots
+
+    def _tenant_of(self, scope: Scope) -> Tenant | None:
+        tenants = self._store.tenants
+        return tenant if tenants.is_on and (tenant := tenants.named_by(scope)).number else None
 
     def _publish_singly(
         self, put: Put, slots: Sequence[int], checksums: Sequence[int], now: float

@@ -4,9 +4,10 @@ They hold no Python objects, so a million blocks cost the collector nothing, and
 so no insertion stalls. Pages that are never written take no memory.
 """
 
+import copy
 import mmap
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from kvcached.libc import MAP_NORESERVE
 
 MIN_VECTOR_ITEMS = 32
 """For fewer, a loop is quicker than NumPy."""
+MAX_SIBLINGS = 256
 
 
 def blank(size: int) -> memoryview:
@@ -42,17 +44,25 @@ class BlockQueue:
     """An ordered set of blocks with O(1) append and removal."""
 
     def __init__(self, capacity: int) -> None:
-        # A ring through block 0.
-        self._next = integers("I", capacity)
-        self._previous = integers("I", capacity)
+        self._next = integers("I", capacity + MAX_SIBLINGS)
+        self._previous = integers("I", capacity + MAX_SIBLINGS)
+        self._end = 0
+        """The number that closes the ring, and is no block's."""
+
+    def sibling(self, number: int) -> Self:
+        """An empty queue in the same memory. A block may be in one of them, and is `in` all."""
+        other = copy.copy(self)
+        end = other._end = len(self._next) - MAX_SIBLINGS + number
+        self._next[end] = self._previous[end] = end
+        return other
 
     def __contains__(self, block: int) -> bool:
         return self._next[self._previous[block]] == block
 
     def __iter__(self) -> Iterator[int]:
         """Oldest first. Only blocks that have been yielded may be discarded meanwhile."""
-        block = self._next[0]
-        while block:
+        block = self._next[end := self._end]
+        while block != end:
             following = self._next[block]
             yield block
             block = following
@@ -60,37 +70,39 @@ class BlockQueue:
     @property
     def first(self) -> int:
         """The oldest block, or 0."""
-        return self._next[0]
+        block: int = self._next[self._end]
+        return 0 if block == self._end else block
 
     def append(self, block: int) -> None:
         """Put `block` last, wherever it was."""
         self.discard(block)
-        last = self._previous[0]
-        self._next[last] = self._previous[0] = block
-        self._previous[block], self._next[block] = last, 0
+        last = self._previous[end := self._end]
+        self._next[last] = self._previous[end] = block
+        self._previous[block], self._next[block] = last, end
 
     def extend(self, blocks: Iterable[int]) -> None:
         following, previous = self._next, self._previous
+        end = self._end
         for block in blocks:
             before = previous[block]
             if following[before] == block:
                 after = following[before] = following[block]
                 previous[after] = before
-            last = previous[block] = previous[0]
-            following[block] = 0
-            following[last] = previous[0] = block
+            last = previous[block] = previous[end]
+            following[block] = end
+            following[last] = previous[end] = block
 
     def take(self, count: int) -> list[int]:
         """Remove the oldest, up to `count`."""
         following, previous = self._next, self._previous
         taken: list[int] = []
-        block = following[0]
-        while block and len(taken) < count:
+        block = following[end := self._end]
+        while block != end and len(taken) < count:
             taken.append(block)
             after = following[block]
             following[block] = previous[block] = 0
             block = after
-        following[0], previous[block] = block, 0
+        following[end], previous[block] = block, end
         return taken
 
     def discard(self, block: int) -> None:
@@ -110,6 +122,12 @@ class BlockHeap:
         self._keys = floats(capacity + 1)
         self._positions = integers("I", capacity)
         self._count = 0
+
+    def sibling(self) -> "BlockHeap":
+        """An empty heap with the same positions. A block may be in one of them, and is `in` all."""
+        other = BlockHeap(len(self._positions))
+        other._positions = self._positions
+        return other
 
     def __len__(self) -> int:
         return self._count

@@ -34,6 +34,7 @@ from kvcached.core.states import (
     RamState,
     StateColumn,
 )
+from kvcached.core.tenancy.accounts import Tenants
 from kvcached.stats import Counters, Loss
 from kvcached.wire.local import MAX_GPU_ENTRIES
 from kvcached.wire.record import Record
@@ -44,7 +45,7 @@ MAX_TIER_BLOCKS = 1 << 29
 _SMALL_BLOCKS, _USUAL_BLOCK_BYTES = 1 << 24, 64 << 10
 _SHARED_USE_SECONDS = 0.1
 _WRITING = (RamState.SAVING, RamState.SPILLING)
-_FOR_ROOM = (Loss.RAM_FULL, Loss.SSD_TOO_SLOW, Loss.SSD_FULL)
+_FOR_ROOM = (Loss.RAM_FULL, Loss.SSD_TOO_SLOW, Loss.SSD_FULL, Loss.TENANT_LIMIT)
 
 Listener = Callable[[int, int, int], None]
 """Hears of an entry and its tiers before and after a change, while the entry can still be read."""
@@ -105,10 +106,12 @@ class Store:
         self._disk = StateColumn(DiskState, DISK_MOVES, layout.capacity)
         self.ram_states = self._ram.states.toreadonly()
         self.broken = BrokenChains(self.catalog, self.is_absent, self._requeue)
-        self.ram_victims = Victims(Tier.RAM, self.catalog, self.policy, self.broken.is_broken)
-        self.ssd_victims = Victims(Tier.SSD, self.catalog, self.policy, self.broken.is_broken)
+        self.tenants = Tenants(self.catalog, self.footprint_of)
+        shared = self.catalog, self.policy, self.broken.is_broken, self.tenants
+        self.ram_victims = Victims(Tier.RAM, *shared, padded)
+        self.ssd_victims = Victims(Tier.SSD, *shared, footprint)
         self.guests = Guests(self.catalog, self.broken.is_broken)
-        self.saved = SavedBlocks(self.catalog)
+        self.saved = SavedBlocks(self.catalog, self.tenants)
         self.expected = Expected(self.catalog.sizes)
         self.priority = WritePriority(self.catalog)
         self.can_spill = limits.ssd_bytes > 0
@@ -230,6 +233,8 @@ class Store:
         catalog.checksums[block], catalog.first_puts[block] = checksum, first_put_ns
         catalog.scope_numbers[block] = catalog.scopes.acquire(scope)
         catalog.touches[block], catalog.tokens[block] = last_used, block + catalog.next_serial()
+        if self.tenants.is_on:
+            self.tenants.assign([block])
         if parent:
             catalog.adopt(parent, block)
         self.broken.note_arrival(block)
@@ -255,6 +260,7 @@ class Store:
         run = self.catalog.enter_chain(chain, parent, now)
         self._ram.move(RamMove.ADD, run)
         self.arena.bind(chain.slots, run)
+        self._own_in_ram(run)
         self.marks.observe(chain.first_put_ns)
         self.broken.note_arrival(run[0])
         self.ram_blocks += len(run)
@@ -329,6 +335,9 @@ class Store:
         self._ram.move(RamMove.MAKE_GUEST, run)
         self.ram_victims.discard(run, now)
         self.guests.add(run, last_use)
+        if self.tenants.is_on:
+            self.tenants.count_ram(run, -1)
+            self.tenants.disown(run)
 
     def adopt(self, run: Sequence[int], now: float) -> None:
         """Make the guests among `run`, and those that it needs, this node's own."""
@@ -344,6 +353,7 @@ class Store:
         if adopted := list(found):
             self._ram.move(RamMove.ADOPT, adopted)
             self.guests.discard(adopted)
+            self._own_in_ram(adopted)
             self.ram_victims.add(adopted, now)
             for listener in self.guests.listeners:
                 listener(adopted, False)
@@ -360,7 +370,7 @@ class Store:
     def evict(self, run: Sequence[int], now: float, cause: Loss | None = None) -> None:
         """Take blocks out of RAM for their room. Those that the SSD lacks count as dropped."""
         self._ram.move(RamMove.EVICT, run)
-        if not (cause and self.limits.ssd_bytes):
+        if not cause or not (self.limits.ssd_bytes or cause is Loss.TENANT_LIMIT):
             cause = self._shortage
         self.counters.ram_evictions += len(run)
         self.counters.dropped += self._leave_ram(run, now, cause)
@@ -388,6 +398,8 @@ class Store:
     ) -> list[int]:
         """`describe` and `add_to_ssd` for many, of which no tier holds any digest."""
         run = self.catalog.enter_records(records, last_uses)
+        if self.tenants.is_on:
+            self.tenants.assign(run)
         self.held_bytes += self.catalog.bytes_of(run)
         self.marks.observe(max(record.first_put_ns for record in records))
         self._enter_ssd(run, [record.location for record in records], drive)
@@ -428,7 +440,7 @@ class Store:
         self.ssd_victims.discard(run, now)
         if move is DiskMove.EVICT:
             self.counters.ssd_evictions += len(run)
-            cause = Loss.SSD_FULL
+            cause = cause if cause is Loss.TENANT_LIMIT else Loss.SSD_FULL
         elif move is DiskMove.EXPIRE:
             self.counters.expired += len(run)
             cause = Loss.EXPIRED
@@ -436,7 +448,7 @@ class Store:
         if in_ram := [block for block in run if catalog.tiers[block] & IN_RAM]:
             self.revive(in_ram, now)
             self.saved.discard(in_ram)
-            if move is DiskMove.EVICT and self.has_large_ssd:
+            if move is DiskMove.EVICT and (self.has_large_ssd or cause is Loss.TENANT_LIMIT):
                 self.priority.reject(in_ram, now)
         if lost := [block for block in run if not catalog.tiers[block] & IN_RAM]:
             self._lose(lost, now, cause, may_return=not deletes)
@@ -515,6 +527,8 @@ class Store:
         """Account for blocks whose last copy is about to go."""
         if cause in _FOR_ROOM and self.broken.is_broken[run[0]]:
             cause = Loss.BROKEN_CHAIN
+        if self.tenants.is_on and cause in (*_FOR_ROOM, Loss.BROKEN_CHAIN):
+            self.tenants.count_evicted(run)
         self.held_bytes -= (size := self.catalog.bytes_of(run))
         self.counters.lost_bytes[cause] += 0 if may_return else size
         self.broken.note_departure(run, now)
@@ -532,11 +546,20 @@ class Store:
             self.writing_bytes += sign * bytes_of(writing)
             self.spilling_bytes += sign * bytes_of([b for b in writing if states[b] == spilling])
             self.writing_footprint += sign * self.footprint_of(writing)
+            if self.tenants.is_on:
+                self.tenants.count_writes(writing, sign)
+
+    def _own_in_ram(self, run: Sequence[int]) -> None:
+        if self.tenants.is_on:
+            self.tenants.assign(run)
+            self.tenants.count_ram(run, 1)
 
     def _enter_ram(self, run: Sequence[int], slots: Sequence[int]) -> None:
         self.arena.bind(slots, run)
         scatter(self.catalog.pages, run, slots)  # Clients do not use them until the tiers say so.
         self.ram_blocks += len(run)
+        if self.tenants.is_on:
+            self.tenants.count_ram(run, 1)
         self._toggle_ram(run)
 
     def _leave_ram(self, run: Sequence[int], now: float, cause: Loss) -> int:
@@ -545,6 +568,8 @@ class Store:
         self.ram_victims.discard(run, now)
         if self.guests.bytes:
             self.guests.discard(run)
+        if self.tenants.is_on:
+            self.tenants.count_ram(run, -1)
         self.ram_blocks -= len(run)
         if len(run) > 1 and catalog.is_bare_tail(run, IN_RAM):
             lost = len(run)
@@ -585,6 +610,8 @@ class Store:
         for block in run:
             unwatch(block)
         self.ssd_blocks -= len(run)
+        if self.tenants.is_on:
+            self.tenants.count_ssd(run, -1)
 
     def _toggle_ram(self, run: Sequence[int]) -> None:
         tiers = self.catalog.tiers
@@ -607,6 +634,8 @@ class Store:
 
     def _settle_on_ssd(self, run: Sequence[int], now: float) -> None:
         self.adopt(run, now)
+        if self.tenants.is_on:
+            self.tenants.count_ssd(run, 1)
         self.ssd_victims.add(run, now, offers=not self._is_listing)
         tiers = self.catalog.tiers
         self.saved.add([block for block in run if tiers[block] & IN_RAM])

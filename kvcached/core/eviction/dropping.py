@@ -8,6 +8,7 @@ from kvcached.address import Address
 from kvcached.core.eviction.victims import Predicate
 from kvcached.core.states import DiskMove, RamState
 from kvcached.core.store import Store
+from kvcached.core.tenancy.accounts import UNRESERVED, Claim, Tenant
 from kvcached.stats import Loss
 from kvcached.wire.table import IN_RAM, IN_SSD
 
@@ -25,6 +26,7 @@ def drop_from_ram(
     *,
     least_bytes: Callable[[], float] = lambda: 0,
     broken_only: bool = False,
+    claim: Claim = UNRESERVED,
 ) -> Generator[int, None, None]:
     """Evict victims, except `keep`, a few at a time, and yield how many each time.
 
@@ -39,7 +41,9 @@ def drop_from_ram(
         return block in keep or is_pinned(slots[block])
 
     def is_spared(leaf: int) -> bool:
-        return is_in_use(leaf) or dependants(store, leaf, keep) is None
+        if is_in_use(leaf) or (below := dependants(store, leaf, keep)) is None:
+            return True
+        return bool(below) and not claim.only and _is_reserved_on_ssd(store, below)
 
     def is_deferred(leaf: int) -> bool:
         if catalog.tiers[leaf] & IN_SSD:
@@ -54,7 +58,9 @@ def drop_from_ram(
 
     store.settle(now)
     deferred: Predicate | None = is_deferred if store.can_spill else None
-    with closing(victims.choices(now, is_spared, deferred, broken_only=broken_only)) as choices:
+    cause = Loss.TENANT_LIMIT if claim.only else None
+    choices = victims.choices(now, is_spared, deferred, broken_only=broken_only, claim=claim)
+    with closing(choices):
         found: list[list[int]] = []
         found_bytes, ends = 0, ends_tail if deferred else is_in_use
         for choice in choices:
@@ -65,9 +71,17 @@ def drop_from_ram(
                 found += tails
                 continue
             victims.add([*chain(*found)], now)
-            yield sum(drop_tail(store, tail, now, keep) for tail in found + tails)
+            yield sum(drop_tail(store, tail, now, keep, cause) for tail in found + tails)
             found, found_bytes = [], 0
         victims.add([*chain(*found)], now)
+
+
+def _is_reserved_on_ssd(store: Store, run: list[int]) -> bool:
+    if not store.tenants.is_on:
+        return False
+    saved = [block for block in run if store.catalog.tiers[block] & IN_SSD]
+    owners = (tenant for tenant, _ in store.tenants.split(saved))
+    return any(0 < tenant.ssd.held <= tenant.ssd.reserved for tenant in owners)
 
 
 def drop_tail(
@@ -104,8 +118,28 @@ def dependants(store: Store, block: int, keep: Container[int] = ()) -> list[int]
     return found[1:]
 
 
-def trim_ssd(store: Store, now: float, wanted_bytes: float, max_blocks: int) -> list[Address]:
-    """Evict a few victims from the SSD, and name them. None goes that a block in RAM needs."""
+def trim_ssd(
+    store: Store, now: float, wanted_bytes: float, max_blocks: int, *, only: Tenant | None = None
+) -> list[Address]:
+    """Evict a few victims from the SSD, and name them. None goes that a block in RAM needs.
+
+    With `only`, they are that tenant's, for its limit.
+    """
+    evicted = _trim(store, now, wanted_bytes, max_blocks, Claim(only))
+    is_overfull = (
+        store.ssd_bytes > store.ssd_cap_bytes or store.ssd_blocks > store.limits.ssd_blocks
+    )
+    if evicted or only or not (is_overfull and store.tenants.is_on):
+        return evicted
+    # The cap comes before reservations, which retention or a full file system can make too large.
+    wanted_bytes = min(wanted_bytes, max(1, store.ssd_bytes - store.ssd_cap_bytes))
+    return _trim(store, now, wanted_bytes, max_blocks, Claim(ignores_reservations=True))
+
+
+def _trim(
+    store: Store, now: float, wanted_bytes: float, max_blocks: int, claim: Claim
+) -> list[Address]:
+    cause = Loss.TENANT_LIMIT if claim.only else Loss.SSD_FULL
     victims, catalog = store.ssd_victims, store.catalog
     evicted: list[Address] = []
     target_bytes = store.ssd_bytes - wanted_bytes
@@ -113,11 +147,11 @@ def trim_ssd(store: Store, now: float, wanted_bytes: float, max_blocks: int) -> 
     def is_spared(leaf: int) -> bool:
         if catalog.tiers[leaf] & IN_RAM:
             # It would only be written again. A large SSD remembers what it has turned away.
-            return leaf in store.saved.standby and not store.has_large_ssd
+            return store.ram_states[leaf] == RamState.STANDBY and not store.has_large_ssd
         return not store.broken.is_broken[leaf] and catalog.is_needed(leaf)
 
     store.settle(now)
-    with closing(victims.choices(now, is_spared)) as choices:
+    with closing(victims.choices(now, is_spared, claim=claim)) as choices:
         for choice in choices:
             size = catalog.sizes[choice]
             # `tails` counts in pages of RAM, and a file also has a header.
@@ -126,7 +160,7 @@ def trim_ssd(store: Store, now: float, wanted_bytes: float, max_blocks: int) -> 
             for tail in victims.tails(choice, wanted, lambda _: False, max_blocks - len(evicted)):
                 if not is_spared(tail[0]):
                     evicted += map(catalog.address, tail)
-                    store.remove_from_ssd(tail, now, DiskMove.EVICT)
+                    store.remove_from_ssd(tail, now, DiskMove.EVICT, cause)
             if store.ssd_bytes <= target_bytes or len(evicted) >= max_blocks:
                 break
     return evicted

@@ -1,6 +1,7 @@
 """Choosing what to write to the SSD ahead of need, and what leaves RAM at the watermark."""
 
 import math
+from collections.abc import Iterable
 from contextlib import closing
 from itertools import islice
 
@@ -9,6 +10,7 @@ import attrs
 from kvcached.block import padded
 from kvcached.core.eviction.dropping import drop_from_ram, drop_tail
 from kvcached.core.store import Store
+from kvcached.core.tenancy.accounts import UNRESERVED, Claim, Tenant
 from kvcached.stats import Loss
 from kvcached.wire.table import IN_RAM, IN_SSD, STORED
 
@@ -25,6 +27,7 @@ _BLOCKS_PER_STEP = 256
 _CHOICE_EFFORT = 6
 """Choosing a victim takes about as long as evicting this many blocks of a run."""
 _CLIMBS_PER_STEP = 4096
+_PASS_OVER_SECONDS = 1.0
 
 
 @attrs.define
@@ -62,7 +65,8 @@ class Spiller:
             return excess, 0
         if was_shedding and not self._is_shedding:
             self._end_burst()
-        reserve = arena.free_bytes + store.guests.bytes + store.saved.bytes + store.writing_bytes
+        spare_bytes = arena.free_bytes + store.guests.bytes + store.saved.spare_bytes
+        reserve = spare_bytes + store.writing_bytes
         short = RESERVE_FRACTION * arena.capacity_bytes - reserve
         self._is_writing_ahead = short + slack * self._is_writing_ahead > 0
         return excess, min(short + slack, self._room_for_copies()) if self._is_writing_ahead else 0
@@ -76,13 +80,31 @@ class Spiller:
         blocks that the caller must write, which may be none, or None if nothing could be done.
         """
         store, batch = self._store, None
-        target_bytes = store.arena.used_bytes - excess_bytes
+        target_bytes = self._used_bytes - excess_bytes
         if store.can_spill and batch_bytes is not None:
             batch = self._write(now, target_bytes, ahead_bytes, batch_bytes)
         elif not store.can_spill and (wanted_bytes := self._urgent_bytes(target_bytes)) > 0:
             batch = self._drop(now, wanted_bytes)
-        has_evicted = self._evict_standby(now, store.arena.used_bytes - target_bytes)
+        has_evicted = self._evict_standby(now, self._used_bytes - target_bytes)
         return (batch or []) if has_evicted else batch
+
+    @property
+    def _used_bytes(self) -> int:
+        return self._store.arena.used_bytes
+
+    def _standby(self) -> Iterable[int]:
+        return self._store.saved.on_standby()
+
+    def _claim(self, now: float, *, is_urgent: bool) -> Claim:
+        if is_urgent or not self._store.tenants.limited:
+            return UNRESERVED
+        return Claim(spares=lambda tenant: now < tenant.writes_resume_at)
+
+    def _pass_over(self, tenant: Tenant, now: float) -> int:
+        """One tenant's limit must not hold up the others' writes. Returns as `_take` does."""
+        was_passed_over = now < tenant.writes_resume_at
+        tenant.writes_resume_at = now + _PASS_OVER_SECONDS
+        return 0 if was_passed_over else _CHOICE_EFFORT
 
     def _urgent_bytes(self, target_bytes: float) -> float:
         """How far RAM would stay above its target, even without the victims chosen so far."""
@@ -95,7 +117,7 @@ class Spiller:
         store = self._store
         if store.has_large_ssd:
             return math.inf
-        ready_bytes = store.saved.bytes + store.spilling_bytes
+        ready_bytes = store.saved.spare_bytes + store.spilling_bytes
         return max(self._free_ssd_bytes(), self._burst_bytes - ready_bytes)
 
     def _end_burst(self) -> None:
@@ -115,7 +137,7 @@ class Spiller:
 
     def _evict_standby(self, now: float, wanted_bytes: float) -> bool:
         store, run = self._store, []
-        for block in islice(store.saved.standby, _BLOCKS_PER_STEP):
+        for block in islice(self._standby(), _BLOCKS_PER_STEP):
             if wanted_bytes <= 0:
                 break
             run.append(block)
@@ -126,13 +148,13 @@ class Spiller:
         return bool(run)
 
     def _drop(self, now: float, wanted_bytes: float) -> list[int] | None:
-        arena, effort = self._store.arena, 0
-        target = arena.used_bytes - wanted_bytes
-        drops = drop_from_ram(self._store, now, lambda: arena.used_bytes - target)
+        target, effort = self._used_bytes - wanted_bytes, 0
+        claim = self._claim(now, is_urgent=True)
+        drops = drop_from_ram(self._store, now, lambda: self._used_bytes - target, claim=claim)
         with closing(drops):
             for dropped in drops:
                 effort += _CHOICE_EFFORT + dropped
-                if arena.used_bytes <= target or effort >= _BLOCKS_PER_STEP:
+                if self._used_bytes <= target or effort >= _BLOCKS_PER_STEP:
                     break
         return [] if effort else None
 
@@ -148,7 +170,10 @@ class Spiller:
         batch: list[int] = []
         effort = 0
         deferred = self._has_had_share if store.priority.is_unfair(now) else None
-        choices = store.ram_victims.choices(now, self._is_spared, deferred, past_spared=urgent > 0)
+        claim = self._claim(now, is_urgent=urgent > 0)
+        choices = store.ram_victims.choices(
+            now, self._is_spared, deferred, past_spared=urgent > 0, claim=claim
+        )
         with closing(choices):
             while (wanted := max(urgent, ahead_bytes)) > 0 and effort < _BLOCKS_PER_STEP:
                 if not self._plan:
@@ -180,10 +205,15 @@ class Spiller:
             run = [block for tail in tails for block in tail if tiers[block] & IN_SSD]
             store.stand_by(run, now)
             return _CHOICE_EFFORT + len(run)
-        if cause := self._refusal(victim, now):
+        cause = self._refusal(victim, now)
+        if cause is Loss.TENANT_LIMIT:
+            if self._used_bytes > target_bytes and drop_tail(store, [victim], now, cause=cause):
+                return _CHOICE_EFFORT
+            return self._pass_over(store.tenants.of(victim), now)
+        if cause:
             # It stays while RAM has room, and after a failure also while others can give way.
             is_failed = cause is Loss.SSD_FAILED
-            if store.arena.used_bytes <= target_bytes or (
+            if self._used_bytes <= target_bytes or (
                 is_failed and self._urgent_bytes(target_bytes) <= 0
             ):
                 return 0
@@ -206,9 +236,12 @@ class Spiller:
         if store.recency.is_expired(block, now):
             return Loss.EXPIRED
         is_unwanted = store.priority.is_rejected(block) or store.broken.is_broken[block]
-        if is_unwanted and self._free_ssd_bytes() < store.footprint(store.catalog.sizes[block]):
-            return Loss.SSD_FULL
-        return None
+        if not is_unwanted:
+            return None
+        footprint = store.footprint(store.catalog.sizes[block])
+        if store.tenants.of(block).ssd.room < footprint:
+            return Loss.TENANT_LIMIT
+        return Loss.SSD_FULL if self._free_ssd_bytes() < footprint else None
 
     def _make_plan(self, choice: int, wanted_bytes: float) -> None:
         """Where the SSD has room for copies, a whole prefix is written, from its head."""
@@ -246,10 +279,15 @@ class Spiller:
         run: dict[int, bool] = {}
         while self._plan and len(run) < max_blocks and (not run or max_bytes > 0):
             prefix = max(self._plan, key=lambda prefix: len(prefix.tokens))
-            if self._is_unsaved(block := catalog.resolve(prefix.tokens[-1])):
+            block, is_victim = (
+                catalog.resolve(prefix.tokens[-1]),
+                len(prefix.tokens) <= prefix.victims,
+            )
+            # A victim may have become a guest since the plan was made.
+            if self._is_unsaved(block) and not (is_victim and block in store.guests):
                 if (room := room - store.footprint(catalog.sizes[block])) < 0:
                     break
-                run[block] = len(prefix.tokens) <= prefix.victims
+                run[block] = is_victim
                 max_bytes -= padded(catalog.sizes[block])
             prefix.tokens.pop()
             if not prefix.tokens:

@@ -13,6 +13,8 @@ from kvcached.block import padded
 from kvcached.core.catalog import Catalog
 from kvcached.core.eviction.ranks import RankIndex
 from kvcached.core.flat import BlockQueue, integers
+from kvcached.core.tenancy.accounts import UNRESERVED, Claim, Tenants
+from kvcached.core.tenancy.order import TenantOrder
 from kvcached.wire.table import STORED
 
 Predicate = Callable[[int], bool]
@@ -25,7 +27,16 @@ _ABSENT, _INNER, _OFFERED = range(3)
 class Victims:
     """One tier's blocks that could be evicted. A block on its way out is not among them."""
 
-    def __init__(self, tier: Tier, catalog: Catalog, policy: Policy, is_broken: memoryview) -> None:
+    def __init__(
+        self,
+        tier: Tier,
+        catalog: Catalog,
+        policy: Policy,
+        is_broken: memoryview,
+        tenants: Tenants,
+        footprint: Callable[[int], int],
+    ) -> None:
+        """`footprint` gives the room that a block of a size takes in this tier."""
         self._tier = tier
         self._catalog = catalog
         self._policy = policy
@@ -34,9 +45,28 @@ class Victims:
         self._children = integers("I", catalog.capacity)
         self._broken = BlockQueue(catalog.capacity)
         self._ranks = RankIndex(catalog)
+        self._tenants = tenants
+        self._footprint = footprint
+        self._order: TenantOrder | None = None
 
     def __contains__(self, block: int) -> bool:
         return self._states[block] != _ABSENT
+
+    def is_parked(self, block: int) -> bool:
+        """Whether it is a leaf that the policy is not offered, for its tenant's sake."""
+        return bool(self._order and self._order.is_parked(block))
+
+    def follow_tenants(self) -> None:
+        """There may be tenants now, or none any more. `track_leaves` must see the older blocks."""
+        if not self._tenants.is_on:
+            self._order = None
+        elif not self._order:
+            self._order = TenantOrder(self._tier, self._catalog, self._policy, self._tenants)
+
+    def track_leaves(self, blocks: Sequence[int]) -> None:
+        for block in blocks:
+            if self._order and self._states[block] == _OFFERED:
+                self._order.track(block)
 
     def add(self, blocks: Sequence[int], now: float, *, offers: bool = True) -> None:
         """They may come in any order. The policy is offered only those that end up as leaves.
@@ -44,6 +74,8 @@ class Victims:
         Unless it `offers`, that is left to `offer_leaves`.
         """
         states, children, needs = self._states, self._children, self._catalog.needs
+        if self._order and self._tier is Tier.RAM:
+            self._tenants.count_staying(blocks, 1)
         for block in blocks:
             states[block] = _INNER
             if parent := needs[block]:
@@ -61,6 +93,8 @@ class Victims:
     def discard(self, blocks: Sequence[int], now: float) -> None:
         states, children, needs = self._states, self._children, self._catalog.needs
         has_broken, parents = self._broken.first, []
+        if self._order and self._tier is Tier.RAM:
+            self._tenants.count_staying(list(filter(states.__getitem__, blocks)), -1)
         for block in filter(states.__getitem__, blocks):
             if states[block] == _OFFERED:
                 self._withdraw(block)
@@ -88,12 +122,14 @@ class Victims:
         *,
         broken_only: bool = False,
         past_spared: bool = False,
+        claim: Claim = UNRESERVED,
     ) -> Generator[int, None, None]:
         """Yield victims, each of which the caller discards. Close this before any other change.
 
         A few `deferred` leaves let others go first, if those are at least half as old. So do those
         whose other ranks are still to come. With `past_spared`, the ancestors of spared leaves come
-        last, for a caller that loses none.
+        last, for a caller that loses none. Broken chains are of no use, so no reservation covers
+        them.
         """
         skipped: list[int] = []
         waiting: list[int] = []
@@ -105,7 +141,7 @@ class Victims:
             return bool(deferred and deferred(leaf)) or self._ranks.is_ahead(leaf, now)
 
         try:
-            while (block := self._broken.first) or not broken_only:
+            while (block := 0 if claim.only else self._broken.first) or not broken_only:
                 if block:
                     if spared(block):
                         self._broken.discard(block)
@@ -113,7 +149,7 @@ class Victims:
                     else:
                         yield block
                     continue
-                block = self._next_leaf(now)
+                block = self._next_leaf(now, claim)
                 if waiting and (not block or len(waiting) == MAX_DEFERRED_LEAVES):
                     self._put_back(waiting, now)
                     may_defer = False
@@ -125,7 +161,8 @@ class Victims:
                 else:
                     yield block
             for block in self._ancestors_coldest_first(skipped) if past_spared else ():
-                if block in self and not spared(block):
+                is_covered = block in self and claim.covers(self._tenants.of(block), self._tier)
+                if is_covered and not spared(block):
                     yield block
         finally:
             self._put_back(skipped + waiting, now)
@@ -136,21 +173,29 @@ class Victims:
         """One of `choices` with the ancestors that would follow it, and as much of each other rank.
 
         Each list starts at a leaf, and its blocks have one size and lie in the same tiers. Together
-        they end as soon as they reach `wanted_bytes` or `limit`.
+        they end as soon as they reach `wanted_bytes` or `limit`, or use up their tenant's surplus.
         """
         if self._states[choice] != _OFFERED or self._is_broken[choice]:
             return [[choice]]
         leaves = [choice, *filterfalse(spared, self._ranks.others(choice))]
         row_bytes = sum(padded(self._catalog.sizes[leaf]) for leaf in leaves)
         length = math.ceil(min(wanted_bytes / row_bytes, limit / len(leaves)))
-        if length > 1 and self._children[self._catalog.needs[choice]] == 1:
-            length = self._policy.streak(self._tier, choice, length)
-        else:
+        if length <= 1 or self._children[self._catalog.needs[choice]] != 1:
             length = 1
+        elif self._order:
+            length = self._order.streak(choice, self._within_surplus(leaves, length))
+        else:
+            length = self._policy.streak(self._tier, choice, length)
         tails = [self._tail(leaf, length, spared) for leaf in leaves]
         for tail in tails:
             self._ranks.note_tail(tail)
         return tails
+
+    def _within_surplus(self, leaves: list[int], length: int) -> int:
+        surplus = self._tenants.of(leaves[0]).surplus(self._tier)
+        row_bytes = sum(self._footprint(self._catalog.sizes[leaf]) for leaf in leaves)
+        # With none, the choice was made in spite of the reservation.
+        return math.ceil(min(length, surplus / row_bytes)) if surplus > 0 else length
 
     def _tail(self, leaf: int, length: int, spared: Predicate) -> list[int]:
         catalog, states = self._catalog, self._states
@@ -163,11 +208,14 @@ class Victims:
                 break
             if sizes[block] != size or tiers[block] & STORED != held or spared(block):
                 break
+            if self._order and self._tenants.of(block) is not self._tenants.of(leaf):
+                break
             tail.append(child := block)
         return tail
 
-    def _next_leaf(self, now: float) -> int:
-        block = self._policy.choose(self._tier, now)
+    def _next_leaf(self, now: float, claim: Claim) -> int:
+        order = self._order
+        block = order.choose(now, claim) if order else self._policy.choose(self._tier, now)
         if block is not None and self._states[block] != _OFFERED:
             raise RuntimeError(f"{type(self._policy).__name__} chose a block that was not offered")
         return block or 0
@@ -189,10 +237,16 @@ class Victims:
     def _offer_if_leaf(self, block: int, now: float) -> None:
         if self._states[block] == _INNER and not self._children[block]:
             self._states[block] = _OFFERED
-            self._policy.offer(self._tier, block, now)
+            if self._order:
+                self._order.offer(block, now)
+            else:
+                self._policy.offer(self._tier, block, now)
             self._ranks.add(block)
 
     def _withdraw(self, block: int) -> None:
         self._states[block] = _INNER
-        self._policy.withdraw(self._tier, block)
+        if self._order:
+            self._order.withdraw(block)
+        else:
+            self._policy.withdraw(self._tier, block)
         self._ranks.discard(block)

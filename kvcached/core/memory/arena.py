@@ -44,6 +44,8 @@ class Arena:
         self.slots = self.pinned_bytes = 0
         self.numa_nodes = 1
         self.carry = carry or self.copy_pages
+        self.on_settled: Callable[[Sequence[int]], None] | None = None
+        """Hears of slots that get their blocks or are freed, either of which ends a reservation."""
 
     @property
     def free_bytes(self) -> int:
@@ -153,6 +155,8 @@ class Arena:
     def bind(self, slots: Sequence[int], blocks: Sequence[int]) -> None:
         self._states.move(SlotMove.BIND, slots)
         scatter(self._owners, slots, blocks)
+        if self.on_settled:
+            self.on_settled(slots)
 
     def unbind(self, slots: Sequence[int]) -> None:
         self._states.move(SlotMove.UNBIND, slots)
@@ -203,6 +207,8 @@ class Arena:
     def _free(self, slots: list[int]) -> None:
         """A chain's slots mostly lie side by side, and then go back as one extent."""
         self._states.move(SlotMove.FREE, slots)
+        if self.on_settled:
+            self.on_settled(slots)
         lengths = self._lengths
         start = end = 0
         for slot in sorted(slots):

@@ -1,39 +1,54 @@
 """Finding slots in RAM at once, by evicting no more than they need."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from contextlib import closing
 
 from kvcached.block import padded
+from kvcached.core.eviction.claims import claims_of
 from kvcached.core.eviction.dropping import drop_from_ram
 from kvcached.core.eviction.guests import drop_guests
 from kvcached.core.store import Store
+from kvcached.core.tenancy.accounts import Claim, Tenant
 
 
 class Reclaimer:
     """Gathers `count` pinned slots of one size, from free room and by evicting blocks."""
 
-    def __init__(self, store: Store, size: int, count: int, node: int | None = None) -> None:
+    def __init__(
+        self,
+        store: Store,
+        size: int,
+        count: int,
+        node: int | None = None,
+        tenant: Tenant | None = None,
+    ) -> None:
         """Free room on the NUMA `node` comes first, but nothing is evicted for its sake."""
         self.slots: list[int] = []
         self.missing = count
         self._store = store
         self._node = node
+        self._tenant = tenant
         self._size = self._compact_at = padded(size)
         self._possible: int | None = None
         """How many slots there can be in all, worked out before anything is evicted for them."""
 
-    def take_spare(self, now: float, keep: Container[int] = ()) -> None:
-        """Use free room, then that of guests and of blocks that the SSD holds, except `keep`."""
+    def take_from_guests(self, now: float, keep: Callable[[], Container[int]]) -> None:
+        """Use free room, then that of guests. `keep` is called only if one has to go."""
         store = self._store
         self._take_free()
+        if not store.guests.bytes or self._is_over:
+            return
+        with closing(drop_guests(store, now, lambda: max(1, self._short_bytes), keep())) as drops:
+            for _ in drops:
+                self._take_free()
+                if self._is_over:
+                    return
+
+    def take_saved(self, now: float, keep: Container[int] = ()) -> None:
+        """Use the room of blocks that the SSD holds, except `keep`."""
         if self._is_over:
             return
-        if store.guests.bytes:
-            with closing(drop_guests(store, now, lambda: max(1, self._short_bytes), keep)) as drops:
-                for _ in drops:
-                    self._take_free()
-                    if self._is_over:
-                        return
+        store = self._store
         store.reclaimed_bytes += max(0, self._short_bytes)
         sizes, spare, short_bytes = store.catalog.sizes, [], self._short_bytes
         for block in store.saved:
@@ -54,8 +69,11 @@ class Reclaimer:
         self, now: float, keep: Container[int], *, broken_only: bool = False
     ) -> None:
         """Drop victims, except `keep`."""
-        if self._is_over:
-            return
+        for claim in claims_of(self._store, self._tenant, self._size):
+            if not self._is_over:
+                self._drop(now, keep, claim, broken_only=broken_only)
+
+    def _drop(self, now: float, keep: Container[int], claim: Claim, *, broken_only: bool) -> None:
         store = self._store
         drops = drop_from_ram(
             store,
@@ -64,6 +82,7 @@ class Reclaimer:
             keep,
             least_bytes=lambda: self._size - store.arena.free_bytes,
             broken_only=broken_only,
+            claim=claim,
         )
         with closing(drops):
             for _ in drops:
@@ -91,6 +110,8 @@ class Reclaimer:
         store, arena = self._store, self._store.arena
         while (wanted := min(self.missing, store.limits.ram_blocks - arena.slots)) > 0:
             slots = arena.allocate(self._size, wanted, self._node)
+            if self._tenant:
+                store.tenants.begin_reservations(self._tenant, slots, self._size)
             self.slots += slots
             self.missing -= len(slots)
             if len(slots) == wanted or arena.free_bytes < self._compact_at:

@@ -121,6 +121,8 @@ class Flusher:
                 cause = drives.complaint
             elif self._store.ssd_cap_bytes < self._store.limits.ssd_bytes:
                 cause = "the SSD is full, because its file system has less room than kv.ssd_gib"
+            elif self._store.tenants.limited:
+                cause = f"a tenant's limit is too low, {cause}"
             raise FlushError(
                 f"{unsaved} of {len(snapshot)} blocks were not saved: {cause}", unsaved
             )

@@ -11,6 +11,7 @@ from kvcached.block import PAGE_BYTES
 from kvcached.core.eviction.dropping import TRIM_SLACK, trim_ssd
 from kvcached.core.flat import integers
 from kvcached.core.store import Store
+from kvcached.core.tenancy.limits import make_ssd_room, trim_to_limits
 from kvcached.services.runtime.pulse import Pulse
 from kvcached.services.tiers.disk.batches import Batches
 from kvcached.services.tiers.disk.deleter import Deleter
@@ -142,6 +143,10 @@ class Saver:
 
     def write(self, run: Sequence[int]) -> None:
         store, catalog, arena = self._store, self._store.catalog, self._store.arena
+        if store.tenants.limited and (refused := make_ssd_room(store, run, trio.current_time())):
+            store.end_write(list(refused), (), trio.current_time())
+            if not (run := [block for block in run if block not in refused]):
+                return
         slots, sizes = [catalog.pages[b] for b in run], [catalog.sizes[b] for b in run]
         pages = list(map(arena.view, slots))
         for slot, size, memory in zip(slots, sizes, pages, strict=True):
@@ -162,7 +167,11 @@ class Saver:
     async def trim(self, extra_bytes: int = 0, extra_blocks: int = 0) -> None:
         """Evict from the SSD until its blocks, the writes in flight and these extras fit."""
         self.space.update_cap()
-        if self._drives.is_listing or self._excess(extra_bytes, extra_blocks) <= 0:
+        if self._drives.is_listing:
+            return
+        while trim_to_limits(self._store, trio.current_time(), self._trim_batch):
+            await trio.lowlevel.checkpoint()
+        if self._excess(extra_bytes, extra_blocks) <= 0:
             return
         while (wanted := self._excess(extra_bytes, extra_blocks, TRIM_SLACK)) > 0:
             if not trim_ssd(self._store, trio.current_time(), wanted, self._trim_batch):

@@ -1,0 +1,1 @@
+"""Tenants: what each holds, what others may take from it, and holding it to its limit."""
