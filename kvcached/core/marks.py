@@ -52,8 +52,8 @@ class ClearMarks:
             self.marks = {each: old for each, old in self.marks.items() if old > mark_ns}
         elif selector not in self.marks and len(self.marks) >= MAX_MARKS:
             raise InvalidRequest(
-                f"{MAX_MARKS} models and salts have been cleared one by one, which is the limit: "
-                "clear the whole node to start the count again"
+                f"{MAX_MARKS} models, salts and tenants have been cleared one by one, which is the "
+                "limit: clear the whole node to start the count again"
             )
         self.marks[selector] = max(mark_ns, self.marks.get(selector, mark_ns))
         if selector.field:

@@ -1,13 +1,14 @@
 """Choosing what to write to the SSD ahead of need, and what leaves RAM at the watermark."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
 from contextlib import closing
 from itertools import islice
 
 import attrs
 
-from kvcached.block import padded
+from kvcached.block import Tier, padded
+from kvcached.core.eviction.claims import awaiting_tenants
 from kvcached.core.eviction.dropping import drop_from_ram, drop_tail
 from kvcached.core.store import Store
 from kvcached.core.tenancy.accounts import UNRESERVED, Claim, Tenant
@@ -27,7 +28,7 @@ _BLOCKS_PER_STEP = 256
 _CHOICE_EFFORT = 6
 """Choosing a victim takes about as long as evicting this many blocks of a run."""
 _CLIMBS_PER_STEP = 4096
-_PASS_OVER_SECONDS = 1.0
+_PASS_OVER_SECONDS = _OUTRUN_SECONDS = 1.0
 
 
 @attrs.define
@@ -53,7 +54,9 @@ class Spiller:
         self._planned_leaf, self._planned_use = 0, 0.0
         self._burst_bytes = 0.0
         """About how much more than the room above the watermark recent bursts have needed."""
-        self._seen_put = 0
+        self._seen_put = self._seen_outrun = 0
+        self._outrun_at = -math.inf
+        """When a put was last seen to have dropped what the disk had yet to write."""
 
     def demand(self, watermark_bytes: float) -> tuple[float, float]:
         """How many bytes to free now, and how many to write ahead."""
@@ -86,7 +89,10 @@ class Spiller:
         elif not store.can_spill and (wanted_bytes := self._urgent_bytes(target_bytes)) > 0:
             batch = self._drop(now, wanted_bytes)
         has_evicted = self._evict_standby(now, self._used_bytes - target_bytes)
-        return (batch or []) if has_evicted else batch
+        if batch is None and not has_evicted:
+            return None
+        # A block whose write this step began may have gone since, with an ancestor that it dropped.
+        return list(filter(store.is_writing, batch or ()))
 
     @property
     def _used_bytes(self) -> int:
@@ -169,12 +175,7 @@ class Spiller:
             self._plan = []
         batch: list[int] = []
         effort = 0
-        deferred = self._has_had_share if store.priority.is_unfair(now) else None
-        claim = self._claim(now, is_urgent=urgent > 0)
-        choices = store.ram_victims.choices(
-            now, self._is_spared, deferred, past_spared=urgent > 0, claim=claim
-        )
-        with closing(choices):
+        with closing(self._choices(now, is_urgent=urgent > 0)) as choices:
             while (wanted := max(urgent, ahead_bytes)) > 0 and effort < _BLOCKS_PER_STEP:
                 if not self._plan:
                     choice = next(choices, 0)
@@ -196,6 +197,22 @@ class Spiller:
                         break
                 urgent = self._urgent_bytes(target_bytes)
         return batch if effort else None
+
+    def _choices(self, now: float, *, is_urgent: bool) -> Generator[int, None, None]:
+        """While puts outrun the disk, it serves first the tenants whose blocks they must spare."""
+        store, claim = self._store, self._claim(now, is_urgent=is_urgent)
+        choices, spared = store.ram_victims.choices, self._is_spared
+        if (outrun := store.counters.lost_bytes[Loss.SSD_TOO_SLOW]) != self._seen_outrun:
+            self._seen_outrun, self._outrun_at = outrun, now
+        if now < self._outrun_at + _OUTRUN_SECONDS and not claim.only:
+            for tenant in awaiting_tenants(store):
+                with closing(choices(now, spared, claim=Claim(only=tenant))) as own:
+                    while tenant.surplus(Tier.RAM) > 0 and (block := next(own, 0)):
+                        if self._refusal(block, now):
+                            break
+                        yield block
+        deferred = self._has_had_share if store.priority.is_unfair(now) else None
+        yield from choices(now, spared, deferred, past_spared=is_urgent, claim=claim)
 
     def _take(self, victim: int, now: float, target_bytes: float, wanted_bytes: float) -> int:
         """Put a victim on standby, drop it or plan its write. Returns the effort, or 0 to wait."""

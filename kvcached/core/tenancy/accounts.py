@@ -95,7 +95,9 @@ class Tenants:
         self.on_growth: Callable[[Tenant], None] = lambda tenant: None
         """Hears of each tenant that has taken more RAM."""
 
-    def configure(self, quotas: Quotas, ram_bytes: int, ssd_bytes: int, watermark: float) -> None:
+    def configure(
+        self, quotas: Quotas, ram_bytes: float, ssd_bytes: float, watermark: float
+    ) -> None:
         """Only `Handover` calls this, because blocks may change hands."""
         promised = sum(reserved for reserved, _ in quotas.values())
         scale = min(1.0, min(watermark, MAX_RESERVED_RAM) / (promised or 1))

@@ -11,13 +11,21 @@ _ENTRIES_PER_STEP = 256
 class Handover:
     """New fractions hold at once. The blocks of tenants that came or went move in bounded steps."""
 
-    def __init__(self, store: Store, quotas: Quotas, watermark: float = 1.0) -> None:
-        """The previous handover must be done."""
+    def __init__(
+        self,
+        store: Store,
+        quotas: Quotas,
+        watermark: float = 1.0,
+        *,
+        tier_bytes: tuple[float, float] | None = None,
+    ) -> None:
+        """The previous handover must be done. `tier_bytes` replaces the sizes of RAM and SSD."""
         self._store = store
         tenants, limits = store.tenants, store.limits
         has_same_names = quotas.keys() == tenants.by_name.keys()
         self._next, self._end = 1, 1 if has_same_names else store.catalog.end
-        tenants.configure(quotas, limits.ram_bytes, limits.ssd_bytes, watermark)
+        ram_bytes, ssd_bytes = tier_bytes or (limits.ram_bytes, limits.ssd_bytes)
+        tenants.configure(quotas, ram_bytes, ssd_bytes, watermark)
         self._follow()
 
     def step(self, now: float) -> bool:

@@ -68,8 +68,13 @@ def make_ram_room(
     return allowed
 
 
-def make_ssd_room(store: Store, run: Sequence[int], now: float) -> set[int]:
-    """Evict for writes that have begun, from their own tenants. Returns those to give up."""
+def begin_within_limits(store: Store, run: Sequence[int], now: float) -> list[int]:
+    """Evict for writes that have begun, from their own tenants. Returns those that may go on.
+
+    The others are ended, and not tried again until their blocks are used or their tenant has room.
+    """
+    if not store.tenants.limited:
+        return list(run)
     parts: dict[Tenant, list[int]] = {}
     for tenant, part in store.tenants.split(run):
         parts.setdefault(tenant, []).extend(part)
@@ -86,7 +91,8 @@ def make_ssd_room(store: Store, run: Sequence[int], now: float) -> set[int]:
             refused.add(block := blocks.pop())
             short -= store.footprint_of([block])
     store.priority.reject(list(refused), now)
-    return refused
+    store.end_write(list(refused), (), now)
+    return [block for block in run if block not in refused]
 
 
 def trim_to_limits(store: Store, now: float, max_blocks: int) -> bool:

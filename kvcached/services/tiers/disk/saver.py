@@ -11,7 +11,7 @@ from kvcached.block import PAGE_BYTES
 from kvcached.core.eviction.dropping import TRIM_SLACK, trim_ssd
 from kvcached.core.flat import integers
 from kvcached.core.store import Store
-from kvcached.core.tenancy.limits import make_ssd_room, trim_to_limits
+from kvcached.core.tenancy.limits import begin_within_limits, trim_to_limits
 from kvcached.services.runtime.pulse import Pulse
 from kvcached.services.tiers.disk.batches import Batches
 from kvcached.services.tiers.disk.deleter import Deleter
@@ -143,10 +143,8 @@ class Saver:
 
     def write(self, run: Sequence[int]) -> None:
         store, catalog, arena = self._store, self._store.catalog, self._store.arena
-        if store.tenants.limited and (refused := make_ssd_room(store, run, trio.current_time())):
-            store.end_write(list(refused), (), trio.current_time())
-            if not (run := [block for block in run if block not in refused]):
-                return
+        if not (run := begin_within_limits(store, run, trio.current_time())):
+            return
         slots, sizes = [catalog.pages[b] for b in run], [catalog.sizes[b] for b in run]
         pages = list(map(arena.view, slots))
         for slot, size, memory in zip(slots, sizes, pages, strict=True):
