@@ -1,6 +1,7 @@
 """The eviction invariants hold, and the machine notices when each is broken."""
 
 import ctypes
+import math
 import mmap
 import os
 
@@ -10,18 +11,23 @@ from hypothesis.stateful import run_state_machine_as_test
 
 from kvcached.abc import RamStorage
 from kvcached.backends.ssd import BlockFiles
+from kvcached.core import admission
 from kvcached.core.eviction import dropping
 from kvcached.core.eviction.broken import BrokenChains
+from kvcached.core.eviction.saved import SavedBlocks
 from kvcached.core.eviction.victims import Victims
 from kvcached.core.marks import ClearMarks
 from kvcached.core.memory.arena import Arena
 from kvcached.core.memory.reclaim import Reclaimer
 from kvcached.core.recency import Recency
 from kvcached.core.store import Store
+from kvcached.core.tenancy.accounts import Tenant, Tenants
+from kvcached.core.tenancy.limits import TenantSpiller
 from kvcached.libc import address_of
 from kvcached.plugins import POLICY, load_plugin
 from kvcached.policies.lru import LruPolicy
 from kvcached.services.evictor import Evictor
+from kvcached.services.tiers.disk import saver
 from kvcached.services.tiers.disk.saver import Saver
 from kvcached.stats import Loss
 from kvcached.testing import eviction_machine
@@ -102,9 +108,34 @@ def full_tour():
         machine.teardown()
 
 
+def shared_tour():
+    """Fixed steps among tenants and guests, without an SSD and with one."""
+    for ssd_bytes in (0, 64 * 4096):
+        machine = eviction_machine()()
+        try:
+            tenants = {"a": (0.4, 1.0), "b": (0.0, 0.25)}
+            machine.start(
+                config=Config(40 * 4096, ssd_bytes, 0, 0.9, False, tenants), spilled=0, fresh=0
+            )
+            machine.put(run=CHAINS[0])
+            if ssd_bytes:
+                machine.flush()
+            for pick, chain in enumerate(CHAINS[4:12] * 2):
+                machine.put(run=chain)
+                if pick > 7:
+                    machine.make_guests(pick=pick, is_unplaced=pick % 2 == 0)
+                if (pick < 4 or pick > 11) and ssd_bytes:
+                    machine.flush()
+            machine.reload(tenants={"c": (0.0, 0.1)})
+            machine.tick()
+        finally:
+            machine.teardown()
+
+
 def test_the_tours_pass_when_nothing_is_broken():
     tour(ssd=BlockFiles)
     full_tour()
+    shared_tour()
 
 
 class AliasedRam(RamStorage):
@@ -226,3 +257,31 @@ def test_a_wasteful_eviction_is_caught(monkeypatch, owner, name, sabotage, compl
     monkeypatch.setattr(owner, name, sabotage)
     with pytest.raises(AssertionError, match=complaint):
         full_tour()
+
+
+def allow_any(store, tenant, size, count, *_, **__):
+    return count
+
+
+def all_saved(saved):
+    return {saved.of(tenant): math.inf for tenant in saved._tenants.by_number.values()}
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "sabotage", "complaint"),
+    [
+        (Tenant, "surplus", lambda *_: math.inf, "was reserved|within its tenant's reservation"),
+        (SavedBlocks, "_allowances", all_saved, "which was reserved"),
+        (admission, "make_ram_room", allow_any, "took its tenant over"),
+        (saver, "begin_within_limits", lambda _, run, now: run, "over its limit on the SSD"),
+        (TenantSpiller, "advance", lambda *_: None, "over its limit in RAM"),
+        (Tenants, "end_reservations", lambda *_: None, "a reservation leaked"),
+        (Tenants, "disown", lambda *_: None, "the tenant . has"),
+        (Reclaimer, "take_from_guests", lambda room, *_: room._take_free(), "kept the guests"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_unfair_eviction_is_caught(monkeypatch, owner, name, sabotage, complaint):
+    monkeypatch.setattr(owner, name, sabotage)
+    with pytest.raises(AssertionError, match=complaint):
+        shared_tour()

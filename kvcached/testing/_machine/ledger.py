@@ -15,12 +15,14 @@ from kvcached.core.states import RamState
 from kvcached.stats import Loss
 from kvcached.testing._machine.blocks import BY_ADDRESS, Block
 from kvcached.testing._machine.node import Node
+from kvcached.testing._machine.shares import Shares
 from kvcached.wire.table import IN_RAM, IN_SSD, STORED
 
 TIER_BITS = {Tier.RAM: IN_RAM, Tier.SSD: IN_SSD}
 # Ages pass through nanoseconds of wall time at a restart.
 _CLOCK_ERROR = 1e-3
 _FOR_ROOM = {IN_RAM: (Loss.RAM_FULL, Loss.SSD_TOO_SLOW), IN_SSD: (Loss.SSD_FULL,)}
+_UNCOUNTED = (Loss.BROKEN_CHAIN, Loss.GUEST)
 
 
 @attrs.frozen
@@ -42,6 +44,7 @@ class Departure:
     may_be_expired: bool
     ssd_may_be_full: bool
     may_be_set_aside: bool
+    was_guest: bool
     cause: Loss | None
     """As the store gave it, for a last copy."""
 
@@ -68,6 +71,7 @@ class Ledger:
         """Follow a node that has just started."""
         store = self._node.store
         self.tiers = self._contents()
+        self.shares = Shares(self._node, self.tiers)
         self.holds, self.departures, self.on_gpu = [], [], set()
         self._counted = attrs.evolve(store.counters)
         self._causes, self._came_at = {}, {}
@@ -108,6 +112,7 @@ class Ledger:
         held = self.held_in(TIER_BITS[tier])
         if tier is Tier.RAM:
             held = {block for block in held if self._ram_state(block) != RamState.STANDBY}
+            held -= self.shares.guests
         return held - {block.parent for block in held}
 
     def orphan_above(self, block: Block) -> Block | None:
@@ -134,6 +139,10 @@ class Ledger:
         self._check_counters()
         self._check_usable_bytes()
         self._check_departures()
+        reserved: Counter[str] = Counter()
+        for hold in self.holds:
+            reserved[hold.block.tenant] += padded(hold.block.size) * hold.is_reservation
+        self.shares.check(reserved)
 
     def _contents(self) -> dict[Block, int]:
         catalog = self._node.store.catalog
@@ -146,16 +155,23 @@ class Ledger:
     def _observe(self, entry: int, before: int, after: int) -> None:
         store = self._node.store
         block = BY_ADDRESS[store.catalog.address(entry)]
+        cause = self._causes.pop(entry) if before & STORED and not after & STORED else None
+        is_for_room = cause in (*_FOR_ROOM[IN_RAM], *_FOR_ROOM[IN_SSD], Loss.TENANT_LIMIT)
+        if cause and is_for_room and not self.orphan_above(block):
+            self._faults += self.shares.judge_eviction(block, before & STORED, cause)
         self.tiers[block] = after & STORED
         if after & STORED and not before & STORED:
             self._came_at[block] = trio.current_time()
         if lost := before & ~after & STORED:
-            cause = None if after & STORED else self._causes.pop(entry)
-            if cause in _FOR_ROOM[lost] and not self.orphan_above(block):
-                self._judge_eviction(block, lost)
+            if (is_for_room or cause is Loss.GUEST) and not self.orphan_above(block):
+                self._judge_eviction(block, lost, cause)
             # Whatever RAM holds may be on its way to the SSD, in pages of any footprint.
             coming = store.arena.used_bytes // PAGE_BYTES * store.footprint(PAGE_BYTES)
             needed = store.ssd_bytes + store.footprint(block.size) + coming
+            is_near_limit = False
+            if tenant := self.shares.tenant_of(block):
+                own = self.shares.held(tenant, IN_SSD) + store.footprint(block.size)
+                is_near_limit = own + tenant.ssd.coming > tenant.ssd.limit
             self.departures.append(
                 Departure(
                     block,
@@ -163,8 +179,9 @@ class Ledger:
                     was_last_copy=not after & STORED,
                     is_cleared=store.catalog.checksums[entry] != checksum(self.payload(block)),
                     may_be_expired=self.may_be_expired(block),
-                    ssd_may_be_full=needed > 0.95 * store.ssd_cap_bytes,
+                    ssd_may_be_full=needed > 0.95 * store.ssd_cap_bytes or is_near_limit,
                     may_be_set_aside=lost == IN_SSD and self._node.is_ssd_away,
+                    was_guest=block in self.shares.guests,
                     cause=cause,
                 )
             )
@@ -173,6 +190,7 @@ class Ledger:
                 self.unused_since[used] = max(self.unused_since[used], trio.current_time())
         if not after & STORED:
             del self.tiers[block]
+            self.shares.guests.discard(block)
             self.used_since.pop(block, None)
 
     def _ram_state(self, block: Block) -> int:
@@ -184,13 +202,16 @@ class Ledger:
         waited = trio.current_time() - self._came_at.get(orphan or block, -math.inf)
         return orphan is not None and waited > PARENT_WAIT_SECONDS
 
-    def _judge_eviction(self, block: Block, tier: int) -> None:
+    def _judge_eviction(self, block: Block, tier: int, cause: Loss | None) -> None:
         """A usable block is losing its last copy for the sake of room."""
         store = self._node.store
         if children := [other for other in self.tiers if other.parent is block]:
             self._faults.append(f"evicting {block} cut a hole above {children}")
+        if cause not in _FOR_ROOM[tier] or block in self.shares.guests:
+            return
+        spared = self.in_use | self.shares.guests
         for other, tiers in self.tiers.items():
-            if tiers == tier and other not in self.in_use and self._is_surely_useless(other):  # noqa: SIM102
+            if tiers == tier and other not in spared and self._is_surely_useless(other):  # noqa: SIM102
                 if tier == IN_SSD or not store.is_pinned(store.catalog.find(*other.address)):
                     self._faults.append(f"{block} was evicted, and the useless {other} was kept")
 
@@ -252,7 +273,7 @@ class Ledger:
             owed = [
                 each.block
                 for each in gone
-                if not (each.is_cleared or each.may_be_set_aside or each.cause is Loss.BROKEN_CHAIN)
+                if not (each.is_cleared or each.may_be_set_aside or each.cause in _UNCOUNTED)
             ]
             assert len(owed) <= count <= len(gone), f"{owed} {what}, but {count} were counted"
 

@@ -19,6 +19,8 @@ from kvcached.abc import (
 from kvcached.backends.memory_index import MemoryIndex
 from kvcached.core.marks import ClearMarks
 from kvcached.core.store import Limits, Store
+from kvcached.core.tenancy.accounts import Quotas
+from kvcached.services.tenants import TenantKeeper
 from kvcached.services.tiers.disk.drives import Drive, Drives
 from kvcached.services.tiers.disk.marks_file import MarksFile
 from kvcached.services.tiers.manager import TierManager
@@ -44,6 +46,7 @@ class Config:
     ttl_seconds: float
     watermark: float
     runs_evictor: bool
+    tenants: Quotas = attrs.field(factory=dict)
 
 
 class _KeptMarks(MarksFile):
@@ -65,6 +68,7 @@ class _KeptMarks(MarksFile):
 class Node:
     store: Store
     tiers: TierManager
+    tenants: TenantKeeper
     config: Config
 
     def __init__(self, plugins: Plugins) -> None:
@@ -124,9 +128,13 @@ class Node:
                 evict_interval_seconds=1,
                 wall_ns=lambda: _WALL_ORIGIN_NS + int(trio.current_time() * 1e9),
             )
+            self.tenants = TenantKeeper(
+                self.store, self.tiers.saver, config.tenants, config.watermark
+            )
             async with trio.open_nursery() as nursery:
                 await nursery.start(self.tiers.run)
                 if config.runs_evictor:
                     nursery.start_soon(self.tiers.evictor.run)
+                    nursery.start_soon(self.tenants.run)
                 started.set()
         self._stopped.set()

@@ -11,9 +11,11 @@ import trio
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
-from kvcached.abc import Policy, PolicySettings, Use, checksum
+from kvcached.abc import Policy, PolicySettings, Tier, Use, checksum
 from kvcached.block import PAGE_BYTES, padded
 from kvcached.core.admission import Put
+from kvcached.core.states import RamState
+from kvcached.core.tenancy.accounts import Quotas
 from kvcached.errors import FlushError
 from kvcached.stats import Loss
 from kvcached.testing._machine.blocks import BY_ADDRESS, CHAIN_BLOCKS, CHAINS, LAYERS, MODELS, Block
@@ -29,6 +31,16 @@ _PATIENCE_SECONDS = 4
 _AMPLE_BYTES = 1024 * PAGE_BYTES
 
 _SSD_BYTES = st.sampled_from([_AMPLE_BYTES, 64 * PAGE_BYTES, 20 * PAGE_BYTES, 0])
+_TENANTS = st.sampled_from(
+    [
+        {},
+        {},
+        {"a": (0.4, 1.0)},
+        {"b": (0.0, 0.25)},
+        {"a": (0.25, 0.5), "b": (0.25, 0.25)},
+        {"a": (0.5, 1.0), "b": (0.3, 1.0), "c": (0.2, 0.6)},
+    ]
+)
 _CONFIGS = st.builds(
     Config,
     ram_bytes=st.sampled_from([24 * PAGE_BYTES, 64 * PAGE_BYTES]),
@@ -36,6 +48,7 @@ _CONFIGS = st.builds(
     ttl_seconds=st.sampled_from([_TTL_SECONDS, 0]),
     watermark=st.sampled_from([0.5, 0.9]),
     runs_evictor=st.booleans(),
+    tenants=_TENANTS,
 )
 _RUNS = st.builds(
     lambda chain, start, length: CHAINS[chain][start : start + CHAIN_BLOCKS - length],
@@ -113,6 +126,7 @@ class EvictionMachine(RuleBasedStateMachine):
         is_hopeless, evictions = largest < min(b.size for b in run), counters.ram_evictions
         largest = self._largest_unpinned(also=ledger.needed_by_pins())
         is_owed_room = run[0].parent is None and largest >= padded(run[0].size)
+        is_owed_room = is_owed_room and self._has_claim_to_room(run[0])
         was_unpinned, dropped = not self._node.store.arena.pinned_bytes, counters.dropped
         own = [block for block in run if block in ledger.tiers]
         for ancestor in run[0].lineage()[1:]:
@@ -169,6 +183,7 @@ class EvictionMachine(RuleBasedStateMachine):
         node, ledger = self._node, self._ledger
         is_quick = self._is_quick()
         overdue = {block for block in ledger.held_in(IN_SSD) if ledger.is_expired(block)}
+        await node.tenants.settle()
         await node.tiers.evictor.tick()
         overdue -= {gone.block for gone in ledger.departures if gone.tier == IN_SSD}
         assert not overdue, f"{overdue} outlived their time on the SSD"
@@ -176,10 +191,18 @@ class EvictionMachine(RuleBasedStateMachine):
             arena = node.store.arena
             kept = arena.pinned_bytes + node.store.expected.size_bytes
             kept += sum(padded(block.size) for block in ledger.needed_by_pins())
-            limit = max(node.config.watermark * node.config.ram_bytes, kept)
+            self._check_limits(kept)
+            tenants = node.store.tenants.by_name.values()
+            kept += sum(min(tenant.ram.held, tenant.ram.reserved) for tenant in tenants)
+            limit = max(
+                node.config.watermark * node.config.ram_bytes, kept + node.store.guests.bytes
+            )
             assert arena.used_bytes <= limit, "a tick ended above the watermark"
             if node.config.ssd_bytes == _AMPLE_BYTES:
-                lost = {gone.cause for gone in ledger.departures} - {None, Loss.EXPIRED}
+                lost = {g.cause for g in ledger.departures if not g.was_guest} - {
+                    None,
+                    Loss.EXPIRED,
+                }
                 assert lost <= {Loss.BROKEN_CHAIN}, "a tick dropped what it could spill"
 
     @rule(seconds=st.sampled_from([0.45 * _TTL_SECONDS, 0.9 * _TTL_SECONDS, 1e7]))
@@ -205,6 +228,36 @@ class EvictionMachine(RuleBasedStateMachine):
     async def clear(self, model: str | None) -> None:
         self._ledger.clears.update([model] if model else MODELS)
         await self._node.tiers.clear(Selector(model), _PATIENCE_SECONDS, "a check")
+
+    @rule(tenants=_TENANTS)
+    @_step
+    async def reload(self, tenants: Quotas) -> None:
+        node = self._node
+        node.config = attrs.evolve(node.config, tenants=tenants)
+        self._ledger.shares.under_ssd_limit.clear()
+        node.tenants.configure(tenants, node.config.watermark)
+        await node.tenants.settle()
+        assert node.store.tenants.by_name.keys() == tenants.keys(), "a reload had no effect"
+
+    @rule(pick=_PICKS, is_unplaced=st.booleans())
+    @_step
+    async def make_guests(self, pick: int, is_unplaced: bool) -> None:
+        """Of a block and all that need it, as when a peer lodges them or is to take them."""
+        store, ledger, now = self._node.store, self._ledger, trio.current_time()
+        own = ledger.tiers.keys() - ledger.shares.guests
+        entries = {block: store.catalog.find(*block.address) for block in own}
+        able = {
+            block
+            for block, entry in entries.items()
+            if ledger.tiers[block] == IN_RAM and store.ram_states[entry] == RamState.RESIDENT
+        }
+        able -= {above for block in own - able for above in block.lineage()}
+        if able:
+            top = sorted(able, key=lambda block: block.address)[pick % len(able)]
+            blocks = sorted((b for b in able if top in b.lineage()), key=lambda b: b.address)
+            store.make_guests(run := [entries[block] for block in blocks], now - pick, now)
+            store.guests.unplaced.update(run if is_unplaced else ())
+            ledger.shares.guests.update(blocks)
 
     @rule(run=_RUNS)
     @_step
@@ -281,9 +334,46 @@ class EvictionMachine(RuleBasedStateMachine):
     async def _check(self) -> None:
         self._ledger.check()
         if self._node.is_at_rest:
+            store = self._node.store
             for tier in TIER_BITS:
+                victims = store.ram_victims if tier is Tier.RAM else store.ssd_victims
+                leaves = self._ledger.leaves(tier)
+                owned = filter(self._ledger.shares.tenant_of, leaves)
+                leaves -= {b for b in owned if victims.is_parked(store.catalog.find(*b.address))}
                 offered = set(self._policy.candidates[tier].values())
-                assert offered == self._ledger.leaves(tier), "the candidates are not the leaves"
+                assert offered == leaves, "the candidates are not the leaves"
+
+    def _has_claim_to_room(self, block: Block) -> bool:
+        """Whether no tenant's share can be in the way of a put."""
+        tenants, ledger = self._node.store.tenants, self._ledger
+        own, size = tenants.named_by(block.scope).ram, padded(block.size)
+        if not any(tenant.ram.reserved for tenant in tenants.by_name.values()):
+            return own.room >= size
+        is_unpinned = not self._node.store.arena.pinned_bytes and self._node.is_at_rest
+        above_ssd = {ledger.tiers.get(b.parent) for b in ledger.held_in(IN_SSD) if b.parent}
+        return is_unpinned and IN_RAM not in above_ssd and own.held + size <= own.reserved
+
+    def _check_limits(self, kept_bytes: int) -> None:
+        ledger = self._ledger
+        needed = {above for block in ledger.held_in(IN_RAM) for above in block.lineage()}
+        for name, tenant in self._node.store.tenants.by_name.items():
+            is_under = tenant.ram.held <= max(tenant.ram.limit, kept_bytes)
+            assert is_under, f"a tick ended with {name} over its limit in RAM"
+            free = ledger.shares.blocks_of(tenant, IN_SSD) - needed
+            is_under = tenant.ssd.held <= tenant.ssd.limit or not free
+            assert is_under, f"a tick ended with {name} over its limit on the SSD"
+
+    def _check_shares(self, first: Block, reserved: set[Block], room: float) -> None:
+        """After a reservation for a put, given `reserved_in_ram` and its tenant's room before."""
+        ledger, shares = self._ledger, self._ledger.shares
+        tenant = self._node.store.tenants.named_by(first.scope)
+        assert tenant.ram.room >= min(0, room), "a put took its tenant over its limit"
+        for gone in ledger.departures:
+            if gone.tier == IN_RAM and gone.block.tenant != first.tenant:
+                assert gone.block not in reserved, f"a put took {gone.block}, which was reserved"
+            if gone.cause in (Loss.RAM_FULL, Loss.SSD_TOO_SLOW) and not gone.was_guest:
+                guests = shares.evictable_guests(ledger.in_use)
+                assert not guests, f"a put dropped {gone.block}, and kept the guests {guests}"
 
     def _check_room_was_used(self, reservation: _Reservation) -> None:
         """What is left over is less than the largest victim, with the blocks that needed it."""
@@ -293,7 +383,9 @@ class EvictionMachine(RuleBasedStateMachine):
         is_dependant = [each.cause in (None, Loss.BROKEN_CHAIN) for each in gone]
         allowed = max(sizes) + sum(compress(sizes, is_dependant))
         if len(reservation.run) == 1:  # The first slots of a longer one may split the room.
-            assert self._node.store.arena.free_bytes < allowed, "a put dropped more than it took"
+            store = self._node.store
+            room = store.tenants.named_by(reservation.put.scope).ram.room
+            assert min(store.arena.free_bytes, room) < allowed, "a put dropped more than it took"
 
     def _is_quick(self) -> bool:
         return self._disk.is_healthy and self._node.is_at_rest and not self._node.is_ssd_away
@@ -324,7 +416,10 @@ class EvictionMachine(RuleBasedStateMachine):
         )
         ledger.note_possible_use(run, trio.current_time())
         ledger.in_use = set(run[-1].lineage())
+        reserved = {b for b in ledger.shares.reserved_in_ram() if not ledger.orphan_above(b)}
+        room = node.store.tenants.named_by(first.scope).ram.room
         slots = node.tiers.admission.reserve(put, trio.current_time())
+        self._check_shares(first, reserved, room)
         clears = ledger.clears[first.scope.model]
         holds = [
             Hold(block, slot, clears, is_reservation=True)
