@@ -32,6 +32,7 @@ BUGS = (
     Bug("directory", "wire/directory.py", "if cursor.bucket > BUCKETS:", "if False:"),
     Bug("traces", "wire/trace.py", "if not isinstance(fields, dict):", "if False:"),
     Bug("packed", "connectors/_shared/packing/reference.py", ", append=count)", ")"),
+    Bug("tenants", "config/tenants.py", "if quota.reserved > quota.limit:", "if False:"),
 )
 
 

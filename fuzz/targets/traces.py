@@ -20,6 +20,7 @@ def seeds() -> Iterator[bytes]:
         TraceRequest([2**64]),
         TraceRequest([1, 2], 3.0, session_id="s"),
         TraceRequest([4], session_id="s", delay_ms=2.5),
+        TraceRequest([1, 2], 4.0, tenant="a"),
     ]
     lines = [*map(format_request, requests), b'{"hash_ids":[7.0,-1e3],"timestamp":"5"}\r\n']
     yield from (bytes([_LINE]) + line for line in lines)

@@ -38,12 +38,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--watermark", type=_share, default=0.9, metavar="SHARE", help="kv.ram_high_watermark")
     add("--target-hit-ratio", type=_share, metavar="SHARE", help="find the size for, say, 55%%")
     add("--option", type=_option, action="append", metavar="KEY=VALUE", help="for a plugin policy")
+    add(
+        "--tenant",
+        type=_tenant,
+        action="append",
+        metavar="NAME=RESERVED:LIMIT",
+        help="as kv.tenants, such as search=0.25:1",
+    )
     add("--json", action="store_true", help="print JSON instead of a table")
     add("--plot", type=Path, metavar="FILE", help="also draw a .png, .svg or .pdf")
     add("--quiet", action="store_true", help="show no progress")
 
 
 def run(args: argparse.Namespace) -> int:
+    from kvcached.config.tenants import tenant_tables
     from kvcached.simulator.report import Report, check_plot_path
     from kvcached.simulator.sizing import Study, policy_factory
     from kvcached.simulator.trace import read_trace
@@ -58,6 +66,10 @@ def run(args: argparse.Namespace) -> int:
         raise InvalidRequest(
             "--packed needs --bytes-per-token: a recorded trace has its blocks' stored size already"
         )
+    try:
+        tenants = tenant_tables(dict(args.tenant or ()))
+    except ValueError as error:
+        raise InvalidRequest(f"--tenant: expected {error}") from None
     if args.plot:
         check_plot_path(args.plot)
     with nullcontext(Progress("")) if args.quiet else progress("reading the trace") as shown:
@@ -69,6 +81,7 @@ def run(args: argparse.Namespace) -> int:
             watermark=args.watermark,
             ssd_bytes_per_second=1e9 * (args.ssd_gb_per_sec or math.inf),
             options=dict(args.option or ()),
+            tenants=tenants,
             progress=lambda label, share: shown.show(f"simulating {label}", share),
         )
         policies, target = list(dict.fromkeys(args.policy or ["lru"])), args.target_hit_ratio
@@ -123,6 +136,14 @@ def _share(text: str) -> float:
     if not 0 < share <= 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a share, such as 0.55 or 55%")
     return share
+
+
+def _tenant(text: str) -> tuple[str, dict[str, float]]:
+    name, _, fractions = text.rpartition("=")
+    reserved, colon, limit = fractions.partition(":")
+    if not (name and colon):
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=RESERVED:LIMIT, such as a=0.25:1")
+    return name, {"reserved": _number(reserved), "limit": _number(limit)}
 
 
 def _option(text: str) -> tuple[str, object]:

@@ -4,6 +4,7 @@ No bytes move. A request's blocks come all at once, and the disk writes at a ste
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping
 from itertools import takewhile
 from typing import cast
@@ -17,6 +18,9 @@ from kvcached.core.admission import Admission
 from kvcached.core.eviction.dropping import trim_ssd
 from kvcached.core.eviction.spilling import Spiller
 from kvcached.core.store import Limits, Store
+from kvcached.core.tenancy.accounts import Quotas
+from kvcached.core.tenancy.handover import Handover
+from kvcached.core.tenancy.limits import TenantSpiller, begin_within_limits
 from kvcached.simulator.trace import Request, Trace
 from kvcached.stats import Loss
 from kvcached.wire.table import IN_RAM, STORED
@@ -45,6 +49,9 @@ class Cache:
     """RAM above the watermark, where `ram_bytes` is what lies below. None is enough for any put."""
     ssd_bytes_per_second: float = math.inf
     """At this default the disk keeps up, even with one request."""
+    tenants: Quotas = attrs.field(factory=dict)
+    watermark: float = 1.0
+    """What share of `kv.ram_gib` is `ram_bytes`. Tenants' fractions are of the whole."""
 
     @classmethod
     def of_blocks(cls, ram_blocks: int, ssd_blocks: int = 0) -> "Cache":
@@ -62,6 +69,8 @@ class Hits:
     """Of the bytes put, the share that left RAM before the SSD had written it."""
     written: float = 0.0
     """Bytes written to the SSD for each byte put."""
+    by_tenant: Mapping[str, float] = attrs.field(factory=dict)
+    """Each one's hit ratio, if the trace names any. "" stands for the requests with none."""
 
 
 def trace_number(address: Address) -> int:
@@ -86,8 +95,15 @@ def replay(
     ram, ssd, total = node.ram_hits, node.ssd_hits, trace.total_blocks
     counters = node.store.counters
     dropped, put = counters.lost_bytes[Loss.SSD_TOO_SLOW], max(counters.bytes_put, 1)
+    asked = node.asked_by_tenant if any(node.asked_by_tenant) else {}
+    by_tenant = {name: node.hits_by_tenant[name] / asked[name] for name in sorted(asked)}
     return Hits(
-        ram / total, ssd / total, (ram + ssd) / total, dropped / put, counters.bytes_written / put
+        ram / total,
+        ssd / total,
+        (ram + ssd) / total,
+        dropped / put,
+        counters.bytes_written / put,
+        by_tenant,
     )
 
 
@@ -133,15 +149,21 @@ class _Node:
         store.listeners.append(self._notice_change)
         self._admission = Admission(store)
         self._spiller = Spiller(store, overshoot=0)
+        # The store's own sizes are not the config's, so shares are worked out from those.
+        whole = self._watermark_bytes / cache.watermark, cache.ssd_bytes / self._scale
+        Handover(store, cache.tenants, cache.watermark, tier_bytes=whole)
+        self._tenant_spillers = [TenantSpiller(store, each) for each in store.tenants.limited]
         self._batch_bytes = min(_BATCH_BYTES / self._scale, ram_bytes / 64, ssd_bytes / 32)
         self._usual_tokens = trace.block_tokens or DEFAULT_BLOCK_TOKENS
-        self._scopes: dict[int, Scope] = {}
+        self._scopes: dict[tuple[int, str | None], Scope] = {}
         self._entries: dict[int, int] = {}
         self._numbers: dict[int, int] = {}
         self._writing: list[tuple[int, int]] = []
         """The token and the slot of each block that the disk is writing."""
         self._now = self._written_at = self._next_tick = 0.0
         self.ram_hits = self.ssd_hits = 0
+        self.asked_by_tenant: Counter[str] = Counter()
+        self.hits_by_tenant: Counter[str] = Counter()
 
     def serve(self, request: Request, now: float) -> None:
         store, tiers = self.store, self.store.catalog.tiers
@@ -155,6 +177,8 @@ class _Node:
         cold = [block for block in run if not tiers[block] & IN_RAM]
         self.ram_hits += len(run) - len(cold)
         self.ssd_hits += len(cold)
+        self.asked_by_tenant[request.tenant or ""] += len(request.blocks)
+        self.hits_by_tenant[request.tenant or ""] += len(run)
         if cold:
             self._promote(cold, set(run))
             # The daemon makes room while it reads, before it hears that the read has ended.
@@ -186,12 +210,13 @@ class _Node:
     def _put(self, request: Request) -> None:
         store, entries, now = self.store, self._entries, self._now
         size = self._scaled(padded(self._cache.block_bytes(request)))
+        scope = self._scope(request)
         if self._cache.ssd_bytes_per_second == math.inf and self._cache.ssd_bytes:
-            self._make_room(size * len(set(request.blocks).difference(entries)))
+            new_bytes = size * len(set(request.blocks).difference(entries))
+            self._make_room(new_bytes - self._make_own_room(scope, new_bytes))
         keep = set(map(entries.get, request.blocks, [0] * len(request.blocks)))
         wanted = len(set(request.blocks).difference(entries))
-        slots = self._admission.take_room(size, wanted, now, keep, may_drop=True)
-        scope = self._scope(request)
+        slots = self._admission.take_room(size, wanted, now, keep, may_drop=True, scope=scope)
         run: list[int] = []
         new: list[int] = []
         for position, number in enumerate(request.blocks):
@@ -213,14 +238,30 @@ class _Node:
 
     def _scope(self, request: Request) -> Scope:
         tokens = request.block_tokens or self._usual_tokens
-        if tokens not in self._scopes:
-            self._scopes[tokens] = Scope(model="trace", dtype="", block_size=tokens)
-        return self._scopes[tokens]
+        tenant = request.tenant if request.tenant in self._cache.tenants else None
+        if (key := (tokens, tenant)) not in self._scopes:
+            owner = {"tenant": tenant} if tenant else {}
+            self._scopes[key] = Scope(model="trace", dtype="", block_size=tokens, **owner)
+        return self._scopes[key]
+
+    def _make_own_room(self, scope: Scope, size: int) -> int:
+        """`_make_room` under a tenant's limit. Returns how much of `size` the limit leaves out."""
+        store, tenant = self.store, self.store.tenants.named_by(scope)
+        if (over := size - tenant.ram.room) <= 0:
+            return 0
+        spiller, saved = TenantSpiller(store, tenant), store.saved.of(tenant)
+        while over > saved.bytes:
+            if self._writing:
+                self._end_write()
+            elif not self._begin(spiller.step(self._now, 0, over - saved.bytes, self._batch_bytes)):
+                break
+            over = size - tenant.ram.room
+        return min(size, int(over))
 
     def _make_room(self, size: int) -> None:
         """Wait for spills, as a read does. The disk is busy for that much longer."""
         store = self.store
-        while (wanted := size - store.arena.free_bytes - store.saved.bytes) > 0:
+        while (wanted := size - store.arena.free_bytes - store.saved.spare_bytes) > 0:
             if self._writing:
                 self._end_write()
             elif not self._step(wanted + store.saved.standby_bytes, 0):
@@ -232,14 +273,24 @@ class _Node:
                 self._now = max(self._now, self._written_at)
                 self._end_write()
             excess, ahead = self._spiller.demand(self._watermark_bytes)
-            if max(excess, ahead) <= 0 or not self._step(excess, ahead):  # noqa: SIM102
-                if not self._writing or self._written_at > until:
-                    return
+            has_worked = any(
+                self._begin(each.advance(self._now, self._free_batch_bytes))
+                for each in self._tenant_spillers
+            ) or (max(excess, ahead) > 0 and self._step(excess, ahead))
+            if not has_worked and (not self._writing or self._written_at > until):
+                return
+
+    @property
+    def _free_batch_bytes(self) -> float | None:
+        return None if self._writing else self._batch_bytes
 
     def _step(self, excess: float, ahead: float) -> bool:
+        return self._begin(self._spiller.step(self._now, excess, ahead, self._free_batch_bytes))
+
+    def _begin(self, batch: list[int] | None) -> bool:
+        """Write what a spiller's step returned, and say whether that step did anything."""
         store, catalog = self.store, self.store.catalog
-        batch_bytes = None if self._writing else self._batch_bytes
-        if batch := self._spiller.step(self._now, excess, ahead, batch_bytes):
+        if batch and (batch := begin_within_limits(store, batch, self._now)):
             self._writing = [(catalog.tokens[block], catalog.pages[block]) for block in batch]
             for _, slot in self._writing:
                 store.arena.pin(slot)

@@ -1,17 +1,22 @@
 """A study's results as text, JSON or a plot."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 
 import attrs
 
 from kvcached.errors import InvalidRequest
+from kvcached.logs import printable
 from kvcached.simulator.sizing import Result
 from kvcached.simulator.trace import Trace
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+_MAX_SHOWN_TENANTS = 64
+_MAX_SHOWN_CHARACTERS = 40
 
 
 @attrs.frozen
@@ -51,6 +56,8 @@ class Report:
         ]
         if self.results:
             parts.append(self._table())
+        if self.results and self.results[0].tenant_hit_ratios:
+            parts.append(self._tenants_table())
         if self.target is not None:
             parts.append(self._answer(self.target))
         return "\n\n".join(parts)
@@ -97,9 +104,19 @@ class Report:
             dropped = f", {result.dropped_share:.1%} dropped" if result.dropped_share else ""
             from_ssd = f" ({result.ssd_hit_ratio:.2%} SSD{dropped})" if has_ssd else ""
             row[result.policy] = f"{result.hit_ratio:.2%}{from_ssd}"
-        lines = [list(next(iter(rows.values()))), *(list(row.values()) for row in rows.values())]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        return "\n".join("  ".join(map(str.rjust, line, widths)) for line in lines)
+        return _aligned(list(rows.values()))
+
+    def _tenants_table(self) -> str:
+        asked: Counter[str] = Counter()
+        for request in self.trace.requests:
+            asked[request.tenant or ""] += len(request.blocks)
+        rows: dict[tuple[object, ...], dict[str, str]] = {}
+        for (name, _), result in product(asked.most_common(_MAX_SHOWN_TENANTS), self.results):
+            key = name, result.capacity_blocks, result.ram_bytes, result.ssd_bytes
+            shown = printable(name)[:_MAX_SHOWN_CHARACTERS] or "(none)"
+            row = rows.setdefault(key, {"tenant": shown, "blocks": f"{result.capacity_blocks:,}"})
+            row[result.policy] = f"{result.tenant_hit_ratios[name]:.2%}"
+        return _aligned(list(rows.values()))
 
     def _answer(self, target: float) -> str:
         goal = f"a hit ratio of {100 * target:g}%"
@@ -120,6 +137,12 @@ def check_plot_path(path: Path) -> None:
         raise InvalidRequest(f"--plot {path}: there is no folder {path.parent}")
     if find_spec("matplotlib") is None:
         raise InvalidRequest("--plot needs matplotlib: pip install matplotlib")
+
+
+def _aligned(rows: list[dict[str, str]]) -> str:
+    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.rjust, line, widths)) for line in lines)
 
 
 def _size(count: int) -> str:

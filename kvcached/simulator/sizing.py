@@ -8,6 +8,7 @@ import attrs
 
 from kvcached import plugins
 from kvcached.block import MAX_BLOCK_BYTES, PAGE_BYTES, padded
+from kvcached.core.tenancy.accounts import Quotas
 from kvcached.errors import ConfigError, InvalidRequest
 from kvcached.simulator.belady import Belady
 from kvcached.simulator.replay import Cache, Hits, PolicyFactory, replay
@@ -31,6 +32,8 @@ class Result:
     dropped_share: float = 0.0
     """Of the bytes put, those that left RAM before the SSD had written them."""
     written_per_byte_put: float = 0.0
+    tenant_hit_ratios: Mapping[str, float] = attrs.field(factory=dict)
+    """If the trace names tenants. "" stands for the requests with none."""
 
 
 def policy_factory(name: str, trace: Trace) -> PolicyFactory:
@@ -55,6 +58,7 @@ class Study:
         watermark: float = 1.0,
         ssd_bytes_per_second: float = math.inf,
         options: Mapping[str, object] | None = None,
+        tenants: Quotas | None = None,
         progress: Callable[[str, float], None] = lambda label, share: None,
     ) -> None:
         self.trace = attrs.evolve(trace, block_tokens=block_tokens or trace.block_tokens)
@@ -63,6 +67,10 @@ class Study:
         self._watermark = watermark
         self._ssd_bytes_per_second = ssd_bytes_per_second
         self._options = options
+        self._tenants = tenants or {}
+        named = {request.tenant for request in trace.requests}
+        if absent := sorted(self._tenants.keys() - named):
+            raise InvalidRequest(f'no line of the trace has the "tenant" {absent[0]!r}')
         self._progress = progress
         self._unique_bytes: int | None = None
         if bytes_per_token or all(request.block_bytes for request in trace.requests):
@@ -76,7 +84,9 @@ class Study:
     def at_blocks(self, policy: str, blocks: int) -> Result:
         """One tier that holds exactly this many blocks."""
         hits = self._replay(policy, Cache.of_blocks(blocks), blocks)
-        return Result(policy, hits.ratio, blocks, self._ram_for(blocks))
+        return Result(
+            policy, hits.ratio, blocks, self._ram_for(blocks), tenant_hit_ratios=hits.by_tenant
+        )
 
     def at_bytes(self, policy: str, ram_bytes: int, ssd_bytes: int) -> Result:
         if self._unique_bytes is None:
@@ -86,17 +96,29 @@ class Study:
             )
         below, rate = int(ram_bytes * self._watermark), self._ssd_bytes_per_second
         headroom = None if rate == math.inf else ram_bytes - below
-        cache = Cache(below, ssd_bytes, self._block_bytes, headroom, rate)
+        cache = Cache(
+            below, ssd_bytes, self._block_bytes, headroom, rate, watermark=self._watermark
+        )
         blocks = (cache.ram_bytes + ssd_bytes) * self.trace.unique_blocks // self._unique_bytes
         hits = self._replay(policy, cache, blocks)
         return Result(
-            policy, hits.ratio, blocks, ram_bytes, ssd_bytes, hits.ssd, hits.dropped, hits.written
+            policy,
+            hits.ratio,
+            blocks,
+            ram_bytes,
+            ssd_bytes,
+            hits.ssd,
+            hits.dropped,
+            hits.written,
+            hits.by_tenant,
         )
 
     def size_for(self, policy: str, hit_ratio: float) -> Result | None:
         """A single tier that reaches `hit_ratio`, within 2% of the least. None if none does."""
         trace = self.trace
         wanted = hit_ratio - 0.5 / trace.total_blocks
+        if self._tenants:
+            raise InvalidRequest("--target-hit-ratio takes no --tenant: give sizes to try")
         if wanted > trace.best_hit_ratio:
             return None
         too_few, enough = 0, trace.unique_blocks
@@ -117,6 +139,7 @@ class Study:
     def _replay(self, policy: str, cache: Cache, blocks: int) -> Hits:
         progress = partial(self._progress, f"{policy}, {blocks:,} blocks")
         factory = policy_factory(policy, self.trace)
+        cache = attrs.evolve(cache, tenants=self._tenants)
         return replay(self.trace, factory, cache, options=self._options, progress=progress)
 
     def _ram_for(self, blocks: int) -> int | None:

@@ -29,6 +29,7 @@ class Request(NamedTuple):
     """Distinct numbers from 1 to the trace's `unique_blocks`."""
     block_tokens: int | None
     block_bytes: int | None
+    tenant: str | None = None
 
 
 @attrs.frozen
@@ -46,22 +47,23 @@ class Trace:
 
 
 def build_trace(lines: Iterable[TraceRequest]) -> Trace:
-    """An id after two different prefixes counts as two blocks."""
+    """An id after two different prefixes, or of two tenants, counts as two blocks."""
     numbers: dict[tuple[int, int | str], int] = {}
     requests: list[Request] = []
     hints = BlockSizeHints()
     latest_prompts: dict[str | None, array[int]] = {}
+    roots: dict[str | None, int] = {}
     first_ms, seconds = None, 0.0
     for line, is_continuation in in_order_of_arrival(lines):
         if line.timestamp_ms is not None:
             first_ms = line.timestamp_ms if first_ms is None else first_ms
             seconds = max(seconds, (line.timestamp_ms - first_ms) / 1000)
         blocks = latest_prompts[line.session_id][:] if is_continuation else array("i")
-        block = blocks[-1] if blocks else 0
+        block = blocks[-1] if blocks else roots.setdefault(line.tenant, -len(roots))
         for hash_id in line.hash_ids:
             block = numbers.setdefault((block, hash_id), len(numbers) + 1)
             blocks.append(block)
-        requests.append(Request(seconds, blocks, line.block_size, line.block_bytes))
+        requests.append(Request(seconds, blocks, line.block_size, line.block_bytes, line.tenant))
         latest_prompts[line.session_id] = blocks
         hints.add(line)
     if not requests:

@@ -1,7 +1,7 @@
 """Request traces: JSON Lines, one request a line, as Mooncake publishes them.
 
-`hash_ids` is the only field that a line must have. Ours add `version`, `block_size` (tokens) and
-`block_bytes`, which other readers of the format ignore. AIPerf's add `session_id` and `delay`.
+`hash_ids` is the only field that a line must have. Ours add `version`, `block_size` (tokens),
+`block_bytes` and `tenant`, which other readers ignore. AIPerf's add `session_id` and `delay`.
 """
 
 import json
@@ -25,6 +25,7 @@ class TraceRequest(NamedTuple):
     session_id: str | None = None
     delay_ms: float | None = None
     """Since the session's previous turn."""
+    tenant: str | None = None
 
 
 def format_request(request: TraceRequest) -> bytes:
@@ -37,6 +38,7 @@ def format_request(request: TraceRequest) -> bytes:
         "block_bytes": request.block_bytes,
         "session_id": request.session_id,
         "delay": request.delay_ms,
+        "tenant": request.tenant,
         "version": VERSION,
     }
     present = {name: value for name, value in fields.items() if value is not None}
@@ -76,17 +78,18 @@ def parse_request(line: str) -> TraceRequest:
         _count(fields, "input_length"),
         _count(fields, "block_size") or None,
         block_bytes or None,
-        _session_id(fields),
+        _name(fields, "session_id"),
         _number(fields, "delay"),
+        _name(fields, "tenant"),
     )
 
 
-def _session_id(fields: dict[str, Any]) -> str | None:
-    value = fields.get("session_id")
+def _name(fields: dict[str, Any], name: str) -> str | None:
+    value = fields.get(name)
     if value is None:
         return None
     if not (_is_exact(value) or type(value) in (int, str)):
-        raise FormatError(f'"session_id" is {reprlib.repr(value)}: use an integer or a string')
+        raise FormatError(f'"{name}" is {reprlib.repr(value)}: use an integer or a string')
     return str(int(value) if type(value) is float else value) or None
 
 

@@ -37,6 +37,15 @@ def test_a_replay_is_recorded_as_it_was_and_hits_as_simulated(make_daemon, tmp_p
     assert live == pytest.approx(simulated.ratio, abs=0.04)
 
 
+def test_a_line_names_its_tenant(make_daemon, tmp_path):
+    daemon = make_daemon(trace_path=(path := tmp_path / "trace.jsonl"))
+    cache = daemon.client(timeout=60)
+    for scope in (SCOPE, Scope(**SCOPE.fields, tenant='a "b"')):
+        cache.put(scope, scope.digests(range(32)), [b"x"] * 2)
+    daemon.stop()
+    assert [request.tenant for request in read_trace(str(path)).requests] == [None, 'a "b"']
+
+
 def test_interleaved_pieces_become_whole_requests(make_daemon, tmp_path):
     path = tmp_path / "trace.jsonl"
     daemon = make_daemon(trace_path=path)

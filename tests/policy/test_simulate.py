@@ -13,6 +13,7 @@ from kvcached.cli import main
 from kvcached.policies.lru import LruPolicy
 from kvcached.simulator.sizing import Study
 from kvcached.wire.trace import TraceRequest, format_request
+from tests.support import run_cli
 
 TRACE = workloads.chat(300)
 # Blocks of 16 tokens are then 1 MiB.
@@ -70,6 +71,43 @@ def simulate(tmp_path, capsys, monkeypatch):
         return err if status else json.loads(out) if "--json" in arguments else out
 
     return run
+
+
+def flooded_trace():
+    """A quiet tenant repeats 40 blocks. In between, a flood with the same ids puts 400 new ones."""
+    for turn in range(10):
+        for prompt in range(4):
+            yield TraceRequest([prompt, *range(9)], 1000.0 * turn, block_size=16, tenant="quiet")
+        for prompt in range(40 * turn, 40 * turn + 40):
+            yield TraceRequest([prompt, *range(9)], 1000.0 * turn, block_size=16, tenant="[flood]")
+
+
+@pytest.mark.parametrize("policy", ["lru", "learned", "belady"])
+@pytest.mark.parametrize("share", ["quiet=0.3:1", "[flood]=0:0.5"])
+@pytest.mark.parametrize(
+    "size",
+    [
+        ("--capacity-blocks", 200),
+        (*SIZED, "--ram-gib", 0.04, "--ssd-gib", 0.2),
+    ],
+    ids=["ram", "ssd"],
+)
+def test_a_share_keeps_a_quiet_tenants_hits(simulate, tmp_path, policy, share, size):
+    (tmp_path / "trace.jsonl").write_bytes(b"".join(map(format_request, flooded_trace())))
+    assert simulate(*size, "--json")["tenant_hit_ratios"] == {"quiet": 0, "[flood]": 0}
+    result = simulate(*size, "--policy", policy, "--tenant", share, "--json")
+    assert result["tenant_hit_ratios"] == {"quiet": 0.9, "[flood]": 0}
+    assert re.search(r"quiet +\d+ +90.00%", simulate(*size, "--tenant", share))
+
+
+@pytest.mark.parametrize(
+    ("share", "complaint"),
+    [("a=0.5", "NAME=RESERVED:LIMIT"), ("a=0.5:0.2", "at most its limit"), ("a=0:1", "no line")],
+)
+def test_a_wrong_share_is_explained(tmp_path, share, complaint):
+    (path := tmp_path / "trace.jsonl").write_bytes(b"".join(map(format_request, flooded_trace())))
+    result = run_cli("simulate", path, "--tenant", share)
+    assert result.returncode and complaint in result.stderr
 
 
 def test_one_size_gives_one_hit_ratio(simulate):

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from blake3 import blake3
 
 from kvcached.abc import Use
+from kvcached.address import Scope
 from kvcached.core.catalog import Catalog
 from kvcached.core.steps import Steps
 from kvcached.wire.table import STORED
@@ -25,10 +26,11 @@ _ID_BITS = 53
 
 
 class _Request(Steps):
-    def __init__(self, use: Use, now: float, block_tokens: int, block_bytes: int) -> None:
+    def __init__(self, use: Use, now: float, scope: Scope, block_bytes: int) -> None:
         super().__init__(use)
         self.began = self.heard = now
-        self.block_tokens = block_tokens
+        self.block_tokens = scope.block_size
+        self.tenant = scope.fields.get("tenant") or None
         self.block_bytes = block_bytes
         self.ids: list[int] = []
         self.asked_blocks = 0
@@ -75,7 +77,7 @@ class Requests:
                 break
             ids.append(block_id)
         if request is None:
-            request = _Request(use, now, catalog.scope(run[-1]).block_size, catalog.sizes[run[-1]])
+            request = _Request(use, now, catalog.scope(run[-1]), catalog.sizes[run[-1]])
             self._open.append(request)
         request.ids += reversed(ids)
         request.use, request.tip, request.missing, request.heard = use, last, missing, now
@@ -102,7 +104,12 @@ class Requests:
         tokens = request.block_tokens
         return format_request(
             TraceRequest(
-                [*request.ids], began_ms, len(request.ids) * tokens, tokens, request.block_bytes
+                [*request.ids],
+                began_ms,
+                len(request.ids) * tokens,
+                tokens,
+                request.block_bytes,
+                tenant=request.tenant,
             )
         )
 
