@@ -19,6 +19,15 @@ Row = dict[str, Any]
 _IS_UNICODE = "utf" in (sys.stdout.encoding or "").lower()
 _LEVELS, _FULL, _EMPTY = ("▁▂▃▄▅▆▇█", "█", "░") if _IS_UNICODE else ("_.-=+*#@", "#", ".")
 _TROUBLES = ("write_failures", "read_failures", "checksum_failures", "ssd_outages", "silent_peers")
+_TENANT_FIGURES = (
+    "ram_used",
+    "ram_reserved",
+    "ram_limit",
+    "ssd_used",
+    "ssd_reserved",
+    "ssd_limit",
+    "evicted",
+)
 _TIER_LINES = 6
 _MODEL_CHARACTERS = 20
 
@@ -156,6 +165,10 @@ def _lists(status: Row) -> dict[tuple[str, ...], list[Sequence[str]]]:
         ("model", "blocks", "hits", "tokens saved"): [
             (row["model"], *numbers(row, "blocks", "hits", "tokens_saved"))
             for row in status["models"]
+        ],
+        ("tenant", "RAM", "reserved", "limit", "SSD", "reserved", "limit", "evicted"): [
+            (name, *(size(figures[f"{key}_bytes"]) for key in _TENANT_FIGURES))
+            for name, figures in status["stats"].get("tenants", {}).items()
         ],
         ("engine", "model", "tenant", "hit ratio", "tokens saved", "prefill saved"): [
             (

@@ -1,4 +1,4 @@
-"""Remove a model's or a salt's blocks, or all, for good: here or in the whole cluster."""
+"""Remove the blocks of a model, salt or tenant, or all, for good: here or cluster-wide."""
 
 import argparse
 import json
@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--model", action=_Once, help="the model's name, as `kvcached top` shows it"
     )
     parser.add_argument("--salt", action=_Once, help="a cache salt, as requests carry it")
+    parser.add_argument("--tenant", action=_Once, help="a tenant, as its engines name it")
     parser.add_argument("--all", action="store_true", help="every block")
     parser.add_argument("--cluster", action="store_true", help="on every node; needs mTLS")
     add_common_options(parser)
@@ -41,13 +42,14 @@ def run(args: argparse.Namespace) -> int:
     from kvcached.wire import local
     from kvcached.wire.selector import Selector
 
-    if args.all == (args.model is not None or args.salt is not None):
-        args.usage_error("give either --all, or one or both of --model and --salt")
+    fields = [
+        (name, value) for name in ("salt", "tenant") if (value := vars(args)[name]) is not None
+    ]
+    if args.all == (args.model is not None or bool(fields)) or len(fields) > 1:
+        args.usage_error("give either --all, or --model, --salt or --tenant; --model may join one")
     if args.model is not None:
         Scope(model=args.model, dtype="", block_size=1)
-    selector = Selector(args.model)
-    if args.salt is not None:
-        selector = Selector.of(args.model, "salt", args.salt)
+    selector = Selector.of(args.model, *fields[0]) if fields else Selector(args.model)
     nodes: list[dict[str, Any]]
     with connect(args) as daemon, progress("clearing"):
         status = daemon.status()

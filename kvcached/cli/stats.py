@@ -22,7 +22,10 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(counters))
     else:
+        tenants = counters.pop("tenants", {})
         rows = counters | _ratios(counters)
+        for tenant, figures in tenants.items():
+            rows |= {f"tenants.{tenant}.{name}": value for name, value in figures.items()}
         print_table((name, _shown(name, value)) for name, value in rows.items())
     return 0
 

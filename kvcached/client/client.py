@@ -330,8 +330,14 @@ class Client:
             for part in reversed(_prefix_parts(digests))
         )
 
-    def clear(self, model: str | None = None, *, salt: str | EllipsisType = ...) -> int:
-        """Remove this node's blocks for good: a model's, a salt's, or all. Returns how many went.
+    def clear(
+        self,
+        model: str | None = None,
+        *,
+        salt: str | EllipsisType = ...,
+        tenant: str | EllipsisType = ...,
+    ) -> int:
+        """Remove this node's blocks for good: a model's, a salt's, a tenant's, or all. Counts them.
 
         `salt` is the one that requests carry. If an engine hides the salt of blocks that are left,
         it raises `KvcachedError` after removing the others.
@@ -339,7 +345,10 @@ class Client:
         if model is not None:
             model = Scope(model=model, dtype="", block_size=1).model
         # Not None as the default: a request with no salt must not turn into a clear of everything.
-        selector = Selector(model) if salt is ... else Selector.of(model, "salt", salt)
+        fields = [field for field in (("salt", salt), ("tenant", tenant)) if field[1] is not ...]
+        if len(fields) > 1:
+            raise InvalidRequest("nothing was cleared: give a salt or a tenant, not both")
+        selector = Selector.of(model, *fields[0]) if fields else Selector(model)
         session = self._link.session()
         request = local.clear_request(selector, session.timeout, session.welcome)
         return session.call(request, local.Done).count

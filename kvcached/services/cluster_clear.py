@@ -132,7 +132,7 @@ class ClusterClear:
                 merged.add(selector, mark_ns)
         if len(self._offer(merged)) > _MAX_MARKS_BYTES:
             raise InvalidRequest(
-                "too many models and salts have been cleared one by one: "
+                "too many models, salts and tenants have been cleared one by one: "
                 "`kvcached clear --all --cluster` starts the count again"
             )
         askers = self._askers | {selector: asker for selector, _ in news}

@@ -88,8 +88,9 @@ def test_objects_with_several_tensors_come_back(server, keys):
         {"layout": MemoryLayoutDesc(LAYOUT.shapes, [torch.float16])},
         {"layout": MemoryLayoutDesc([torch.Size([2, 4, 256, 8])], LAYOUT.dtypes)},
         {"params": {"revision": "2"}},
+        {"params": {"tenant": "other"}},
     ],
-    ids=["model", "rank", "group", "salt", "dtype", "shape", "revision"],
+    ids=["model", "rank", "group", "salt", "dtype", "shape", "revision", "tenant"],
 )
 def test_whatever_changes_the_bytes_is_a_miss(server, keys, change):
     written = server().save(keys)

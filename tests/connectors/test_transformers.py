@@ -178,6 +178,13 @@ def test_what_changes_the_bytes_misses(connect, other):
     assert restored(other(connect)) == 0
 
 
+def test_a_tenant_has_its_own_blocks(connect, shared_daemon):
+    connect(tiny_model(), tenant="a").generate(PROMPT, **GREEDY)
+    assert [restored(connect(tiny_model(), tenant=name)) for name in ("a", "b")] == [96, 0]
+    assert shared_daemon.client().clear(tenant="a")
+    assert restored(connect(tiny_model(), tenant="a")) == 0
+
+
 def test_changes_to_a_live_model_miss(connect):
     model = with_lora(tiny_model())
     prefixes = connect(model)

@@ -41,12 +41,27 @@ def test_a_salt_goes_from_every_node_and_from_one_that_was_away(make_daemon, tmp
     assert not any("team-a" in node.log for node in nodes)
 
 
-def test_the_first_release_reads_no_salts_mark_and_its_reply_shows_that():
+def test_a_tenant_goes_from_every_node(make_daemon, tmp_path):
+    pki = init_pki(tmp_path)
+    security = {"require_mtls": True, "ca_file": pki.ca, "cert_file": pki.cert, "key_file": pki.key}
+    settings = {"start": False, "security": security, "peer_timeout_ms": PATIENT_MS}
+    nodes = [make_daemon(cluster={"node_id": name}, **settings) for name in "ab"]
+    a, b = join(nodes)
+    gone = chain("m", tenant="x").put(b).seen_by(a).put(a)
+    kept = chain("m", tenant="y", salt="x").put(b)
+    result = run_cli("clear", "--tenant=x", "--cluster", "--json", "-c", nodes[0].config_path)
+    assert [row["cleared"] for row in json.loads(result.stdout)["nodes"]] == [8, 8]
+    assert [cache.match(gone.digests) for cache in (a, b)] == [0, 0]
+    assert b.get(kept.digests) == kept.blocks
+
+
+def test_the_first_release_reads_no_mark_by_field_and_its_reply_shows_that():
     class ShareMarks(msgspec.Struct, array_like=True, tag=1):
         cluster: str
         marks: commands.MarkList
 
     marks = {Selector("m"): 1, Selector.of(None, "salt", "a"): 2, Selector.of("n", "salt", "a"): 3}
+    marks[Selector.of(None, "tenant", "a")] = 4
     by_model, by_field = commands.split_marks(marks)
     raw = commands.pack(commands.ShareMarks("c", by_model, commands.REVISION, by_field))
     assert raw.startswith(b"KVOP\1")
