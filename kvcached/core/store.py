@@ -118,8 +118,7 @@ class Store:
         """False while the SSD is out of service."""
         self.may_gain_copies = False
         """True while a drive is being listed or is away, and so may hold any block unseen."""
-        self.ssd_cap_bytes = limits.ssd_bytes
-        """Under the limit while the SSD's file system has no more room."""
+        self._ssd_cap_bytes = limits.ssd_bytes
         self.marks = ClearMarks()
         self.counters = Counters()
         self.footprint = footprint
@@ -158,6 +157,17 @@ class Store:
 
     def is_retained(self, block: int) -> bool:
         return self._disk.states[block] == DiskState.RETAINED
+
+    @property
+    def ssd_cap_bytes(self) -> int:
+        """Under the limit while the SSD's file system has no more room."""
+        return self._ssd_cap_bytes
+
+    @ssd_cap_bytes.setter
+    def ssd_cap_bytes(self, size: int) -> None:
+        if size != self._ssd_cap_bytes:
+            self._ssd_cap_bytes = size
+            self.tenants.scale_ssd(size / max(1, self.limits.ssd_bytes))
 
     @property
     def has_large_ssd(self) -> bool:

@@ -193,6 +193,24 @@ async def test_a_tenant_whose_ssd_share_is_retained_holds_up_no_other(autojump_c
         assert node.found(others) == 600
 
 
+async def test_reservations_shrink_with_a_full_file_system(autojump_clock):
+    async with node_with(early=(0.5, 1), late=(0.4, 1)) as node:
+        node.rig.disk.space_bytes = 400 * BLOCK_BYTES
+        await node.fill("early", 1000)
+        late = await node.fill("late", 240)
+        assert node.found(late) == 240 and node.held("late")[1] > 100
+
+
+async def test_a_block_that_a_pin_needs_is_not_offered_to_a_full_ssd_for_ever(autojump_clock):
+    async with node_with(ssd_blocks=16) as node:
+        assert await node.rig.tiers.retention.retain(node.put("a", 16), 1000, 5) == 16
+        chain = node.put("a", RAM_BLOCKS - 16)
+        pins = await node.rig.tiers.reader.pin(chain[-1:], deadline=trio.current_time() + 1)
+        # Time passes only once the evictor has stopped.
+        await trio.sleep(3)
+        assert all(pins) and node.found([chain]) == len(chain)
+
+
 async def test_reads_find_room_when_all_is_reserved(autojump_clock):
     async with node_with(a=(0.5, 1), b=(0.5, 1)) as node:
         first = (await node.fill("a", 400))[0]

@@ -131,7 +131,7 @@ def trim_ssd(
     )
     if evicted or only or not (is_overfull and store.tenants.is_on):
         return evicted
-    # The cap comes before reservations, which retention or a full file system can make too large.
+    # The cap comes before reservations, which others' retained blocks may leave no room for.
     wanted_bytes = min(wanted_bytes, max(1, store.ssd_bytes - store.ssd_cap_bytes))
     return _trim(store, now, wanted_bytes, max_blocks, Claim(ignores_reservations=True))
 

@@ -28,7 +28,7 @@ _BLOCKS_PER_STEP = 256
 _CHOICE_EFFORT = 6
 """Choosing a victim takes about as long as evicting this many blocks of a run."""
 _CLIMBS_PER_STEP = 4096
-_PASS_OVER_SECONDS = _OUTRUN_SECONDS = 1.0
+_PASS_OVER_SECONDS = _OUTRUN_SECONDS = _INSIST_SECONDS = 1.0
 
 
 @attrs.define
@@ -55,8 +55,8 @@ class Spiller:
         self._burst_bytes = 0.0
         """About how much more than the room above the watermark recent bursts have needed."""
         self._seen_put = self._seen_outrun = 0
-        self._outrun_at = -math.inf
-        """When a put was last seen to have dropped what the disk had yet to write."""
+        self._insisted: set[int] = set()
+        self._insisted_at = self._outrun_at = -math.inf
 
     def demand(self, watermark_bytes: float) -> tuple[float, float]:
         """How many bytes to free now, and how many to write ahead."""
@@ -236,8 +236,18 @@ class Spiller:
                 return 0
             if drop_tail(store, [victim], now, cause=cause):
                 return _CHOICE_EFFORT
+            if not self._may_insist(victim, now):
+                return 0
         self._make_plan(victim, wanted_bytes)
         return _CHOICE_EFFORT
+
+    def _may_insist(self, block: int, now: float) -> bool:
+        """A block that cannot be dropped is written even so, but not again after each refusal."""
+        if now >= self._insisted_at + _INSIST_SECONDS:
+            self._insisted_at, self._insisted = now, set()
+        is_first = (token := self._store.catalog.tokens[block]) not in self._insisted
+        self._insisted.add(token)
+        return is_first
 
     def _is_spared(self, block: int) -> bool:
         return self._store.is_pinned(block) or block in self._store.expected

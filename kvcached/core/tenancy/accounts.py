@@ -23,7 +23,7 @@ Quotas = Mapping[str, tuple[float, float]]
 class Share:
     """One tenant's part of one tier, in bytes."""
 
-    reserved: float = 0
+    reserved: int = 0
     limit: float = math.inf
     held: int = 0
     coming: int = 0
@@ -41,6 +41,8 @@ class Tenant:
     number: int
     ram: Share = attrs.field(factory=Share)
     ssd: Share = attrs.field(factory=Share)
+    promised_ssd_bytes: float = 0
+    """Its reservation on an SSD that has all of its room."""
     staying_bytes: int = 0
     """The part of its RAM that has not been chosen to leave."""
     writing_bytes: int = 0
@@ -92,6 +94,7 @@ class Tenants:
         self.by_name: dict[str, Tenant] = {}
         self.limited: list[Tenant] = []
         self.is_on = False
+        self._ssd_scale = 1.0
         self.on_growth: Callable[[Tenant], None] = lambda tenant: None
         """Hears of each tenant that has taken more RAM."""
 
@@ -110,11 +113,18 @@ class Tenants:
                 number = min(set(range(MAX_SIBLINGS)) - self.by_number.keys())
                 tenant = self.by_name[name] = self.by_number[number] = Tenant(number)
             tenant.ram.reserved = int(reserved * scale * ram_bytes)
-            tenant.ssd.reserved = int(reserved * ssd_bytes)
+            tenant.promised_ssd_bytes = reserved * ssd_bytes
             tenant.ram.limit = int(limit * ram_bytes) if limit < 1 else math.inf
             tenant.ssd.limit = int(limit * ssd_bytes) if limit < 1 else math.inf
         self.limited = [each for each in self.by_name.values() if each.ram.limit < math.inf]
         self.is_on = len(self.by_number) > 1
+        self.scale_ssd(self._ssd_scale)
+
+    def scale_ssd(self, scale: float) -> None:
+        """The SSD has only this part of its room, so reservations shrink with it."""
+        self._ssd_scale = scale
+        for tenant in self.by_name.values():
+            tenant.ssd.reserved = int(scale * tenant.promised_ssd_bytes)
 
     def forget_departed(self) -> None:
         """Those that have left the config own no block any more."""
@@ -183,10 +193,10 @@ class Tenants:
         return {
             name: {
                 "ram_used_bytes": tenant.ram.held,
-                "ram_reserved_bytes": int(tenant.ram.reserved),
+                "ram_reserved_bytes": tenant.ram.reserved,
                 "ram_limit_bytes": int(min(tenant.ram.limit, ram_bytes)),
                 "ssd_used_bytes": tenant.ssd.held,
-                "ssd_reserved_bytes": int(tenant.ssd.reserved),
+                "ssd_reserved_bytes": tenant.ssd.reserved,
                 "ssd_limit_bytes": int(min(tenant.ssd.limit, ssd_bytes)),
                 "evicted_bytes": tenant.evicted_bytes,
                 "refused_bytes": tenant.refused_bytes,

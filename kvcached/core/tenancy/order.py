@@ -73,16 +73,15 @@ class TenantOrder:
     def choose(self, now: float, claim: Claim) -> int | None:
         """The next leaf that `claim` covers: the policy's choice, or failing that the coldest."""
         tier, tenants = self._tier, self._tenants
-        self._policy_choice = None
-        # On the SSD a policy may give up RAM's blocks first, which would only be written again.
-        if claim.only and tier is Tier.SSD:
-            return self._leaves.coldest(claim.only.number) or None
         for number, parked in self._parked.items():
             if parked and claim.covers(tenants.by_number[number], tier):
                 parked.discard(leaf := self._parked.coldest(number))
                 self._policy.offer(tier, leaf, now)
         for _ in range(MAX_PARKED_PER_CHOICE):
             block = self._policy_choice = self._policy.choose(tier, now)
+            # A policy may give up copies of RAM's blocks first, which a limit keeps from returning.
+            if block and claim.only and tier is Tier.SSD and self._catalog.is_in_ram(block):
+                break
             if block is None or claim.covers(tenants.of(block), tier):
                 return block
             if claim.only:
