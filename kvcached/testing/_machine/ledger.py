@@ -205,7 +205,9 @@ class Ledger:
     def _judge_eviction(self, block: Block, tier: int, cause: Loss | None) -> None:
         """A usable block is losing its last copy for the sake of room."""
         store = self._node.store
-        if children := [other for other in self.tiers if other.parent is block]:
+        # While a drive is away it may hold the block, so the guests below it may be of use yet.
+        held = self.tiers.keys() - (self.shares.guests if store.may_gain_copies else ())
+        if children := [other for other in held if other.parent is block]:
             self._faults.append(f"evicting {block} cut a hole above {children}")
         if cause not in _FOR_ROOM[tier] or block in self.shares.guests:
             return

@@ -19,7 +19,7 @@ from kvcached.core.tenancy.accounts import Quotas
 from kvcached.errors import FlushError
 from kvcached.stats import Loss
 from kvcached.testing._machine.blocks import BY_ADDRESS, CHAIN_BLOCKS, CHAINS, LAYERS, MODELS, Block
-from kvcached.testing._machine.ledger import TIER_BITS, Hold, Ledger
+from kvcached.testing._machine.ledger import TIER_BITS, Departure, Hold, Ledger
 from kvcached.testing._machine.node import Config, Node, Plugins
 from kvcached.testing._machine.watched_policy import WatchedPolicy
 from kvcached.wire.local import HELD
@@ -183,6 +183,7 @@ class EvictionMachine(RuleBasedStateMachine):
         node, ledger = self._node, self._ledger
         is_quick = self._is_quick()
         overdue = {block for block in ledger.held_in(IN_SSD) if ledger.is_expired(block)}
+        is_ample = node.store.ssd_cap_bytes == _AMPLE_BYTES
         await node.tenants.settle()
         await node.tiers.evictor.tick()
         overdue -= {gone.block for gone in ledger.departures if gone.tier == IN_SSD}
@@ -198,7 +199,8 @@ class EvictionMachine(RuleBasedStateMachine):
                 node.config.watermark * node.config.ram_bytes, kept + node.store.guests.bytes
             )
             assert arena.used_bytes <= limit, "a tick ended above the watermark"
-            if node.config.ssd_bytes == _AMPLE_BYTES:
+            # Reservations are parts of the cap, which a full file system lowers for a while.
+            if node.config.ssd_bytes == _AMPLE_BYTES and (is_ample or not node.config.tenants):
                 lost = {g.cause for g in ledger.departures if not g.was_guest} - {
                     None,
                     Loss.EXPIRED,
@@ -314,6 +316,10 @@ class EvictionMachine(RuleBasedStateMachine):
         )
         await node.start(config)
         ledger.attach()
+        for name, tenant in node.store.tenants.by_name.items():
+            own = [address for address, _ in copies if BY_ADDRESS[address].tenant == name]
+            if sum(disk.footprint(BY_ADDRESS[address].size) for address in own) > tenant.ssd.limit:
+                saved = {block for block in saved if block.tenant != name}
         assert disk.recovered in (copies, None), "the SSD came back with other copies than it had"
         for block in BY_ADDRESS.values():
             ledger.unused_since[block] = min(ledger.unused_since[block], trio.current_time())
@@ -363,12 +369,14 @@ class EvictionMachine(RuleBasedStateMachine):
             is_under = tenant.ssd.held <= tenant.ssd.limit or not free
             assert is_under, f"a tick ended with {name} over its limit on the SSD"
 
-    def _check_shares(self, first: Block, reserved: set[Block], room: float) -> None:
+    def _check_shares(
+        self, first: Block, departures: list[Departure], reserved: set[Block], room: float
+    ) -> None:
         """After a reservation for a put, given `reserved_in_ram` and its tenant's room before."""
         ledger, shares = self._ledger, self._ledger.shares
         tenant = self._node.store.tenants.named_by(first.scope)
         assert tenant.ram.room >= min(0, room), "a put took its tenant over its limit"
-        for gone in ledger.departures:
+        for gone in departures:
             if gone.tier == IN_RAM and gone.block.tenant != first.tenant:
                 assert gone.block not in reserved, f"a put took {gone.block}, which was reserved"
             if gone.cause in (Loss.RAM_FULL, Loss.SSD_TOO_SLOW) and not gone.was_guest:
@@ -418,8 +426,9 @@ class EvictionMachine(RuleBasedStateMachine):
         ledger.in_use = set(run[-1].lineage())
         reserved = {b for b in ledger.shares.reserved_in_ram() if not ledger.orphan_above(b)}
         room = node.store.tenants.named_by(first.scope).ram.room
+        earlier = len(ledger.departures)
         slots = node.tiers.admission.reserve(put, trio.current_time())
-        self._check_shares(first, reserved, room)
+        self._check_shares(first, ledger.departures[earlier:], reserved, room)
         clears = ledger.clears[first.scope.model]
         holds = [
             Hold(block, slot, clears, is_reservation=True)

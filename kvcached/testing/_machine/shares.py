@@ -49,11 +49,11 @@ class Shares:
 
     def judge_eviction(self, block: Block, tier: int, cause: Loss) -> Iterator[str]:
         """A usable block, which the ledger still lists, is losing its last copy for room."""
-        store, tenant = self._node.store, self.tenant_of(block)
+        tenant = self.tenant_of(block)
         if cause is Loss.TENANT_LIMIT:
             if not tenant or _share(tenant, tier).limit == math.inf:
                 yield f"{block} went for a limit, and has none"
-        elif tenant and (tier == IN_RAM or store.ssd_cap_bytes == store.limits.ssd_bytes):
+        elif tenant:
             coming = tenant.ssd.coming if tier == IN_SSD else 0
             if self.held(tenant, tier) + coming <= _share(tenant, tier).reserved:
                 yield f"{block} was evicted from within its tenant's reservation"
