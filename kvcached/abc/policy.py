@@ -70,9 +70,9 @@ class Policy(ABC):
     """Ranks the leaves of the RAM and SSD tiers.
 
     The daemon keeps the rules (broken chains first, pinned blocks never, leaves before their
-    ancestors) and offers the policy only leaves: blocks that no other in the tier needs. Every
-    method runs on the event loop: none may block, and state must stay bounded. Times are seconds on
-    a monotonic clock.
+    ancestors) and offers the policy only leaves: blocks that no other in the tier needs. It holds
+    back those that a tenant has reserved. Every method runs on the event loop: none may block, and
+    state must stay bounded. Times are seconds on a monotonic clock.
     """
 
     @abstractmethod
