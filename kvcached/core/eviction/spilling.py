@@ -1,14 +1,17 @@
 """Choosing what to write to the SSD ahead of need, and what leaves RAM at the watermark."""
 
 import math
+from collections.abc import Generator, Iterable
 from contextlib import closing
 from itertools import islice
 
 import attrs
 
-from kvcached.block import padded
+from kvcached.block import Tier, padded
+from kvcached.core.eviction.claims import awaiting_tenants
 from kvcached.core.eviction.dropping import drop_from_ram, drop_tail
 from kvcached.core.store import Store
+from kvcached.core.tenancy.accounts import UNRESERVED, Claim, Tenant
 from kvcached.stats import Loss
 from kvcached.wire.table import IN_RAM, IN_SSD, STORED
 
@@ -25,6 +28,7 @@ _BLOCKS_PER_STEP = 256
 _CHOICE_EFFORT = 6
 """Choosing a victim takes about as long as evicting this many blocks of a run."""
 _CLIMBS_PER_STEP = 4096
+_PASS_OVER_SECONDS = _OUTRUN_SECONDS = _INSIST_SECONDS = 1.0
 
 
 @attrs.define
@@ -50,7 +54,9 @@ class Spiller:
         self._planned_leaf, self._planned_use = 0, 0.0
         self._burst_bytes = 0.0
         """About how much more than the room above the watermark recent bursts have needed."""
-        self._seen_put = 0
+        self._seen_put = self._seen_outrun = 0
+        self._insisted: set[int] = set()
+        self._insisted_at = self._outrun_at = -math.inf
 
     def demand(self, watermark_bytes: float) -> tuple[float, float]:
         """How many bytes to free now, and how many to write ahead."""
@@ -62,7 +68,8 @@ class Spiller:
             return excess, 0
         if was_shedding and not self._is_shedding:
             self._end_burst()
-        reserve = arena.free_bytes + store.guests.bytes + store.saved.bytes + store.writing_bytes
+        spare_bytes = arena.free_bytes + store.guests.bytes + store.saved.spare_bytes
+        reserve = spare_bytes + store.writing_bytes
         short = RESERVE_FRACTION * arena.capacity_bytes - reserve
         self._is_writing_ahead = short + slack * self._is_writing_ahead > 0
         return excess, min(short + slack, self._room_for_copies()) if self._is_writing_ahead else 0
@@ -76,13 +83,34 @@ class Spiller:
         blocks that the caller must write, which may be none, or None if nothing could be done.
         """
         store, batch = self._store, None
-        target_bytes = store.arena.used_bytes - excess_bytes
+        target_bytes = self._used_bytes - excess_bytes
         if store.can_spill and batch_bytes is not None:
             batch = self._write(now, target_bytes, ahead_bytes, batch_bytes)
         elif not store.can_spill and (wanted_bytes := self._urgent_bytes(target_bytes)) > 0:
             batch = self._drop(now, wanted_bytes)
-        has_evicted = self._evict_standby(now, store.arena.used_bytes - target_bytes)
-        return (batch or []) if has_evicted else batch
+        has_evicted = self._evict_standby(now, self._used_bytes - target_bytes)
+        if batch is None and not has_evicted:
+            return None
+        # A block whose write this step began may have gone since, with an ancestor that it dropped.
+        return list(filter(store.is_writing, batch or ()))
+
+    @property
+    def _used_bytes(self) -> int:
+        return self._store.arena.used_bytes
+
+    def _standby(self) -> Iterable[int]:
+        return self._store.saved.on_standby()
+
+    def _claim(self, now: float, *, is_urgent: bool) -> Claim:
+        if is_urgent or not self._store.tenants.limited:
+            return UNRESERVED
+        return Claim(spares=lambda tenant: now < tenant.writes_resume_at)
+
+    def _pass_over(self, tenant: Tenant, now: float) -> int:
+        """One tenant's limit must not hold up the others' writes. Returns as `_take` does."""
+        was_passed_over = now < tenant.writes_resume_at
+        tenant.writes_resume_at = now + _PASS_OVER_SECONDS
+        return 0 if was_passed_over else _CHOICE_EFFORT
 
     def _urgent_bytes(self, target_bytes: float) -> float:
         """How far RAM would stay above its target, even without the victims chosen so far."""
@@ -95,7 +123,7 @@ class Spiller:
         store = self._store
         if store.has_large_ssd:
             return math.inf
-        ready_bytes = store.saved.bytes + store.spilling_bytes
+        ready_bytes = store.saved.spare_bytes + store.spilling_bytes
         return max(self._free_ssd_bytes(), self._burst_bytes - ready_bytes)
 
     def _end_burst(self) -> None:
@@ -115,7 +143,7 @@ class Spiller:
 
     def _evict_standby(self, now: float, wanted_bytes: float) -> bool:
         store, run = self._store, []
-        for block in islice(store.saved.standby, _BLOCKS_PER_STEP):
+        for block in islice(self._standby(), _BLOCKS_PER_STEP):
             if wanted_bytes <= 0:
                 break
             run.append(block)
@@ -126,13 +154,13 @@ class Spiller:
         return bool(run)
 
     def _drop(self, now: float, wanted_bytes: float) -> list[int] | None:
-        arena, effort = self._store.arena, 0
-        target = arena.used_bytes - wanted_bytes
-        drops = drop_from_ram(self._store, now, lambda: arena.used_bytes - target)
+        target, effort = self._used_bytes - wanted_bytes, 0
+        claim = self._claim(now, is_urgent=True)
+        drops = drop_from_ram(self._store, now, lambda: self._used_bytes - target, claim=claim)
         with closing(drops):
             for dropped in drops:
                 effort += _CHOICE_EFFORT + dropped
-                if arena.used_bytes <= target or effort >= _BLOCKS_PER_STEP:
+                if self._used_bytes <= target or effort >= _BLOCKS_PER_STEP:
                     break
         return [] if effort else None
 
@@ -147,9 +175,7 @@ class Spiller:
             self._plan = []
         batch: list[int] = []
         effort = 0
-        deferred = self._has_had_share if store.priority.is_unfair(now) else None
-        choices = store.ram_victims.choices(now, self._is_spared, deferred, past_spared=urgent > 0)
-        with closing(choices):
+        with closing(self._choices(now, is_urgent=urgent > 0)) as choices:
             while (wanted := max(urgent, ahead_bytes)) > 0 and effort < _BLOCKS_PER_STEP:
                 if not self._plan:
                     choice = next(choices, 0)
@@ -172,6 +198,22 @@ class Spiller:
                 urgent = self._urgent_bytes(target_bytes)
         return batch if effort else None
 
+    def _choices(self, now: float, *, is_urgent: bool) -> Generator[int, None, None]:
+        """While puts outrun the disk, it serves first the tenants whose blocks they must spare."""
+        store, claim = self._store, self._claim(now, is_urgent=is_urgent)
+        choices, spared = store.ram_victims.choices, self._is_spared
+        if (outrun := store.counters.lost_bytes[Loss.SSD_TOO_SLOW]) != self._seen_outrun:
+            self._seen_outrun, self._outrun_at = outrun, now
+        if now < self._outrun_at + _OUTRUN_SECONDS and not claim.only:
+            for tenant in awaiting_tenants(store):
+                with closing(choices(now, spared, claim=Claim(only=tenant))) as own:
+                    while tenant.surplus(Tier.RAM) > 0 and (block := next(own, 0)):
+                        if self._refusal(block, now):
+                            break
+                        yield block
+        deferred = self._has_had_share if store.priority.is_unfair(now) else None
+        yield from choices(now, spared, deferred, past_spared=is_urgent, claim=claim)
+
     def _take(self, victim: int, now: float, target_bytes: float, wanted_bytes: float) -> int:
         """Put a victim on standby, drop it or plan its write. Returns the effort, or 0 to wait."""
         store, tiers = self._store, self._store.catalog.tiers
@@ -180,17 +222,32 @@ class Spiller:
             run = [block for tail in tails for block in tail if tiers[block] & IN_SSD]
             store.stand_by(run, now)
             return _CHOICE_EFFORT + len(run)
-        if cause := self._refusal(victim, now):
+        cause = self._refusal(victim, now)
+        if cause is Loss.TENANT_LIMIT:
+            if self._used_bytes > target_bytes and drop_tail(store, [victim], now, cause=cause):
+                return _CHOICE_EFFORT
+            return self._pass_over(store.tenants.of(victim), now)
+        if cause:
             # It stays while RAM has room, and after a failure also while others can give way.
             is_failed = cause is Loss.SSD_FAILED
-            if store.arena.used_bytes <= target_bytes or (
+            if self._used_bytes <= target_bytes or (
                 is_failed and self._urgent_bytes(target_bytes) <= 0
             ):
                 return 0
             if drop_tail(store, [victim], now, cause=cause):
                 return _CHOICE_EFFORT
+            if not self._may_insist(victim, now):
+                return 0
         self._make_plan(victim, wanted_bytes)
         return _CHOICE_EFFORT
+
+    def _may_insist(self, block: int, now: float) -> bool:
+        """A block that cannot be dropped is written even so, but not again after each refusal."""
+        if now >= self._insisted_at + _INSIST_SECONDS:
+            self._insisted_at, self._insisted = now, set()
+        is_first = (token := self._store.catalog.tokens[block]) not in self._insisted
+        self._insisted.add(token)
+        return is_first
 
     def _is_spared(self, block: int) -> bool:
         return self._store.is_pinned(block) or block in self._store.expected
@@ -206,9 +263,12 @@ class Spiller:
         if store.recency.is_expired(block, now):
             return Loss.EXPIRED
         is_unwanted = store.priority.is_rejected(block) or store.broken.is_broken[block]
-        if is_unwanted and self._free_ssd_bytes() < store.footprint(store.catalog.sizes[block]):
-            return Loss.SSD_FULL
-        return None
+        if not is_unwanted:
+            return None
+        footprint = store.footprint(store.catalog.sizes[block])
+        if store.tenants.of(block).ssd.room < footprint:
+            return Loss.TENANT_LIMIT
+        return Loss.SSD_FULL if self._free_ssd_bytes() < footprint else None
 
     def _make_plan(self, choice: int, wanted_bytes: float) -> None:
         """Where the SSD has room for copies, a whole prefix is written, from its head."""
@@ -246,10 +306,15 @@ class Spiller:
         run: dict[int, bool] = {}
         while self._plan and len(run) < max_blocks and (not run or max_bytes > 0):
             prefix = max(self._plan, key=lambda prefix: len(prefix.tokens))
-            if self._is_unsaved(block := catalog.resolve(prefix.tokens[-1])):
+            block, is_victim = (
+                catalog.resolve(prefix.tokens[-1]),
+                len(prefix.tokens) <= prefix.victims,
+            )
+            # A victim may have become a guest since the plan was made.
+            if self._is_unsaved(block) and not (is_victim and block in store.guests):
                 if (room := room - store.footprint(catalog.sizes[block])) < 0:
                     break
-                run[block] = len(prefix.tokens) <= prefix.victims
+                run[block] = is_victim
                 max_bytes -= padded(catalog.sizes[block])
             prefix.tokens.pop()
             if not prefix.tokens:
