@@ -26,6 +26,7 @@ from kvcached.services.api.grpc.router import router_methods
 from kvcached.services.api.grpc.rpc import Method
 from kvcached.services.api.local.server import LocalServer
 from kvcached.services.api.status import Status
+from kvcached.services.cache import Cache
 from kvcached.services.expiry import Expiry
 from kvcached.services.node import open_node
 from kvcached.services.recording.recorder import Recorder
@@ -36,7 +37,6 @@ from kvcached.services.runtime.reload import Appliers, reload_on_signal
 from kvcached.services.runtime.systemd import feed_watchdog, notify_ready
 from kvcached.services.tenants import TenantKeeper
 from kvcached.services.tiers.manager import TierManager
-from kvcached.services.tiers.peers.service import PeerService
 from kvcached.services.warm.recovery import Recovery
 from kvcached.services.warm.wiper import Wiper
 from kvcached.stats import SsdState, Stats
@@ -54,9 +54,8 @@ def run(config: Config) -> None:
         cause: BaseException = group
         while isinstance(cause, ExceptionGroup) and len(cause.exceptions) == 1:
             cause = cause.exceptions[0]
-        if isinstance(cause, StartupError):
-            raise cause from None
-        raise
+        # Python prints only ten levels of groups, and the nursery tree is deeper.
+        raise cause from cause.__cause__
 
 
 async def _until_signalled(config: Config) -> None:
@@ -117,7 +116,7 @@ async def serve(config: Config) -> None:
         methods = [*kv_methods(cache), *router_methods(cache)]
         methods = [_behind_expiry(tiers.expiry, method) for method in methods]
         listening = await start(grpc.serve, with_health(methods), config, gate)
-        await start(reload_on_signal, config, _appliers(tiers, tenants, cache.cluster, gate))
+        await start(reload_on_signal, config, _appliers(tiers, tenants, cache, gate))
         await start(feed_watchdog)
         await start(node.table.run, lambda: tiers.expiry.safe_until)
         # What exists by now lives as long as the daemon, so the collector need never walk it.
@@ -141,7 +140,7 @@ def _behind_expiry(expiry: Expiry, method: Method) -> Method:
 
 
 def _appliers(
-    tiers: TierManager, tenants: TenantKeeper, cluster: PeerService, gate: AddressGate
+    tiers: TierManager, tenants: TenantKeeper, cache: Cache, gate: AddressGate
 ) -> Appliers:
     def evictor(new: Config) -> None:
         tiers.evictor.configure(new.kv.ram_high_watermark, new.kv.evict_interval_ms / 1000)
@@ -161,7 +160,8 @@ def _appliers(
         "kv.tenants": shares,
         "kv.log_level": log,
         "kv.log_format": log,
-        "cluster.peers": lambda new: cluster.set_peers(new.cluster.peers),
+        "cluster.peers": lambda new: cache.cluster.set_peers(new.cluster.peers),
+        "cluster.lend_ram": lambda new: cache.pool.set_lending(new.cluster.lend_ram),
         "security.allow": lambda new: gate.set_allow(new.security.allow),
     }
 

@@ -218,7 +218,7 @@ class Admission:
             chain = store.add_chain(NewChain(*columns, *shared), parent, when)
             run += chain
         if from_peer:
-            store.recency.touch(run, now)
+            store.recency.touch(run, when)
             store.record_fetch(new + chain, Tier.REMOTE)
         else:
             store.record_use(Use.PUT, run, len(put.digests) - len(run), now, when, fresh=len(chain))

@@ -14,6 +14,7 @@ from prometheus_client.registry import Collector
 
 from kvcached.block import Tier
 from kvcached.services.api.admin.savings import savings_metrics
+from kvcached.services.api.admin.tenants import tenant_metrics
 from kvcached.services.cache import BOUNDS_SECONDS, Cache, Usage
 from kvcached.stats import SsdState, Stats
 
@@ -126,6 +127,7 @@ class _Collector(Collector):
             losses.add_metric([cause], size)
         yield losses
         yield from savings_metrics(self._cache, _PREFIX)
+        yield from tenant_metrics(stats, _PREFIX)
         states = GaugeMetricFamily(f"{_PREFIX}ssd_state", "1 for the SSD's.", labels=["state"])
         for state in SsdState:
             states.add_metric([state.value], int(state == stats.ssd_state))

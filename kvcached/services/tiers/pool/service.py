@@ -37,8 +37,8 @@ class Pool:
         self._intake = Intake(
             tiers, cluster.reads.receiver, cluster.transport, space, stall_seconds
         )
-        self.hosting = Hosting(name, tiers, cluster.peers, space, self._intake, stall_seconds / 2)
-        self.hosting.lends = config.cluster.lend_ram
+        self._hosting = Hosting(name, tiers, cluster.peers, space, self._intake, stall_seconds / 2)
+        self.set_lending(config.cluster.lend_ram)
         self._lodging = tiers.evictor.lodger = Lodging(
             store,
             tiers.evictor,
@@ -50,13 +50,17 @@ class Pool:
         self._drain: Drain | None = None
         self._drained_bytes = 0
         self._watched = trio.CancelScope()
-        cluster.answerers[pool.MAGIC] = self.hosting.answer
+        cluster.answerers[pool.MAGIC] = self._hosting.answer
         tiers.reporters.append(self._report)
 
     async def run(self) -> None:
         async with trio.open_nursery() as self._nursery:
-            self._nursery.start_soon(self.hosting.run)
+            self._nursery.start_soon(self._hosting.run)
             self._nursery.start_soon(self._lodging.run)
+
+    def set_lending(self, lends: bool) -> None:
+        """Guests that are here stay until their room is needed."""
+        self._hosting.lends = lends
 
     def start_drain(self, seconds: float, asker: str, *, for_restart: bool) -> None:
         """Does nothing while one is running."""
@@ -85,10 +89,10 @@ class Pool:
         return {"is_over": drain.is_over.is_set(), **drain.report.as_json()}
 
     async def _run_drain(self, drain: Drain, seconds: float) -> None:
-        self.hosting.leaving_until = trio.current_time() + seconds + LEAVING_SECONDS
+        self._hosting.leaving_until = trio.current_time() + seconds + LEAVING_SECONDS
         with self._watched:
             await drain.run(seconds)
-        self.hosting.leaving_until = trio.current_time() + LEAVING_SECONDS
+        self._hosting.leaving_until = trio.current_time() + LEAVING_SECONDS
         report = drain.report
         placed = report.to_peers.blocks + report.to_objects.blocks
         logger.info("drained %d of %d blocks", placed, report.wanted.blocks)
