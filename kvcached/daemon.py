@@ -16,7 +16,6 @@ from kvcached.cluster.gate import AddressGate
 from kvcached.config import Config
 from kvcached.discovery import config_noted, default_uds
 from kvcached.endpoint import Endpoint
-from kvcached.errors import StartupError
 from kvcached.services.api.admin import server as admin
 from kvcached.services.api.commands.service import Commands
 from kvcached.services.api.grpc import host as grpc
