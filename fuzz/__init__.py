@@ -2,6 +2,16 @@
 
 from pathlib import Path
 
-TARGETS = ("frames", "messages", "requests", "records", "arena", "directory", "traces", "packed")
+TARGETS = (
+    "frames",
+    "messages",
+    "requests",
+    "records",
+    "arena",
+    "directory",
+    "traces",
+    "packed",
+    "objects",
+)
 FINDINGS = Path(__file__).parent / "findings"
 """Inputs that once broke a target, in a folder named after it."""

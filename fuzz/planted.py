@@ -32,6 +32,7 @@ BUGS = (
     Bug("directory", "wire/directory.py", "if cursor.bucket > BUCKETS:", "if False:"),
     Bug("traces", "wire/trace.py", "if not isinstance(fields, dict):", "if False:"),
     Bug("packed", "connectors/_shared/packing/reference.py", ", append=count)", ")"),
+    Bug("objects", "wire/objects.py", "len(raw) != rows_at + blocks * _ROW.size", "False"),
 )
 
 

@@ -1,4 +1,4 @@
-"""How fast a disk or a peer delivers now, and whether loading from it beats recomputing."""
+"""How fast a lower tier delivers now, and whether loading from it beats recomputing."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -14,6 +14,8 @@ class Meter:
 
     def __init__(self) -> None:
         self.queued_bytes = 0
+        self.latency_seconds = 0.0
+        """What a read waits for its first byte. Only a source that is far away measures it."""
         self._reads = 0
         self._bytes = self._seconds = 0.0
         self._since = 0.0
@@ -72,5 +74,6 @@ def savings(sources: Iterable[Source], tokens_a_second: float, now: float) -> It
             if meter not in costs:
                 costs[meter] = meter.seconds_per_byte(now)
                 size += meter.queued_bytes
-            load_seconds = size * costs[meter]
+                load_seconds = meter.latency_seconds
+            load_seconds += size * costs[meter]
         yield tokens / tokens_a_second - load_seconds

@@ -1,12 +1,14 @@
 """`clear`: removing blocks for good, which takes marks that outlive the daemon."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
+from itertools import chain
 
 import attrs
 import trio
 
+from kvcached.address import Scope
 from kvcached.core.store import Store
 from kvcached.errors import KvcachedError
 from kvcached.services.sweep import sweep
@@ -71,11 +73,12 @@ class Clearer:
             )
         return cleared
 
-    async def left_behind(self, selector: Selector) -> str:
+    async def left_behind(self, selector: Selector, elsewhere: Iterable[Scope] = ()) -> str:
         """What an operator must hear about blocks that `selector` cannot judge, or ""."""
         models: set[str] = set()
         if selector.field:
-            for count, scope in enumerate(self._store.catalog.scopes.snapshot(), 1):
+            scopes = chain(self._store.catalog.scopes.snapshot(), elsewhere)
+            for count, scope in enumerate(scopes, 1):
                 if selector.is_blind_to(scope):
                     models.add(scope.model)
                 if count % _SCOPES_PER_STEP == 0:

@@ -12,6 +12,7 @@ from kvcached.abc import Index, IndexSettings, RamStorage, SsdStorage, StorageSe
 from kvcached.block import padded
 from kvcached.cluster.gate import AddressGate
 from kvcached.config import Config
+from kvcached.config.schema import GIB
 from kvcached.core.store import Limits, Store
 from kvcached.errors import ConfigError, StartupError
 from kvcached.services.cache import Cache
@@ -21,6 +22,8 @@ from kvcached.services.runtime.table import SharedTable
 from kvcached.services.tiers.disk.marks_file import MarksFile
 from kvcached.services.tiers.disk.opening import is_same_folder, open_drives
 from kvcached.services.tiers.manager import TierManager
+from kvcached.services.tiers.objects.opening import open_bucket
+from kvcached.services.tiers.objects.tier import ObjectSettings
 from kvcached.services.tiers.peers.service import PeerService, open_transport
 from kvcached.services.warm.cells import CellFile
 from kvcached.services.warm.ledger import Ledger
@@ -67,6 +70,10 @@ async def open_node(
         storage: SsdStorage = open_plugin(SsdStorage, plugins.STORAGE, "ssd_backend", settings)
         return storage
 
+    objects = None
+    if kv.object_url:
+        bucket = open_bucket(kv.object_url)
+        objects = ObjectSettings(bucket, int(kv.object_gib * GIB), kv.object_ttl_secs)
     drives = open_drives(kv.ssd_dir, open_storage, stack) if kv.ssd_bytes else None
     mark_folders = [drive.path for drive in drives or () if drive.path]
     if kv.index != "memory":
@@ -114,6 +121,7 @@ async def open_node(
         transport=open_transport(config, ram.buffer, gate),
         peer_stall_seconds=kv.peer_timeout_ms / 1000,
         saves_on_stop=not kv.ram_path,
+        objects=objects,
     )
     cluster: PeerService = PeerService(config, tiers, gate)
     ledger = Ledger(store, cells) if cells else None

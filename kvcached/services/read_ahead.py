@@ -23,6 +23,9 @@ _MAX_WINDOW_BLOCKS = 384
 _REFILL_AT = 0.75
 # Past one piece, nothing joins a queue that is this long: other reads' next pieces go first.
 _MAX_QUEUE_SECONDS = 0.25
+# Batches travel side by side, and only many at once hide their source's latency.
+_MAX_BATCHED_QUEUE_SECONDS = 1.0
+_MAX_BATCHED_WINDOW_BLOCKS = MAX_BLOCKS_IN_FLIGHT // 2
 # How long a read waits for one block's room, if pins leave it none.
 _PINNED_SECONDS = 3.0
 _RETRY_SECONDS = 0.002
@@ -62,6 +65,7 @@ class ReadAhead:
         self._first = self._bytes = 0
         """The position of the window's first entry, and the size of them all."""
         self._limit_bytes = min(PIECE_BYTES, fetches.max_bytes // 2)
+        self._limit_blocks = _MAX_WINDOW_BLOCKS
         self._lacking_bytes = 0
         """What found no room at the last refill. There is no other until the window restarts."""
         self._failed: set[Hashable] = set()
@@ -151,7 +155,7 @@ class ReadAhead:
         self._slide(position)
 
     def _find(self, address: Address, block: int) -> Copy | None:
-        self._finders = self._finders or [tier.finder() for tier in self._tiers]
+        self._finders = self._finders or [f for tier in self._tiers if (f := tier.finder())]
         for find in self._finders:
             copy = find(address, block)
             if copy and copy.key not in self._failed and copy.size <= self._fetches.ram_bytes:
@@ -186,26 +190,38 @@ class ReadAhead:
     @property
     def _max_blocks(self) -> int:
         share = MAX_BLOCKS_IN_FLIGHT // (self._fetches.waiting_reads + 1)
-        return min(_MAX_WINDOW_BLOCKS, share + 1)
+        return min(self._limit_blocks, share + 1)
 
     def _fill(self, position: int, may_drop: bool) -> None:
         catalog, fetches, window = self._catalog, self._fetches, self._window
         resident: list[int] = []
         fresh: dict[Hashable, Flight] = {}
         queues: dict[Meter | None, float] = {}
-        for address in self._addresses[position + len(window) : position + self._max_blocks]:
-            if self._bytes >= self._limit_bytes:
+        # The window grows past its limits to the end of a batch, which is then one request.
+        batch: Hashable = None
+        max_blocks, addresses = self._max_blocks, self._addresses
+        for at in range(position + len(window), len(addresses)):
+            is_full = self._bytes >= self._limit_bytes or len(window) >= max_blocks
+            if is_full and batch is None:
                 break
-            block = catalog.find(*address)
-            if catalog.tiers[block] & IN_RAM:
+            block = catalog.find(*(address := addresses[at]))
+            is_resident = catalog.tiers[block] & IN_RAM
+            copy = None if is_resident else self._find(address, block)
+            is_in_batch = batch is not None and copy is not None and copy.batch == batch
+            if is_full and not is_in_batch:
+                break
+            if is_resident:
                 resident.append(block)
                 entry = _Entry(catalog.sizes[block], block)
-            elif (copy := self._find(address, block)) and copy.size:
+            elif copy and copy.size:
                 flight = fetches.flights.get(copy.key) or fresh.get(copy.key)
                 if not flight:
-                    if not _joins_queue(copy, queues) and self._bytes >= PIECE_BYTES:
+                    is_soon = _joins_queue(copy, queues) or is_in_batch
+                    if not is_soon and self._bytes >= PIECE_BYTES:
                         self._limit_bytes = self._bytes
                         break
+                    if (batch := copy.batch) is not None:
+                        self._limit_blocks = _MAX_BATCHED_WINDOW_BLOCKS
                     flight = fresh[copy.key] = Flight(copy)
                 entry = _Entry(copy.size, 0, flight)
             elif self._past_misses:
@@ -224,6 +240,7 @@ def _joins_queue(copy: Copy, room: dict[Meter | None, float]) -> bool:
     """Whether the copy's source would deliver it soon. `room` has the bytes that each has left."""
     if (meter := copy.meter) not in room:
         cost = meter.seconds_per_byte(trio.current_time()) if meter else 0
-        room[meter] = _MAX_QUEUE_SECONDS / cost - meter.queued_bytes if meter and cost else 1e18
+        seconds = _MAX_QUEUE_SECONDS if copy.batch is None else _MAX_BATCHED_QUEUE_SECONDS
+        room[meter] = seconds / cost - meter.queued_bytes if meter and cost else 1e18
     room[meter] -= copy.size
     return room[meter] > 0

@@ -1,4 +1,4 @@
-"""Serving reads: RAM, then the SSD, then peers, and only then a miss."""
+"""Serving reads: RAM, the SSD, peers, the object store, and only then a miss."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -48,7 +48,7 @@ class Reader:
         self._paused: deque[ReadAhead] = deque(maxlen=_MAX_PAUSED_READS)
 
     def match(self, addresses: Sequence[Address]) -> list[int]:
-        """The leading blocks that could be read, with 0 for one that only a peer holds."""
+        """The leading blocks that could be read, with 0 for one that only a remote tier holds."""
         find, find_below, run = self._store.catalog.find, self._finder(), []
         for address in addresses:
             block = find(*address)
@@ -149,7 +149,7 @@ class Reader:
 
     def _finder(self) -> Finder:
         """Finds the nearest copy that is known to exist."""
-        finders = [tier.finder() for tier in self._tiers]
+        finders = [find for tier in self._tiers if (find := tier.finder())]
 
         def find_below(address: Address, block: int) -> Copy | None:
             for find in finders:

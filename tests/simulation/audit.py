@@ -32,6 +32,8 @@ class Audit:
 
     def heal(self):
         self._machines[0].network.heal()
+        if self._world.bucket:
+            self._world.bucket.odds.clear()
         latest_ns = max(max(machine.clock_offsets_ns) for machine in self._machines)
         for machine in self._machines:
             machine.disk.heal()
@@ -46,6 +48,7 @@ class Audit:
             (Broken.UNHEALED, self._serves),
             (Broken.LOST, self._has_what_it_owes),
             (Broken.UNHEALED, self._works),
+            (Broken.UNHEALED, self._uses_the_object_store),
             (Broken.LEAK, self._is_at_rest),
             (Broken.LEAK, self._empties),
         ):
@@ -100,6 +103,19 @@ class Audit:
                     return f"{other.name} cannot read its block"
         return None
 
+    async def _uses_the_object_store(self, client, machine):
+        if not (bucket := self._world.bucket):
+            return None
+        tiers = machine.process.node.tiers
+        written = tiers.stats().object_bytes_written
+        await client.do(Client.put, draw_chain(self._world, self._model, "late", "late", [100]))
+        await trio.sleep(0.3)
+        if (stats := tiers.stats()).object_state != "ok" or stats.object_bytes_written == written:
+            return f"it writes no object, and the tier is {stats.object_state}"
+        if sum(map(len, bucket.packs().values())) > stats.object_cap_bytes:
+            return "the object tier is over its cap"
+        return None
+
     async def _is_at_rest(self, client, machine):
         process = machine.process
         store, network = process.node.tiers.store, machine.network
@@ -133,6 +149,7 @@ class Audit:
             "bytes of SSD": store.ssd_bytes,
             "catalog entries": len(store.catalog),
             "files": [Path(path).name for path in self._block_files(machine)],
+            "objects": self._world.bucket and list(self._world.bucket.packs()),
             "ledger cells": ram_path and _cells_in_use(Path(f"{ram_path}{SUFFIX}")),
         }
         return ", ".join(f"{name} after a clear: {left}" for name, left in leaks.items() if left)

@@ -217,6 +217,26 @@ class Client:
         with trio.move_on_after(0.2):
             await done.wait()
 
+    async def save(self, blocks):
+        """Into the object tier, by a caller that may give up."""
+        process, done = self._session.process, trio.Event()
+        tiers, seconds = process.node.tiers, self._world.pick(0.002, 0.1, 10)
+        catalog = tiers.store.catalog
+        tokens = [
+            catalog.tokens[b] for digest in _digests(blocks) if (b := catalog.find(digest, 0))
+        ]
+
+        async def call():
+            try:
+                with trio.move_on_after(seconds):
+                    self._world.reached("saved as objects", len(await tiers.objects.save(tokens)))
+            finally:
+                done.set()
+
+        process.calls.send_nowait(call)
+        with trio.move_on_after(0.2):
+            await done.wait()
+
     async def _reserve(self, blocks, parent, follows=0):
         scope, layers, sizes = blocks[0].scope.pack(), blocks[0].layers, [b.size for b in blocks]
         request = local.Reserve(scope, _digests(blocks), sizes, 0, layers, parent, follows)

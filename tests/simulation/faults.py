@@ -2,6 +2,8 @@
 
 import trio
 
+from tests.simulation import bucket
+
 _DISK_SPELLS = (
     "failed read",
     "failed open",
@@ -38,6 +40,8 @@ _ENDINGS = ("power cut", "lost index", "bit flip in warm RAM", "kill during star
 FAULTS = (
     *_DISK_SPELLS,
     *_NETWORK_SPELLS,
+    *bucket.SPELLS,
+    *bucket.ROT,
     *_ROT,
     *_CLIENT_FAULTS,
     *_ENDINGS,
@@ -73,6 +77,10 @@ class Faults:
         common = {"disk stall": self._stall, "clock jump": self._jump, "partition": self._part}
         common["bit flip on disk"] = self._rot
         self._starters += [each for each in common.items() if world.chance(0.35)]
+        if world.bucket:
+            theirs = dict.fromkeys(bucket.SPELLS, self._bucket_spell)
+            theirs |= dict.fromkeys(bucket.ROT, lambda fault, machine: world.bucket.rot(fault))
+            self._starters += [each for each in theirs.items() if world.chance(0.4)]
         self._endings = [ending for ending in _ENDINGS if world.chance(0.6)]
         self._restart_odds = world.pick(0, 0.015, 0.03, 0.05)
         self.of_clients = [fault for fault in _CLIENT_FAULTS if world.chance(0.5)]
@@ -114,6 +122,9 @@ class Faults:
 
     def _network_spell(self, fault, machine):
         self._network.odds[fault] = self._spell()
+
+    def _bucket_spell(self, fault, machine):
+        self._world.bucket.odds[fault] = self._spell()
 
     def _rot(self, fault, machine):
         for _ in range(3):

@@ -35,6 +35,9 @@ COUNTERS = (
     "peer_errors",
     "ssd_outages",
     "index_rebuilds",
+    "object_bytes_written",
+    "object_bytes_read",
+    "object_errors",
 )
 
 

@@ -6,6 +6,7 @@ from kvcached.address import Scope
 from kvcached.block import PAGE_BYTES
 from kvcached.config.schema import GIB, ClusterConfig, Config, KvConfig, SecurityConfig
 from kvcached.endpoint import Endpoint
+from tests.simulation.bucket import SimulatedBucket
 from tests.simulation.client import Client
 from tests.simulation.machine import ROOMY_SSD_BYTES
 from tests.simulation.model import Block
@@ -20,6 +21,7 @@ def draw_configs(world, root):
     endpoints = [Endpoint(f"127.0.0.{n + 1}", 7091) for n in range(world.pick(1, 2, 2, 2, 3))]
     security = SecurityConfig(require_mtls=len(endpoints) > 1 and world.chance(0.25))
     timeout_ms, configs = world.pick(1000, 2000), []
+    objects = _draw_object_tier(world) if world.chance(0.3) else {}
     for number, endpoint in enumerate(endpoints):
         home = root / f"n{number}"
         tight_bytes = world.pick(24, 64) * PAGE_BYTES
@@ -39,11 +41,22 @@ def draw_configs(world, root):
             policy="learned" if world.chance(0.05) else "lru",
             index=PLUGIN_NAME,
             plugins={"files": {"io_uring": False, "direct_io": False}},
+            **objects,
         )
         peers = tuple(other for other in endpoints if other != endpoint)
         cluster = ClusterConfig(node_id=home.name, peers=peers)
         configs.append(Config(kv=kv, cluster=cluster, security=security))
     return configs
+
+
+def _draw_object_tier(world):
+    world.bucket = SimulatedBucket(world)
+    return {
+        "object_url": "s3://simulated",
+        # With the smallest, a pack has a block or two, and a few dozen fill the tier.
+        "object_gib": world.pick(24, 52, 1024) * PAGE_BYTES * world.pick(1, 4) / GIB,
+        "object_ttl_secs": world.pick(0, 0, 3600, 2),
+    }
 
 
 def draw_chain(world, model, name, label, sizes, start=()):
@@ -81,6 +94,7 @@ class Workload:
             self._hint: 2,
             self._flush: world.pick(0.5, 2),
             self._clear: world.pick(0, 0.5, 1.5),
+            self._save: world.pick(0, 2) if world.bucket else 0,
             self._retain: world.pick(0, 2),
             self._transfer: world.pick(0, 2) if len(machines) > 1 else 0,
         }
@@ -149,6 +163,9 @@ class Workload:
             await client.do(Client.clear_cluster, model, self._machines, salt)
         elif await client.do(Client.clear, model, salt) and self._world.chance(0.15):
             self._faults.restart(client.machine)
+
+    async def _save(self, client, chain):
+        await client.do(Client.save, chain)
 
     async def _retain(self, client, chain):
         if self._world.chance(0.25):

@@ -16,11 +16,12 @@ import trio
 
 from kvcached.libc import libc
 from kvcached.services import checksums
+from kvcached.services.tiers.objects import copying
 from kvcached.services.warm import recovery
 from tests.simulation.world import PROCESS
 
 # Their threads do not touch the disk.
-_HASHING_MODULES = checksums.__name__, recovery.__name__
+_HASHING_MODULES = checksums.__name__, recovery.__name__, copying.__name__
 
 
 def replacements(world):

@@ -15,6 +15,7 @@ from kvcached.services.reader import Reader
 from kvcached.services.runtime.locks import SessionLocks
 from kvcached.services.tiers.disk import tier
 from kvcached.services.tiers.disk.marks_file import MarksFile
+from kvcached.services.tiers.objects import fetcher
 from kvcached.services.tiers.peers import receiver
 from kvcached.services.tiers.peers.fetcher import Fetcher
 from kvcached.services.warm import recovery
@@ -35,6 +36,10 @@ async def _trust(real, leases):
 
 async def _trust_warm_blocks(real, memory, blocks):
     return blocks
+
+
+def _trust_the_object(real, place, checksum):
+    return True
 
 
 def _do_nothing(real, *args):
@@ -75,6 +80,7 @@ def _back_off_for_good(real, self, now):
 _BUGS = {
     "SSD reads are not verified": (tier, "_are_intact", _trust_what_came, Broken.WRONG_BYTES),
     "blocks from peers are not verified": (receiver, "verify", _trust, Broken.WRONG_BYTES),
+    "objects are not verified": (fetcher, "_is_intact", _trust_the_object, Broken.WRONG_BYTES),
     "warm RAM is not verified": (recovery, "_keep_intact", _trust_warm_blocks, Broken.WRONG_BYTES),
     "pins end with the socket": (SessionLocks, "is_held", _do_nothing, Broken.WRONG_BYTES),
     "a restart forgets clears": (MarksFile, "load_into", _do_nothing, Broken.CAME_BACK),

@@ -27,6 +27,7 @@ _PATHS = (
     "retained",
     "retain refused",
     "released",
+    "saved as objects",
     "start refused",
     "start without a drive",
     "served while listing",

@@ -18,6 +18,7 @@ from tests.simulation.scenario import draw_chain, draw_configs
 def one_warm_node(world, root):
     config = draw_configs(world, root)[0]
     settings = {"ssd_gib": ROOMY_SSD_BYTES / GIB, "ssd_ttl_secs": 0, "ram_path": root / "ram" / "a"}
+    settings["object_url"] = world.bucket = None
     kv, cluster = attrs.evolve(config.kv, **settings), attrs.evolve(config.cluster, peers=())
     return [attrs.evolve(config, kv=kv, cluster=cluster)]
 

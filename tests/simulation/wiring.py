@@ -17,6 +17,7 @@ from kvcached.services.api import callers, status
 from kvcached.services.runtime import table
 from kvcached.services.tiers import manager
 from kvcached.services.tiers.disk.batches import Batches
+from kvcached.services.tiers.objects import backlog, survey
 from kvcached.services.tiers.peers import service
 from kvcached.transports import own_keys
 from kvcached.transports.peer import PeerTransport
@@ -43,11 +44,14 @@ _KNOBS = [
     (publisher, "_CHANGES_PER_UPDATE", 3),
     (service, "Publisher", partial(publisher.Publisher, log_changes=4)),
 ]
+# A seed's work lasts a few seconds, in which blocks must reach the object store and other nodes.
+_HASTE = [(backlog, "_SETTLE_SECONDS", 0.05), (survey, "_PERIOD_SECONDS", 0.5)]
 
 
 def replacements(world):
     batches = Batches(**{name: size for name, size in _SMALL_BATCHES.items() if world.chance(0.4)})
-    return [*_outward_parts(batches), *_savings(), *(knob for knob in _KNOBS if world.chance(0.4))]
+    knobs = [knob for knob in _KNOBS if world.chance(0.4)]
+    return [*_outward_parts(batches), *_savings(), *_HASTE, *knobs]
 
 
 def _outward_parts(batches):
@@ -77,6 +81,7 @@ def _outward_parts(batches):
         (own_keys, "throwaway", lambda: _NO_CREDENTIALS),
         (own_keys, "warn_if_out_of_date", lambda *args: None),
         (credentials, "watch", do_nothing),
+        (node, "open_bucket", lambda url: PROCESS.get().machine.world.bucket),
         (node, "TierManager", partial(manager.TierManager, wall_ns=wall_ns, batches=batches)),
     ]
 

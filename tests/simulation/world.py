@@ -49,6 +49,8 @@ class World(trio.abc.Instrument):
         self.violation = None
         self.on_violation = lambda: None
         self.steps = 0
+        self.bucket = None
+        """The object store, if the seed has one."""
 
     def chance(self, probability):
         return self.dice.random() < probability

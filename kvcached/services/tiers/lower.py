@@ -29,6 +29,8 @@ class Copy(NamedTuple):
     """How fast its source delivers."""
     place: Any
     """Whatever the tier needs to fetch it."""
+    batch: Hashable = None
+    """Set by a tier whose requests are dear. Neighbours that share it are asked for together."""
 
 
 @attrs.define(eq=False)
@@ -62,8 +64,8 @@ class LowerTier(Protocol):
     def is_remote(self) -> bool:
         """A read on behalf of a peer skips such a tier."""
 
-    def finder(self) -> Finder:
-        """A lookup of what the tier holds, good until the caller next awaits."""
+    def finder(self) -> Finder | None:
+        """A lookup of what the tier holds, good until the caller next awaits. None if nothing."""
 
     def fetch(self, flights: Sequence[Flight], end: End) -> None:
         """Start to bring copies of one size into RAM, in order, even if no read waits.

@@ -35,7 +35,9 @@ from kvcached.services.tiers.disk.saver import Saver
 from kvcached.services.tiers.disk.shutdown import save_ram
 from kvcached.services.tiers.disk.tier import DiskTier
 from kvcached.services.tiers.lower import LowerTier
+from kvcached.services.tiers.objects.tier import ObjectSettings, ObjectTier
 from kvcached.services.tiers.peers.tier import PeerTier
+from kvcached.services.tiers.shortcut import Shortcut
 from kvcached.stats import Stats
 from kvcached.wire.selector import Selector
 
@@ -62,6 +64,7 @@ class TierManager:
         transport: Transport | None = None,
         peer_stall_seconds: float = 1.0,
         saves_on_stop: bool = False,
+        objects: ObjectSettings | None = None,
         batches: Batches = Batches(),  # noqa: B008  It is frozen.
     ) -> None:
         self.store = store
@@ -90,11 +93,12 @@ class TierManager:
         self._flusher: Flusher | None = None
         self.retention: Retention | None = None
         lower: list[LowerTier] = []
+        disk = None
         if drives and saver:
             self._flusher = Flusher(store, drives, saver, self.indexer, batches.scan)
             if all(drive.retention_log for drive in drives):
                 self.retention = Retention(store, drives, self._flusher, retain_bytes, wall_ns)
-            lower.append(self._add_disk(drives, saver, batches))
+            lower.append(disk := self._add_disk(drives, saver, batches))
         if self.retention:
             self._services.append(self.retention.run)
             self.reporters.append(self.retention.report)
@@ -102,13 +106,22 @@ class TierManager:
         if transport:
             peers = self.remote = PeerTier(store, self.admission, transport, peer_stall_seconds)
             lower += [peers, CognitoraTier(peers.peers, store.marks, peers.fetcher)]
+            if disk:
+                lower.insert(0, shortcut := Shortcut(store, disk.meter, peers))
+                self._services.append(shortcut.run)
         self._clearer: Clearer = Clearer(
             store, marks_file, self.indexer, drives, self.saver, self.retention, self._erase
         )
         self.expiry = Expiry(store, wall_ns, self._notice_expiry)
-        self.reader = Reader(
-            store, lower, Fetches(store, self.admission, self.evictor), self.expiry
-        )
+        fetches = Fetches(store, self.admission, self.evictor)
+        self.objects: ObjectTier | None = None
+        if objects:
+            local = Reader(store, [disk] if disk else [], fetches, self.expiry)
+            self.objects = ObjectTier(store, self.admission, local, objects, wall_ns)
+            lower.append(self.objects.fetcher)
+            self._services.append(self.objects.run)
+            self.reporters.append(self.objects.report)
+        self.reader = Reader(store, lower, fetches, self.expiry)
 
     async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Reconcile the index, the files and the limits, and move blocks until cancelled.
@@ -141,11 +154,13 @@ class TierManager:
         return self.store.marks.stamp(clock())
 
     def stamp_clear(self) -> int:
-        """The mark for a clear that starts now. It covers what peers with fast clocks listed."""
+        """The mark for a clear that starts now. It covers what nodes with fast clocks listed."""
         marks = self.store.marks
         limit_ns = marks.plausible_ns or self._wall_ns() + _MAX_SKEW_NS
         peers = self.remote.peers if self.remote else ()
         marks.observe(min(max((peer.listing.latest_ns for peer in peers), default=0), limit_ns))
+        if self.objects:
+            marks.observe(self.objects.latest_ns)
         return self.stamp()
 
     async def flush(self, stall_seconds: float, model: str | None = None) -> int:
@@ -161,7 +176,8 @@ class TierManager:
         """Remove blocks for good, and count them. Raises `KvcachedError` if some may be left."""
         mark_ns = self.stamp_clear()
         cleared = await self.enforce({selector: mark_ns}, stall_seconds, asker)
-        if self._lister.latest_ns > mark_ns:  # Files listed since show that the clock went back.
+        # What was listed since may show that the clock went back, or that another's is ahead.
+        if max(self._lister.latest_ns, self.objects.latest_ns if self.objects else 0) > mark_ns:
             cleared += await self.enforce({selector: self.stamp_clear()}, stall_seconds, asker)
         if left := await self.left_behind(selector):
             raise KvcachedError(f"cleared {cleared} blocks, but {left}")
@@ -175,10 +191,14 @@ class TierManager:
         cleared = await self._clearer.enforce(marks, stall_seconds)
         cleared += self._lister.refused - refused
         logger.info("cleared %d blocks, for %s", cleared, asker)
+        if self.objects:
+            await self.objects.enforce_marks()
         return cleared
 
     async def left_behind(self, selector: Selector) -> str:
-        return await self._clearer.left_behind(selector)
+        return await self._clearer.left_behind(
+            selector, self.objects.scopes if self.objects else ()
+        )
 
     def stats(self) -> Stats:
         store, counters = self.store, self.store.counters

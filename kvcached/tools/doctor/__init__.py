@@ -5,7 +5,7 @@ from typing import Any
 
 from kvcached.config import Config
 from kvcached.errors import KvcachedError
-from kvcached.tools.doctor import admitted, host, network, packages, trust
+from kvcached.tools.doctor import admitted, host, network, objects, packages, trust
 from kvcached.tools.doctor.finding import Finding
 
 __all__ = ["Finding", "examine"]
@@ -31,6 +31,7 @@ def examine(
         "admitted": lambda config: admitted.callers(config, status),
         "certificates": trust.certificates,
         "etcd": network.etcd,
+        "object store": objects.bucket,
     }
     for done, (name, check) in enumerate(checks.items()):
         progress(f"checking {name}", done / len(checks))

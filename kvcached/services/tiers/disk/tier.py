@@ -69,7 +69,7 @@ class DiskTier:
         self._reads: dict[_Read, None] = {}
         # Groups arrive in bursts. One a turn keeps the loop responsive, and readers supplied.
         self._turnstile = trio.StrictFIFOLock()
-        self._meter = Meter()
+        self.meter = Meter()
         self._nursery: trio.Nursery
         drives.listeners.append(self._give_up_if_out)
 
@@ -85,7 +85,7 @@ class DiskTier:
         size, start = flights[0].copy.size, 0
         self._store.begin_load([flight.copy.place for flight in flights])
         while start < len(flights):
-            ahead = self._meter.queued_bytes + self._store.expected.size_bytes
+            ahead = self.meter.queued_bytes + self._store.expected.size_bytes
             group_bytes = min(max(_MIN_GROUP_BYTES, ahead // 2), _MAX_GROUP_BYTES)
             count = min(-(-group_bytes // size), self._group_blocks)
             self._begin(flights[start : (start := start + count)], size, end)
@@ -94,7 +94,7 @@ class DiskTier:
         """`SsdHealth` judges a slow disk by itself."""
 
     def report(self, stats: Stats) -> None:
-        stats.ssd_read_bytes_per_sec = self._meter.bytes_per_second(trio.current_time())
+        stats.ssd_read_bytes_per_sec = self.meter.bytes_per_second(trio.current_time())
 
     def _find(self, address: Address, block: int) -> Copy | None:
         catalog = self._store.catalog
@@ -105,7 +105,7 @@ class DiskTier:
             self._offline[drive].take([block])
             return None
         tokens = catalog.scope(block).block_size
-        return Copy(self, catalog.tokens[block], catalog.sizes[block], tokens, self._meter, block)
+        return Copy(self, catalog.tokens[block], catalog.sizes[block], tokens, self.meter, block)
 
     def _begin(self, flights: Sequence[Flight], size: int, end: End) -> None:
         catalog, memory, length = self._store.catalog, self._store.arena.memory, padded(size)
@@ -128,7 +128,7 @@ class DiskTier:
                 [catalog.checksums[blocks[at]] for at in positions],
                 size * len(positions),
             )
-            self._meter.begin(read.metered_bytes, trio.current_time())
+            self.meter.begin(read.metered_bytes, trio.current_time())
             self._reads[read] = None
             self._unread.append(read)
             self._nursery.start_soon(self._read_next)
@@ -203,7 +203,7 @@ class DiskTier:
 
     def _unmeter(self, read: _Read) -> None:
         if read.metered_bytes:
-            self._meter.end(read.metered_bytes, trio.current_time())
+            self.meter.end(read.metered_bytes, trio.current_time())
             read.metered_bytes = 0
 
     def _give_up_if_out(self) -> None:

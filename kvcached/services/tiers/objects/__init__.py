@@ -1,0 +1,1 @@
+"""The object tier: packs of blocks in a bucket, which nodes share and which outlives them."""
