@@ -1,14 +1,15 @@
 """A prefix from the object store, beside the library's own parallel reads of the same objects.
 
-Each round starts a fresh daemon, and a ratio is the median of the rounds' ratios. The server is
-MinIO on loopback, so it shares the processor with both.
+Each round starts a fresh daemon, which first reads another prefix: both sides are timed with open
+connections and a warm heap. The library has the number of threads that suits it best, and a ratio
+is the median of the rounds' ratios. MinIO is on loopback, so it shares the processor with both.
 """
 
 import argparse
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from statistics import median
@@ -26,29 +27,44 @@ from tests.support.daemon import Daemon, wait_until
 SCOPE = Scope(model="objects", dtype="uint8", block_size=16)
 RANGE_BYTES = 8 * MIB
 THREADS = 4, 8, 16, 32
+WARM_UP = SCOPE.digests(range(1, 1 + 128 * SCOPE.block_size))
+WARM_UP_BYTES = 2 * MIB
+
+Range = tuple[str, int, int]
 
 
 def node(size: int) -> Daemon:
     # A view may take half of RAM.
-    return Daemon(ram_gib=2.1 * size / GIB, ssd_gib=0, object_url=f"s3://{BUCKET}/bench")
+    return Daemon(
+        ram_gib=(2.1 * size + len(WARM_UP) * WARM_UP_BYTES) / GIB,
+        ssd_gib=0,
+        object_url=f"s3://{BUCKET}/bench",
+    )
 
 
-def stock(digests: list[bytes], blocks: list[memoryview], size: int) -> None:
+def stock(digests: list[bytes], blocks: Sequence[bytes | memoryview], size: int) -> int:
+    """Returns how many blocks the tier then holds."""
     with node(size) as daemon:
         client = daemon.client()
+        wait_until(lambda: client.stats().object_state == "ok", "the listing")
+        total = client.stats().object_blocks + len(digests)
         assert client.put(SCOPE, digests, blocks) == len(digests)
-        wait_until(lambda: client.stats().object_blocks == len(digests), "the upload", 600)
+        wait_until(lambda: client.stats().object_blocks == total, "the upload", 600)
+    return total
 
 
-def library_seconds(store: S3Store, threads: int) -> float:
-    """It reads every pack in ranges, and keeps nothing."""
-    ranges = [
+def list_ranges(store: S3Store) -> list[Range]:
+    return [
         (each["path"], start, min(start + RANGE_BYTES, each["size"]))
         for each in obstore.list(store, PACKS).collect()
         for start in range(0, each["size"], RANGE_BYTES)
     ]
 
-    def read(part: tuple[str, int, int]) -> int:
+
+def library_seconds(store: S3Store, ranges: list[Range], threads: int) -> float:
+    """It keeps nothing, and verifies nothing."""
+
+    def read(part: Range) -> int:
         return len(obstore.get_range(store, part[0], start=part[1], end=part[2]))
 
     with ThreadPoolExecutor(threads) as pool:
@@ -77,17 +93,24 @@ def copy(digests: list[bytes], blocks: list[memoryview], client: Client) -> floa
 
 
 def compare(
-    what: str, read: Callable[[Client], float], store: S3Store, size: int, blocks: int, rounds: int
+    what: str,
+    read: Callable[[Client], float],
+    library: Callable[[], float],
+    size: int,
+    blocks: int,
+    rounds: int,
 ) -> Iterator[Row]:
     ours, theirs, requests = [], [], []
     for _ in range(rounds):
         with node(size) as daemon:
             client = daemon.client(timeout=60)
             wait_until(lambda c=client: c.stats().object_blocks == blocks, "the listing")
+            with client.view(WARM_UP) as views:
+                assert len(views) == len(WARM_UP)
             before = client.stats().object_requests
             ours.append(read(client))
             requests.append(client.stats().object_requests - before)
-        theirs.append(min(library_seconds(store, threads) for threads in THREADS))
+        theirs.append(library())
     shares = sorted(bare / mine for bare, mine in zip(theirs, ours, strict=True))
     figure = (
         f"{size / median(ours) / 1e6:.0f} MB/s: {median(shares):.0%} "
@@ -115,10 +138,12 @@ def main() -> int:
         os.environ.update(server.environment())
         stock(digests, blocks, size)
         store = S3Store(BUCKET, prefix="bench", client_options={"allow_http": True})
-        library_seconds(store, THREADS[-1])  # Into the server's page cache.
+        library = partial(library_seconds, store, list_ranges(store))
+        total = stock(WARM_UP, [bytes(WARM_UP_BYTES)] * len(WARM_UP), size)
+        best = min(THREADS, key=lambda threads: median(library(threads) for _ in range(3)))
         for what, read in (("into the arena", view), ("copied on to the engine", copy)):
             bound = partial(read, digests, blocks)
-            for row in compare(what, bound, store, size, len(blocks), args.rounds):
+            for row in compare(what, bound, partial(library, best), size, total, args.rounds):
                 print(row, flush=True)
                 is_met &= row.is_met
     return not is_met

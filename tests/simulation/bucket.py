@@ -6,7 +6,12 @@ from kvcached.services.tiers.objects.bucket import BucketError
 from tests.objects.fake import FakeBucket
 from tests.simulation.world import PROCESS, Broken
 
-SPELLS = ("throttled object store", "stalled object store", "lost reply from the object store")
+SPELLS = (
+    "throttled object store",
+    "stalled object store",
+    "lost reply from the object store",
+    "damaged reply from the object store",
+)
 ROT = ("bit flip in an object", "removed object", "truncated object")
 
 _FOREIGN = ("kvcached-packs/notes", "kvcached-marks/0", "other/thing")
@@ -33,6 +38,12 @@ class SimulatedBucket(FakeBucket):
                 self.objects[name] = self.objects[name][:at]
             elif self.objects[name]:
                 self.flip(name, at)
+
+    async def read(self, name, start, end):
+        data = bytearray(await super().read(name, start, end))
+        if data and self._strikes("damaged reply from the object store"):
+            data[self._world.dice.randrange(len(data))] ^= 1
+        return memoryview(data)
 
     async def delete(self, names):
         if any(name in _FOREIGN for name in names):

@@ -15,7 +15,6 @@ _SECONDS = 5
 
 def bucket(config: Config) -> Iterator[Finding]:
     if not (url := config.kv.object_url):
-        yield Finding("skip", "kv.object_url is not set")
         return
 
     async def look() -> None:
