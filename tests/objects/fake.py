@@ -16,6 +16,7 @@ class FakeBucket:
         self.written_ns = {}
         self.calls = Counter()
         self.failing = set()
+        """Kinds of call, and the names of objects that cannot be read."""
         self.seconds = {}
         """How long each kind of call takes before it acts."""
         self.peak_bytes = 0
@@ -48,6 +49,8 @@ class FakeBucket:
         await self.arrive("read")
         data = self.objects.get(name)
         await self.reply("read")
+        if name in self.failing:
+            raise BucketError("access is denied")
         if data is None:
             raise Missing("an object is missing")
         return memoryview(data)[start:end]

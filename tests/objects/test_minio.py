@@ -177,6 +177,7 @@ def test_a_daemon_serves_while_the_store_is_down_and_doctor_says_why(make_daemon
         client.put(chain.scope, chain.digests, chain.blocks)
         assert client.get(chain.digests) == chain.blocks
         assert examine(down) == f"fail cannot list {url}: it refuses connections"
+        assert daemon.stop() == 0
     assert examine({}).startswith("ok")
 
 

@@ -6,9 +6,11 @@ import pytest
 import trio
 
 from kvcached.core.delivery import savings
+from kvcached.errors import KvcachedError
 from kvcached.services.runtime.layers import running
 from kvcached.wire import objects
 from kvcached.wire.local import BENCH_MODEL
+from kvcached.wire.selector import Selector
 from tests.objects.rig import SURVEY_SECONDS, Chain, node
 
 MIB = 1 << 20
@@ -142,6 +144,19 @@ async def test_damaged_packs_are_deleted_and_foreign_objects_are_not(autojump_cl
         assert set(bucket.objects) == {sound, *foreign}
         await trio.sleep(100 + SURVEY_SECONDS)
         assert set(bucket.objects) == set(foreign)
+
+
+async def test_an_unreadable_pack_costs_only_its_blocks_and_a_clear_says_so(autojump_clock, bucket):
+    lost, sound = Chain("lost"), Chain("sound")
+    async with node(bucket) as writer:
+        await writer.save(lost)
+        bucket.failing = set(bucket.packs())
+        await writer.save(sound)
+    async with node(bucket) as reader:
+        assert (await reader.get(lost), await reader.get(sound)) == ([None] * 4, sound.blocks)
+        await reader.save(Chain("new"))
+        with pytest.raises(KvcachedError, match="access is denied"):
+            await reader.tiers.clear(Selector("lost"), 5, "a test")
 
 
 async def test_an_object_that_has_gone_is_a_miss_and_no_outage(autojump_clock, bucket):

@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 _PERIOD_SECONDS = 10.0
 _PERIOD_SECONDS_PER_PACK = 0.001
 _TABLE_READERS = 16
+# So many packs may be unreadable, in an archive or under a lost key, before the store is blamed.
+_MAX_UNREADABLE = 8
 # With many writers the bucket can be over its cap. Past this, the oldest packs go unread.
 _MAX_INDEXED_CAPS = 2
 _MAX_LISTED = 4 * MAX_PACKS
@@ -73,22 +75,23 @@ class Survey:
                     await trio.sleep(pauses.next_pause(trio.current_time()))
 
     async def _take(self) -> None:
-        unpublished: BucketError | None = None
+        # Failures that leave the tier of use, though no clear is complete with them.
+        failures: list[BucketError] = []
         if self._marks.is_behind:
             try:
                 await self._marks.publish()
             except BucketError as error:
                 if self._link.read_trouble:
                     raise
-                unpublished = error  # A node that may not write can still read.
+                failures.append(error)  # A node that may not write can still read.
         written = self.written
-        while not await self._go_through():
+        while not await self._go_through(failures):
             pass
         self.counted = written
-        if unpublished:
-            raise unpublished
+        if failures:
+            raise failures[0]
 
-    async def _go_through(self) -> bool:
+    async def _go_through(self, failures: list[BucketError]) -> bool:
         """False if there were too many packs for one pass."""
         index, rules, began = self._index, self._rules, trio.current_time()
         indexed = list(index.packs)
@@ -100,7 +103,7 @@ class Survey:
         await self._forget([name for name in indexed if name not in listed])
         doomed, unread = await self._sort_out(listed)
         await self._forget(doomed)
-        doomed += await self._read_tables(unread)
+        doomed += await self._read_tables(unread, failures)
         for count, pack in enumerate(list(index.packs.values()), 1):
             if rules.condemns(pack):
                 doomed.append(pack.name)
@@ -148,10 +151,11 @@ class Survey:
                 await trio.lowlevel.checkpoint()
         return doomed, unread
 
-    async def _read_tables(self, unread: list[tuple[PackName, Listed]]) -> list[str]:
+    async def _read_tables(
+        self, unread: list[tuple[PackName, Listed]], failures: list[BucketError]
+    ) -> list[str]:
         """Index these packs, and return the names of those that are damaged."""
         queue, damaged = iter(unread), []
-        failures: list[BucketError] = []
         # Replies come in bursts. One a turn keeps the loop responsive.
         turnstile = trio.StrictFIFOLock()
 
@@ -168,12 +172,13 @@ class Survey:
                     damaged.append(each.name)
                 except BucketError as error:
                     failures.append(error)
-                    nursery.cancel_scope.cancel()
+                    if len(failures) > _MAX_UNREADABLE:
+                        nursery.cancel_scope.cancel()
 
         async with trio.open_nursery() as nursery:
             for _ in unread[:_TABLE_READERS]:
                 nursery.start_soon(read)
-        if failures:
+        if len(failures) > _MAX_UNREADABLE:
             raise failures[0]
         return damaged
 
