@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from kvcached import plugins
 from kvcached.abc import Index, IndexSettings, RamStorage, SsdStorage, StorageSettings
+from kvcached.address import Address
 from kvcached.block import padded
 from kvcached.cluster.gate import AddressGate
 from kvcached.config import Config
@@ -98,6 +99,9 @@ async def open_node(
     )
     await fill(ram)  # Before a transport registers it, which would fault it in on one thread.
 
+    def is_held_elsewhere(address: Address) -> bool:
+        return cluster.reads.holds(address) or bool(tiers.objects and tiers.objects.holds(address))
+
     limits = Limits(kv.ram_bytes, kv.ssd_bytes, kv.ssd_ttl_secs)
     table = stack.enter_context(closing(SharedTable(limits.layout)))
     store = Store(
@@ -107,10 +111,10 @@ async def open_node(
         ram=ram.buffer,
         table=table.memory,
         footprint=drives.all[0].storage.footprint if drives else padded,
-        peer_holds=lambda address: cluster.reads.holds(address),
+        peer_holds=is_held_elsewhere,
     )
     store.arena.divide(ram.numa_nodes)
-    tiers = TierManager(
+    tiers: TierManager = TierManager(
         store,
         drives,
         index,

@@ -102,9 +102,14 @@ def test_blocks_outlive_their_node_until_any_node_clears_them(make_daemon, url):
     settings = {"ram_gib": 0.04, "ssd_gib": 0, "env": {"KVCACHED_NATIVE": "0"}}
     second = listed(make_daemon(object_url=url, **settings))
     assert (second.match(long.digests), second.match(salted.digests)) == (48, 4)
+    # A block is of use if the tier holds its parent.
+    longer = Chain("long", 49)
+    second.put(long.scope, longer.digests[48:], [longer.block(48)], parent=long.digests[-1])
+    assert (second.match(longer.digests), second.stats().usable_bytes) == (49, 4096)
     assert second.get(long.digests) == long.blocks
+    before = {each.name for each in packs(url)}
     second.clear(salt="s")
-    assert len(packs(url)) == 1
+    assert len(before - {each.name for each in packs(url)}) == 1
     third = listed(make_daemon(object_url=url, ram_gib=0.25))
     before = third.stats().object_requests
     assert third.get(long.digests + salted.digests) == long.blocks + [None] * 4

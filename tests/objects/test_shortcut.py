@@ -4,12 +4,13 @@ import pytest
 import trio
 
 from kvcached import Tier
-from kvcached.cluster.directory import Entry
-from kvcached.cluster.peers import Contact, Holder, Peer
+from kvcached.cluster.directory import Directory
+from kvcached.cluster.peers import Contact, Peer
+from kvcached.cluster.publisher import Publisher
 from kvcached.endpoint import Endpoint
 from kvcached.errors import PeerError
 from kvcached.services.runtime.layers import running
-from kvcached.wire.directory import Kind
+from kvcached.wire.directory import Cursor, Kind, Poll
 from tests.disk.rig import BLOCK_BYTES, started
 
 
@@ -58,9 +59,12 @@ async def test_only_ram_that_is_clearly_faster_is_asked_and_the_ssd_stands_behin
         transport.metas = {each: catalog.meta(catalog.find(*each)) for each in addresses}
         meta = transport.metas[addresses[0]]
         kind = Kind(0, 1, BLOCK_BYTES, "m", meta.scope.pack())
-        peer.contact, holder = Contact.FOLLOWED, Holder(peer, Entry(kind, tier, meta.first_put_ns))
+        publisher = Publisher("c", "peer")
+        publisher.complete, peer.contact = True, Contact.FOLLOWED
+        for address in addresses:
+            publisher.note(address.digest, kind, tier, meta.first_put_ns)
+        list(Directory(1 << 20).apply(peer.listing, publisher.update(Poll("c", Cursor()))))
         rig.tiers.remote.peers.add(peer)
-        rig.tiers.remote.peers.holder = lambda address, among, now: holder if among else None
         measure(next(rig.tiers.reader.sources(addresses)).meter, 10)
         measure(peer.meter, peer_seconds)
         assert await rig.read(addresses) == [b"x"] * 8

@@ -33,7 +33,7 @@ class Audit:
     def heal(self):
         self._machines[0].network.heal()
         if self._world.bucket:
-            self._world.bucket.odds.clear()
+            self._world.bucket.heal()
         latest_ns = max(max(machine.clock_offsets_ns) for machine in self._machines)
         for machine in self._machines:
             machine.disk.heal()

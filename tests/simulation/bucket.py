@@ -10,8 +10,8 @@ SPELLS = (
     "throttled object store",
     "stalled object store",
     "lost reply from the object store",
-    "damaged reply from the object store",
 )
+DAMAGE = "damaged block from the object store"
 ROT = ("bit flip in an object", "removed object", "truncated object")
 
 _FOREIGN = ("kvcached-packs/notes", "kvcached-marks/0", "other/thing")
@@ -22,10 +22,14 @@ class SimulatedBucket(FakeBucket):
         super().__init__(lambda: PROCESS.get().machine.wall_ns(), world.pick(2, 1000))
         self.odds = {}
         """For each spell, its probability and when it ends."""
+        self.damage_odds = 0
         self._world = world
         self._seconds = world.pick(0, 0.002, 0.02)
         for name in _FOREIGN:
             self.objects[name], self.written_ns[name] = b"not ours", 0
+
+    def heal(self):
+        self.odds, self.damage_odds = {}, 0
 
     def rot(self, fault):
         dice, names = self._world.dice, sorted(self.packs())
@@ -41,7 +45,9 @@ class SimulatedBucket(FakeBucket):
 
     async def read(self, name, start, end):
         data = bytearray(await super().read(name, start, end))
-        if data and self._strikes("damaged reply from the object store"):
+        # A spell would mostly strike tables, which are read first, and leave no block to damage.
+        if data and start and self._world.chance(self.damage_odds):
+            self._world.struck(DAMAGE, PROCESS.get().machine.name)
             data[self._world.dice.randrange(len(data))] ^= 1
         return memoryview(data)
 

@@ -42,6 +42,7 @@ FAULTS = (
     *_NETWORK_SPELLS,
     *bucket.SPELLS,
     *bucket.ROT,
+    bucket.DAMAGE,
     *_ROT,
     *_CLIENT_FAULTS,
     *_ENDINGS,
@@ -78,6 +79,7 @@ class Faults:
         common["bit flip on disk"] = self._rot
         self._starters += [each for each in common.items() if world.chance(0.35)]
         if world.bucket:
+            world.bucket.damage_odds = world.pick(0, 0.4, 0.8)
             theirs = dict.fromkeys(bucket.SPELLS, self._bucket_spell)
             theirs |= dict.fromkeys(bucket.ROT, lambda fault, machine: world.bucket.rot(fault))
             self._starters += [each for each in theirs.items() if world.chance(0.4)]

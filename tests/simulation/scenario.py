@@ -1,5 +1,6 @@
 """A seed's cluster, its blocks, and the work of its clients."""
 
+import attrs
 import trio
 
 from kvcached.address import Scope
@@ -43,6 +44,8 @@ def draw_configs(world, root):
             plugins={"files": {"io_uring": False, "direct_io": False}},
             **objects,
         )
+        if objects and world.chance(0.6):  # Or it would seldom need to read from there.
+            kv = attrs.evolve(kv, ram_gib=12 * PAGE_BYTES / GIB, ssd_gib=0)
         peers = tuple(other for other in endpoints if other != endpoint)
         cluster = ClusterConfig(node_id=home.name, peers=peers)
         configs.append(Config(kv=kv, cluster=cluster, security=security))
@@ -94,7 +97,7 @@ class Workload:
             self._hint: 2,
             self._flush: world.pick(0.5, 2),
             self._clear: world.pick(0, 0.5, 1.5),
-            self._save: world.pick(0, 2) if world.bucket else 0,
+            self._save: world.pick(0, 3, 6) if world.bucket else 0,
             self._retain: world.pick(0, 2),
             self._transfer: world.pick(0, 2) if len(machines) > 1 else 0,
         }

@@ -15,7 +15,7 @@ from kvcached.core.store import Limits
 from kvcached.services import node, read_ahead, sweep
 from kvcached.services.api import callers, status
 from kvcached.services.runtime import table
-from kvcached.services.tiers import manager
+from kvcached.services.tiers import manager, shortcut
 from kvcached.services.tiers.disk.batches import Batches
 from kvcached.services.tiers.objects import backlog, survey
 from kvcached.services.tiers.peers import service
@@ -40,6 +40,7 @@ _KNOBS = [
     (sweep, "_ENTRIES_PER_STEP", 3),
     (read_ahead, "PIECE_BYTES", 8192),
     (read_ahead, "_MAX_WINDOW_BLOCKS", 3),
+    (shortcut, "_MIN_SPEED_UP", 1e-6),
     (frame, "MAX_FRAME_BLOCKS", 2),
     (publisher, "_CHANGES_PER_UPDATE", 3),
     (service, "Publisher", partial(publisher.Publisher, log_changes=4)),

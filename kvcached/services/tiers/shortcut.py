@@ -16,6 +16,8 @@ from kvcached.services.tiers.peers.tier import PeerTier
 from kvcached.wire.table import IN_RAM
 
 _MIN_SPEED_UP = 2
+# Listings round their times.
+_SAME_PUT_NS = 10**6
 
 
 class Shortcut:
@@ -58,9 +60,10 @@ class Shortcut:
             if not (faster and (holder := peers.holder(address, faster, now))):
                 return None
             entry, size, start = holder.entry, catalog.sizes[block], catalog.address(block)
-            theirs = entry.tier, entry.kind.layer, entry.kind.size, entry.first_put_ns
-            if theirs != (Tier.RAM, start.layer, size, catalog.first_puts[block]):
+            if (entry.tier, entry.kind.layer, entry.kind.size) != (Tier.RAM, start.layer, size):
                 return None
+            if abs(entry.first_put_ns - catalog.first_puts[block]) > _SAME_PUT_NS:
+                return None  # Another put's bytes may differ.
             tokens = catalog.scope(block).block_size
             return Copy(self, -token, size, tokens, holder.peer.meter, (start, holder.peer))
 

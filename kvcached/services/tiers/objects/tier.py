@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import trio
 
-from kvcached.address import Scope
+from kvcached.address import Address, Scope
 from kvcached.core.admission import Admission
 from kvcached.core.store import Store
 from kvcached.errors import KvcachedError
@@ -82,6 +82,11 @@ class ObjectTier:
                 await stack.enter_async_context(running(service))
             task_status.started()
             await trio.sleep_forever()
+
+    def holds(self, address: Address) -> bool:
+        """Whether a read could take the block from here now."""
+        place = None if self._link.read_trouble else self._index.find(address)
+        return place is not None and self._rules.is_fit(place.pack)
 
     async def save(self, tokens: Sequence[int]) -> list[int]:
         """Store the blocks that the tier lacks, and return the tokens of those that it now holds.
