@@ -12,6 +12,7 @@ TARGETS = (
     "traces",
     "packed",
     "tenants",
+    "objects",
 )
 FINDINGS = Path(__file__).parent / "findings"
 """Inputs that once broke a target, in a folder named after it."""

@@ -3,6 +3,7 @@
 import tracemalloc
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import TypeVar
+from unittest import mock
 
 import trio
 from trio.testing import MockClock
@@ -93,7 +94,13 @@ def run(main: Callable[[], Awaitable[None]]) -> None:
         with trio.fail_after(_PATIENCE_SECONDS):
             await main()
 
-    trio.run(bounded, clock=MockClock(autojump_threshold=0))
+    async def at_once(function: Callable[..., T], *args: object, **options: object) -> T:
+        await trio.lowlevel.checkpoint()
+        return function(*args)
+
+    # The clock would skip a wait for a thread too.
+    with mock.patch("trio.to_thread.run_sync", at_once):
+        trio.run(bounded, clock=MockClock(autojump_threshold=0))
 
 
 def digest(number: int) -> bytes:

@@ -33,6 +33,7 @@ BUGS = (
     Bug("traces", "wire/trace.py", "if not isinstance(fields, dict):", "if False:"),
     Bug("packed", "connectors/_shared/packing/reference.py", ", append=count)", ")"),
     Bug("tenants", "config/tenants.py", "if quota.reserved > quota.limit:", "if False:"),
+    Bug("objects", "wire/objects.py", "len(raw) != rows_at + blocks * _ROW.size", "False"),
 )
 
 

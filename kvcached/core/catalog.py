@@ -92,6 +92,7 @@ class Catalog:
         self.next_siblings = integers("I", capacity)
         self._previous_siblings = integers("I", capacity)
         self._unused = array("I")
+        self._has_peers = self._has_objects = False
         self.flushes = 0
         """How many are under way."""
         self.end = 1
@@ -102,7 +103,13 @@ class Catalog:
 
     def announce_peers(self, present: bool) -> None:
         """Tell clients whether a miss in the table is worth a question to the daemon."""
-        self._header[table.HAS_PEERS] = present
+        self._has_peers = present
+        self._header[table.HAS_PEERS] = present or self._has_objects
+
+    def announce_objects(self, present: bool) -> None:
+        """As `announce_peers`, for blocks in the object tier."""
+        self._has_objects = present
+        self._header[table.HAS_PEERS] = present or self._has_peers
 
     def entries_of(self, digest: bytes) -> list[int]:
         found, entries = [], self._entries

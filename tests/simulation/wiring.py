@@ -15,8 +15,9 @@ from kvcached.core.store import Limits
 from kvcached.services import node, read_ahead, sweep
 from kvcached.services.api import callers, status
 from kvcached.services.runtime import table
-from kvcached.services.tiers import manager
+from kvcached.services.tiers import manager, shortcut
 from kvcached.services.tiers.disk.batches import Batches
+from kvcached.services.tiers.objects import backlog, survey
 from kvcached.services.tiers.peers import service
 from kvcached.transports import own_keys
 from kvcached.transports.peer import PeerTransport
@@ -39,15 +40,19 @@ _KNOBS = [
     (sweep, "_ENTRIES_PER_STEP", 3),
     (read_ahead, "PIECE_BYTES", 8192),
     (read_ahead, "_MAX_WINDOW_BLOCKS", 3),
+    (shortcut, "_MIN_SPEED_UP", 1e-6),
     (frame, "MAX_FRAME_BLOCKS", 2),
     (publisher, "_CHANGES_PER_UPDATE", 3),
     (service, "Publisher", partial(publisher.Publisher, log_changes=4)),
 ]
+# A seed's work lasts a few seconds, in which blocks must reach the object store and other nodes.
+_HASTE = [(backlog, "_SETTLE_SECONDS", 0.05), (survey, "_PERIOD_SECONDS", 0.5)]
 
 
 def replacements(world):
     batches = Batches(**{name: size for name, size in _SMALL_BATCHES.items() if world.chance(0.4)})
-    return [*_outward_parts(batches), *_savings(), *(knob for knob in _KNOBS if world.chance(0.4))]
+    knobs = [knob for knob in _KNOBS if world.chance(0.4)]
+    return [*_outward_parts(batches), *_savings(), *_HASTE, *knobs]
 
 
 def _outward_parts(batches):
@@ -77,6 +82,7 @@ def _outward_parts(batches):
         (own_keys, "throwaway", lambda: _NO_CREDENTIALS),
         (own_keys, "warn_if_out_of_date", lambda *args: None),
         (credentials, "watch", do_nothing),
+        (node, "open_bucket", lambda url: PROCESS.get().machine.world.bucket),
         (node, "TierManager", partial(manager.TierManager, wall_ns=wall_ns, batches=batches)),
     ]
 

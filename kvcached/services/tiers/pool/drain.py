@@ -192,13 +192,13 @@ class Drain:
         for taker in self._takers_for(self._held(left))[:_MAX_TAKERS_TRIED]:
             offered, left = left, await self._send(taker, left, self._last_use)
             self._count(report.to_peers, self._held([*{*offered} - {*left}]))
-        if left and (objects := getattr(self._tiers, "objects", None)):
+        if left and (objects := self._tiers.objects):
             saved = set(await objects.save(left))
             self._count(report.to_objects, self._held([*saved]))
             left = [token for token in left if token not in saved]
         for block in self._held(left):
             # A peer that takes nothing, such as one of the first release, may hold it anyway.
-            if self._store.peer_holds(catalog.address(block)):
+            if self._tiers.remote and self._tiers.remote.holds(catalog.address(block)):
                 self._count(report.to_peers, [block])
             else:
                 self._fail(block, NO_ROOM)
