@@ -191,5 +191,5 @@ def test_the_library_is_needed_only_with_the_tier(make_daemon, url, tmp_path):
     assert subprocess.check_output([sys.executable, "-c", script]) == b"False\n"
     hide = "import runpy, sys; sys.modules['obstore'] = None; runpy.run_module('kvcached', {}, "
     command = [sys.executable, "-c", hide + "'__main__')", "serve"]
-    with pytest.raises(DaemonFailed, match=r"kv.object_url needs obstore.*kvcached\[objects\]"):
+    with pytest.raises(DaemonFailed, match=r"kv.object_url needs obstore.*extra `objects`"):
         make_daemon(object_url=url, command=command)

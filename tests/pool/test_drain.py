@@ -33,8 +33,10 @@ def test_the_most_useful_go_first_and_displace_only_colder_blocks(start):
     hot = a.put(chains("hot", 4))
     own = b.put(chains("own", 6))
     assert a.reads(cold[:1])
+    wait_until(lambda: a.cache.stats().ram_hits == 8, "the use to be reported")
     status, report = a.drain()
     a.daemon.kill()
+    wait_until(lambda: b.own_blocks() <= 0.9 * 128, "the evictor")
     assert b.holds([*own, *hot, cold[0]])
     assert not any(b.holds([each]) for each in [*stale, *cold[1:6]])
     assert status == 1

@@ -217,6 +217,23 @@ class Client:
         with trio.move_on_after(0.2):
             await done.wait()
 
+    async def drain(self, seconds, for_restart):
+        deadline = trio.current_time() + seconds + 1
+        request = local.Drain(True, seconds, for_restart)
+        while not (report := (await self._session.call(request, 1)).stats)["is_over"]:
+            # It may have joined another's drain, which has a deadline of its own.
+            if trio.current_time() > deadline + 3:
+                return self._world.fail(Broken.HANG, f"{self.machine.name} drains on and on")
+            request = local.Drain(False, seconds, for_restart)
+        amounts = [report["to_peers"], report["to_objects"], *report["unplaced"].values()]
+        counts = [amount["blocks"] for amount in amounts]
+        if min(counts) < 0 or sum(counts) != report["wanted"]["blocks"]:
+            self._world.fail(Broken.ERROR, f"a drain's report does not add up: {report}")
+        self._world.reached("drained to a peer", counts[0])
+        self._world.reached("drained to objects", counts[1])
+        self._world.reached("retention passed on", report["retained_prefixes_kept"])
+        return counts
+
     async def save(self, blocks):
         """Into the object tier, by a caller that may give up."""
         process, done = self._session.process, trio.Event()

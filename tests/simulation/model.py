@@ -115,7 +115,8 @@ class Model:
         """The daemon owes whichever of `held_before` it has held ever since."""
         catalog, disk = process.node.tiers.store.catalog, process.machine.disk
         for digest, token in held_before.items():
-            if process.held.get(digest) is token and name_of(digest) not in disk.suspect:
+            is_owed = token and process.held.get(digest) is token
+            if is_owed and name_of(digest) not in disk.suspect:
                 first_put_ns = catalog.first_puts[catalog.find(digest, 0)]
                 debts[process.machine][digest] = Debt(first_put_ns, until)
         for digest, block in self.owed(process.machine).items():

@@ -38,6 +38,8 @@ COUNTERS = (
     "object_bytes_written",
     "object_bytes_read",
     "object_errors",
+    "bytes_lodged",
+    "bytes_hosted",
 )
 
 
@@ -57,7 +59,10 @@ class Process:
         self.fuse = math.inf
         """It is killed after this many more task steps and system calls."""
         self.held = {}
-        """For each stored digest, an object that lasts as long as it is stored without a break."""
+        """For each stored digest, an object that lasts as long as it is stored without a break.
+
+        A peer's guest has None.
+        """
         self.ever_held = set()
         self.in_ram_at_death = None
         self.calls, self._calls = trio.open_memory_channel(math.inf)
@@ -111,6 +116,7 @@ class Process:
             drives.listeners.append(self._notice_drives)
         # First, because the ledger's listener makes system calls, in which the daemon can die.
         node.tiers.store.listeners.insert(0, self._notice_change)
+        node.tiers.store.guests.listeners.insert(0, self._notice_guests)
 
     async def take_calls(self, *, task_status):
         """In place of the gRPC server: runs the handlers that clients put in `calls`."""
@@ -162,6 +168,8 @@ class Process:
         stats = self.is_ready and self.node.tiers.stats()
         for name in COUNTERS if stats else ():
             self._world.reached(name, getattr(stats, name))
+        if stats:
+            self._world.reached("tenant at its limit", stats.lost_bytes["tenant_limit"])
         self.machine.network.drop(self, is_noticed=self._world.chance(0.5))
         self.machine.disk.changed.fire()
         self.machine.changed.fire()
@@ -184,6 +192,17 @@ class Process:
             entered = self._entered_ram.items()
             blocks = [b for b, at in entered if at < step and catalog.tiers[b] & IN_RAM]
             self.in_ram_at_death = {catalog.digest(b): catalog.first_puts[b] for b in blocks}
+
+    def _notice_guests(self, run, are_foreign):
+        """A peer's block is promised nothing, until it is adopted."""
+        catalog = self.node.tiers.store.catalog
+        self._world.reached("guest hosted" if are_foreign else "guest adopted", len(run))
+        for block in run:
+            if are_foreign:
+                self._entered_ram[block], self.held[catalog.digest(block)] = math.inf, None
+            elif self._entered_ram[block] == math.inf:
+                self._entered_ram[block] = self._world.steps
+                self.held[catalog.digest(block)] = object()
 
     def _notice_change(self, block, before, after):
         digest = self.node.tiers.store.catalog.digest(block)

@@ -6,6 +6,7 @@ import trio
 from kvcached.address import Scope
 from kvcached.block import PAGE_BYTES
 from kvcached.config.schema import GIB, ClusterConfig, Config, KvConfig, SecurityConfig
+from kvcached.config.tenants import Quota
 from kvcached.endpoint import Endpoint
 from tests.simulation.bucket import SimulatedBucket
 from tests.simulation.client import Client
@@ -15,6 +16,7 @@ from tests.simulation.wiring import PLUGIN_NAME
 
 _MODELS = ("a", "b")
 _SIZES = (64, 1000, PAGE_BYTES, PAGE_BYTES + 4, 3 * PAGE_BYTES)
+_TENANTS = ({"tenant": "t"}, {"tenant": "u"})
 _ACTIONS = 80
 
 
@@ -46,6 +48,10 @@ def draw_configs(world, root):
         )
         if objects and world.chance(0.6):  # Or it would seldom need to read from there.
             kv = attrs.evolve(kv, ram_gib=12 * PAGE_BYTES / GIB, ssd_gib=0)
+        # A limit is cause to evict, which would excuse every loss from a roomy SSD.
+        if world.chance(0.25):
+            limit = world.pick(0.4, 1.0) if kv.ssd_bytes < ROOMY_SSD_BYTES else 1.0
+            kv = attrs.evolve(kv, tenants={"t": Quota(0.3, limit), "u": Quota(world.pick(0, 0.3))})
         peers = tuple(other for other in endpoints if other != endpoint)
         cluster = ClusterConfig(node_id=home.name, peers=peers)
         configs.append(Config(kv=kv, cluster=cluster, security=security))
@@ -64,7 +70,7 @@ def _draw_object_tier(world):
 
 def draw_chain(world, model, name, label, sizes, start=()):
     """Blocks that continue `start`. A few share a file name with another block."""
-    fields = world.pick({}, {"salt": "x"}, {"salt": "y"})
+    fields = world.pick({}, {"salt": "x"}, {"salt": "y"}) | world.pick({}, *_TENANTS)
     scope = start[0].scope if start else Scope(model=name, dtype="uint8", block_size=16, **fields)
     layers, chain = start[0].layers if start else world.pick(1, 2, 4), list(start)
     for size in sizes:
@@ -98,6 +104,7 @@ class Workload:
             self._flush: world.pick(0.5, 2),
             self._clear: world.pick(0, 0.5, 1.5),
             self._save: world.pick(0, 3, 6) if world.bucket else 0,
+            self._drain: world.pick(0, 0.5, 2) if len(machines) > 1 or world.bucket else 0,
             self._retain: world.pick(0, 2),
             self._transfer: world.pick(0, 2) if len(machines) > 1 else 0,
         }
@@ -169,6 +176,9 @@ class Workload:
 
     async def _save(self, client, chain):
         await client.do(Client.save, chain)
+
+    async def _drain(self, client, chain):
+        await client.do(Client.drain, self._world.pick(0.01, 0.3, 3), self._world.chance(0.2))
 
     async def _retain(self, client, chain):
         if self._world.chance(0.25):

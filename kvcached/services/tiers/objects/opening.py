@@ -10,6 +10,6 @@ def open_bucket(url: str) -> Bucket:
         from kvcached.services.tiers.objects.s3 import S3Bucket
     except ImportError as error:
         raise ConfigError(
-            f"kv.object_url needs obstore ({error}): pip install 'cgn-kvcached[objects]'"
+            f"kv.object_url needs obstore ({error}): install it, or this package's extra `objects`"
         ) from None
     return S3Bucket(url)

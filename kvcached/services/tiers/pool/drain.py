@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from itertools import compress, takewhile
+from itertools import takewhile
 
 import numpy as np
 import trio
@@ -144,7 +144,8 @@ class Drain:
 
     async def _send_whole(self, taker: Taker, tokens: list[int]) -> bool:
         async for batch in self._batches(iter(self._held(tokens))):
-            if await self._send(taker, batch, lambda block: math.inf):
+            _, left = await self._takers.place(taker, batch, lambda block: math.inf)
+            if left:
                 return False
         return True
 
@@ -190,8 +191,8 @@ class Drain:
         catalog, report = self._catalog, self.report
         left = self._with_parents(tokens)
         for taker in self._takers_for(self._held(left))[:_MAX_TAKERS_TRIED]:
-            offered, left = left, await self._send(taker, left, self._last_use)
-            self._count(report.to_peers, self._held([*{*offered} - {*left}]))
+            placed, left = await self._takers.place(taker, left, self._last_use)
+            self._count(report.to_peers, self._held(placed))
         if left and (objects := self._tiers.objects):
             saved = set(await objects.save(left))
             self._count(report.to_objects, self._held([*saved]))
@@ -228,18 +229,6 @@ class Drain:
         if takers:
             takers[0].free_bytes -= catalog.bytes_of(blocks)
         return takers
-
-    async def _send(
-        self, taker: Taker, tokens: list[int], last_use: Callable[[int], float]
-    ) -> list[int]:
-        """Offer blocks for as long as the peer takes some. Returns the tokens of the rest."""
-        while tokens := list(filter(self._catalog.resolve, tokens)):
-            offered = self._takers.describe(self._held(tokens), last_use)
-            held = await self._takers.offer(taker, offered)
-            if not any(held):
-                break
-            tokens = list(compress(tokens, (not is_held for is_held in held)))
-        return tokens
 
     def _last_use(self, block: int) -> float:
         return float(self._last_uses[block])

@@ -14,6 +14,7 @@ from kvcached.core.eviction.guests import drop_guests
 from kvcached.core.states import RamState
 from kvcached.endpoint import Endpoint
 from kvcached.errors import PeerError
+from kvcached.services.runtime.pulse import Pulse
 from kvcached.services.tiers.manager import TierManager
 from kvcached.services.tiers.peers.receiver import Outcome, Receiver, Sink
 from kvcached.services.tiers.pool.space import Space
@@ -21,6 +22,8 @@ from kvcached.wire.pool import Offer
 from kvcached.wire.table import IN_RAM, STORED
 
 _SLOWEST_BYTES_PER_SECOND = 1 << 20
+RESERVED_FRACTION = 1 / 16
+"""Of RAM. One offer reserves so much or one block, and waits while others have that much."""
 
 Slots = dict[Address, tuple[int, int]]
 
@@ -45,7 +48,8 @@ class Intake:
         space: Space,
         stall_seconds: float,
     ) -> None:
-        self.taken_bytes = 0
+        self.taken_bytes = self._reserved_bytes = 0
+        self._released = Pulse()
         self._tiers = tiers
         self._store = tiers.store
         self._receiver = receiver
@@ -55,6 +59,9 @@ class Intake:
 
     async def take(self, sender: Endpoint, offer: Offer) -> list[bool]:
         """For each block offered, whether this node holds it afterwards."""
+        allowed_bytes = RESERVED_FRACTION * self._store.arena.capacity_bytes
+        while self._reserved_bytes >= allowed_bytes:
+            await self._released.wait()
         store, space, now = self._store, self._space, trio.current_time()
         as_guests = not offer.is_for_good or space.only_lends
         addresses = [Address(block.digest, block.layer) for block in offer.blocks]
@@ -66,20 +73,27 @@ class Intake:
             lacking = [address for address in sizes if not store.catalog.find(*address)]
             for (size, last_use), alike in groupby(lacking, lambda a: (sizes[a], last_uses[a])):
                 run = list(alike)
+                count = min(len(run), max(not slots, int(allowed_bytes // padded(size))))
                 if as_guests:
-                    found = self._room_for_guests(size, len(run), last_use)
-                    space.arriving_bytes += padded(size) * len(found)
+                    found = self._room_for_guests(size, count, last_use)
                 else:
-                    found = await self._room_for_good(size, len(run), last_use)
+                    found = await self._room_for_good(size, count, last_use)
+                allowed_bytes -= padded(size) * len(found)
+                self._count(padded(size) * len(found), as_guests)
                 slots |= {at: (slot, size) for at, slot in zip(run, found, strict=False)}
                 if len(found) < len(run):
                     break  # Those that follow may need the one that has no room.
             if slots:
                 await self._fetch(sender, slots, last_uses, as_guests)
         finally:
-            space.arriving_bytes -= as_guests * sum(padded(size) for _, size in slots.values())
+            self._count(-sum(padded(size) for _, size in slots.values()), as_guests)
             self._tiers.admission.abort([slot for slot, _ in slots.values()])
+            self._released.fire()
         return [bool(store.catalog.find(*address)) for address in addresses]
+
+    def _count(self, size: int, as_guests: bool) -> None:
+        self._reserved_bytes += size
+        self._space.arriving_bytes += size * as_guests
 
     def _renew(self, last_uses: dict[Address, float], as_guests: bool, now: float) -> None:
         """The sender counts on the copies that are here already."""
@@ -112,9 +126,9 @@ class Intake:
         return slots
 
     async def _room_for_good(self, size: int, count: int, last_use: float) -> list[int]:
-        store, space = self._store, self._space
-        if last_use <= space.horizon:
-            count = min(count, space.room_for_good(trio.current_time()).free_bytes // padded(size))
+        store, space, now = self._store, self._space, trio.current_time()
+        if last_use <= space.horizon(now):
+            count = min(count, space.room_for_good(now).free_bytes // padded(size))
         if not count or size > store.arena.capacity_bytes // 2:
             return []
         # The evictor makes way, coldest first, so that nothing is lost that the SSD could take.

@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable
 from contextlib import closing
-from itertools import compress, islice
+from itertools import islice
 
 import trio
 
@@ -131,7 +131,8 @@ class Lodging:
         if (store.has_large_ssd or is_short) and not self._writer.has_capacity:
             return math.inf
         # On a full SSD each victim costs the coldest block there, and a guest may be colder.
-        return None if space.free_ssd_bytes or store.has_large_ssd else space.horizon
+        is_roomy = space.free_ssd_bytes or store.has_large_ssd
+        return None if is_roomy else space.horizon(trio.current_time())
 
     def _victims(self, bar: float) -> list[int]:
         """Make a batch of victims guests. The warmest come first, and ancestors before the rest."""
@@ -179,14 +180,13 @@ class Lodging:
         store, resolve = self._store, self._store.catalog.resolve
         try:
             for taker in takers[:_MAX_TAKERS_TRIED]:
-                if not (tokens := list(filter(resolve, tokens))):
+                placed, tokens = await self._takers.place(taker, tokens, store.catalog.last_used)
+                blocks = list(map(resolve, placed))
+                self.lodged_bytes += sum(map(store.catalog.sizes.__getitem__, blocks))
+                store.guests.unplaced.difference_update(blocks)
+                if not tokens:
                     break
-                offered = self._takers.describe(list(map(resolve, tokens)), store.catalog.last_used)
-                held = await self._takers.offer(taker, offered)
-                self.lodged_bytes += sum(block.size for block in compress(offered, held))
-                store.guests.unplaced.difference_update(map(resolve, compress(tokens, held)))
-                tokens = [token for token, is_held in zip(tokens, held, strict=True) if not is_held]
-                if not any(held):
+                if not placed:
                     self._takers.rest(taker)
             if store.can_spill:
                 store.adopt(list(filter(None, map(resolve, tokens))), trio.current_time())

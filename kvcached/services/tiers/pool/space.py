@@ -1,11 +1,10 @@
 """How much of this node is its own, and how much is free for peers."""
 
 import math
-from collections.abc import Sequence
+from contextlib import closing
 
 from kvcached.core.store import Store
 from kvcached.services.evictor import Evictor
-from kvcached.stats import Loss
 from kvcached.wire import pool
 
 LEAD_FRACTION = 0.1
@@ -13,7 +12,6 @@ LEAD_FRACTION = 0.1
 _SPARE_FRACTION = 0.05
 """A node lends only while it is this far from lodging, so full nodes leave each other alone."""
 _FULL_FRACTION = 0.95
-_HORIZON_WEIGHT = 0.2
 
 
 class Space:
@@ -24,9 +22,16 @@ class Space:
         self._evictor = evictor
         self.arriving_bytes = 0
         """Reserved for guests that are being fetched."""
-        self.horizon = -math.inf
-        """About when the blocks that this node has lately lost for room were last used."""
-        store.loss_listeners.append(self._notice_loss)
+
+    def horizon(self, now: float) -> float:
+        """The last use of the block that this node would lose next."""
+        store = self._store
+        victims = store.ssd_victims if store.can_spill else store.ram_victims
+        store.settle(now)
+        with closing(victims.choices(now, lambda leaf: False)) as choices:
+            victim = next(choices, 0)
+        is_worthless = not victim or store.broken.is_broken[victim]
+        return -math.inf if is_worthless else min(now, store.catalog.touches[victim])
 
     @property
     def until_lodging_bytes(self) -> float:
@@ -65,10 +70,4 @@ class Space:
             return self.room_for_guests(now)
         slack = (1 - _FULL_FRACTION) * self._evictor.high_bytes
         free_ram = max(0, int(self.free_ram_bytes + self._store.guests.bytes - slack))
-        return pool.Room(free_ram + self.free_ssd_bytes, pool.age(self.horizon, now))
-
-    def _notice_loss(self, run: Sequence[int], cause: Loss, now: float) -> None:
-        if cause is Loss.RAM_FULL or cause is Loss.SSD_FULL:
-            last_use = now - pool.age(self._store.catalog.touches[run[0]], now)
-            earlier = last_use if self.horizon == -math.inf else self.horizon
-            self.horizon = earlier + _HORIZON_WEIGHT * (last_use - earlier)
+        return pool.Room(free_ram + self.free_ssd_bytes, pool.age(self.horizon(now), now))

@@ -3,7 +3,8 @@
 import math
 import random
 from collections.abc import Callable, Iterator, Sequence
-from itertools import count
+from itertools import compress, count
+from operator import not_
 
 import attrs
 import trio
@@ -56,7 +57,7 @@ class Takers:
         self._is_for_good = is_for_good
         self._known: dict[Peer, Taker] = {}
         # A peer remembers the numbers of this node's earlier runs.
-        self._numbers = count(random.getrandbits(62))
+        self._numbers = count(random.randrange(1 << 62))
 
     def __iter__(self) -> Iterator[Taker]:
         return iter(self._known.values())
@@ -84,10 +85,10 @@ class Takers:
         due = sorted((each for each in self if each.ask_at <= now), key=lambda each: each.ask_at)
         async with trio.open_nursery() as nursery:
             for taker in due[:_MAX_QUESTIONS]:
-                nursery.start_soon(self.offer, taker, [])
+                nursery.start_soon(self._offer, taker, [])
         return len(due[:_MAX_QUESTIONS])
 
-    def describe(
+    def _describe(
         self, blocks: Sequence[int], last_use: Callable[[int], float]
     ) -> list[pool.Offered]:
         catalog, now = self._catalog, trio.current_time()
@@ -96,7 +97,24 @@ class Takers:
             for b in blocks
         ]
 
-    async def offer(self, taker: Taker, blocks: list[pool.Offered]) -> list[bool]:
+    async def place(
+        self, taker: Taker, tokens: list[int], last_use: Callable[[int], float]
+    ) -> tuple[list[int], list[int]]:
+        """Offer blocks for as long as the peer takes some. Returns those it holds, and the rest.
+
+        All are tokens. Blocks that have left the store meanwhile are in neither.
+        """
+        placed: list[int] = []
+        while tokens := list(filter(self._catalog.resolve, tokens)):
+            blocks = list(map(self._catalog.resolve, tokens))
+            held = await self._offer(taker, self._describe(blocks, last_use))
+            if not any(held):
+                break
+            placed += compress(tokens, held)
+            tokens = list(compress(tokens, map(not_, held)))
+        return list(filter(self._catalog.resolve, placed)), tokens
+
+    async def _offer(self, taker: Taker, blocks: list[pool.Offered]) -> list[bool]:
         """For each block, whether the peer holds it now."""
         size, began = sum(block.size for block in blocks), trio.current_time()
         offer = pool.Offer(*self._heading(), blocks, self._is_for_good)
