@@ -28,13 +28,13 @@ def run(args: argparse.Namespace) -> int:
     with connect(args) as daemon, progress("draining") as shown:
         if daemon.welcome.revision < local.DRAIN_REVISION:
             raise InvalidRequest("this daemon is too old to drain: upgrade it")
-        report = daemon.ask(local.Drain(True, args.seconds, args.restart))
+        report = daemon.ask(local.Drain(0, args.seconds, args.restart))
         while not report["is_over"]:
             done = [report["to_peers"], report["to_objects"], *report["unplaced"].values()]
             share = sum(amount["bytes"] for amount in done) / max(1, report["wanted"]["bytes"])
             shown.show(f"draining {size(report['wanted']['bytes'])}", share)
-            report = daemon.ask(local.Drain(False, args.seconds, args.restart))
-    del report["is_over"]
+            report = daemon.ask(local.Drain(report["number"], args.seconds, args.restart))
+    del report["is_over"], report["number"]
     broken_promises = report["retained_prefixes"] - report["retained_prefixes_kept"]
     is_incomplete = bool(report["unplaced"] or broken_promises)
     if args.json:

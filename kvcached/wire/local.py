@@ -309,8 +309,8 @@ class ClearClusterByField(LongRequest, tag=42):
 class Drain(Message, tag=43):
     """Answered within a second by `StatsReply`: the progress. A drain ends if nobody asks."""
 
-    starts: bool
-    """Start one, unless one is running."""
+    number: Count
+    """0 starts one. The reply has its number, by which to ask again."""
     seconds: Seconds
     for_restart: bool
     """Only what a restart of the daemon would lose."""

@@ -1,5 +1,6 @@
 """Pooled RAM, between real daemons."""
 
+import sys
 import tempfile
 from pathlib import Path
 
@@ -7,6 +8,22 @@ import pytest
 
 from tests.pool.helpers import BLOCK, chains, gib
 from tests.support import run_cli, wait_until
+
+SLOW_DISK = """
+import runpy, trio
+from kvcached.services.tiers.disk.health import SsdHealth
+real = SsdHealth.{call}
+async def slowly(*args):
+    await trio.sleep({seconds})
+    return await real(*args)
+SsdHealth.{call} = slowly
+runpy.run_module("kvcached", run_name="__main__")
+"""
+
+
+def slow_disk(call, seconds):
+    script = SLOW_DISK.format(call=call, seconds=seconds)
+    return {"ssd_gib": gib(8192), "command": [sys.executable, "-c", script, "serve"]}
 
 
 @pytest.mark.parametrize(("policy", "transport"), [("lru", "quic"), ("learned", "tcp")])
@@ -118,3 +135,30 @@ def test_a_small_full_ssd_and_a_peers_ram_add_up(start):
             wait_until(lambda: a.cache.stats().cold_blocks > 0)
     assert b.cache.stats().guest_bytes > 0
     wait_until(lambda: sum(a.cache.match(each.digests) for each in data) > 230 + 80 + 60)
+
+
+def test_a_peer_takes_what_the_ssd_has_no_time_to_write(start):
+    a, _ = start(slow_disk("write", 3600), {})
+    data = a.lodge(chains("behind", 45), own_limit=240)
+    wait_until(lambda: all(a.cache.match(each.digests) == 8 for each in data), "every match")
+    assert (a.cache.stats().dropped, a.cache.stats().spills) == (0, 0)
+    a.daemon.kill()
+
+
+def test_a_peer_that_is_faster_than_the_ssd_gets_copies_and_serves_them(start):
+    a, b = start(slow_disk("read", 2), {"ram_gib": gib(2048)})
+
+    def push_out(name):
+        data = []
+        for part in range(5):
+            data += a.put(chains(f"{name}{part}-", 10))
+            a.cache.flush()
+        return data
+
+    assert a.reads(push_out("first")[:1])
+    assert (a.cache.stats().promotions, b.cache.stats().guest_bytes) == (8, 0)
+    names = (f"then{number}-" for number in range(100))
+    copied = wait_until(lambda: [e for e in push_out(next(names))[:5] if b.holds([e])], "copies")
+    wait_until(lambda: a.cache.stats().directory_entries >= b.cache.stats().warm_blocks)
+    assert a.reads(copied[:1])
+    assert (a.cache.stats().promotions, a.cache.stats().bytes_pulled) == (8, 8 * BLOCK)

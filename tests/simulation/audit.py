@@ -49,6 +49,7 @@ class Audit:
             (Broken.LOST, self._has_what_it_owes),
             (Broken.UNHEALED, self._works),
             (Broken.UNHEALED, self._uses_the_object_store),
+            (Broken.UNHEALED, self._drains),
             (Broken.LEAK, self._is_at_rest),
             (Broken.LEAK, self._empties),
         ):
@@ -115,6 +116,14 @@ class Audit:
         if sum(map(len, bucket.packs().values())) > stats.object_cap_bytes:
             return "the object tier is over its cap"
         return None
+
+    async def _drains(self, client, machine):
+        """Amid faults, a retention seldom finds a peer that could take it."""
+        if len(self._machines) > 1 and self._world.chance(0.1):
+            chain = draw_chain(self._world, self._model, "late", "late", [100, 100])
+            await client.do(Client.put, chain)
+            await client.do(Client.retain, chain, 1000)
+            await client.do(Client.drain, 3, False)
 
     async def _is_at_rest(self, client, machine):
         process = machine.process

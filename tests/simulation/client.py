@@ -218,13 +218,14 @@ class Client:
             await done.wait()
 
     async def drain(self, seconds, for_restart):
-        deadline = trio.current_time() + seconds + 1
-        request = local.Drain(True, seconds, for_restart)
-        while not (report := (await self._session.call(request, 1)).stats)["is_over"]:
-            # It may have joined another's drain, which has a deadline of its own.
-            if trio.current_time() > deadline + 3:
+        deadline, report = trio.current_time() + seconds + 1, {"number": 0, "is_over": False}
+        while not report["is_over"]:
+            if trio.current_time() > deadline:
                 return self._world.fail(Broken.HANG, f"{self.machine.name} drains on and on")
-            request = local.Drain(False, seconds, for_restart)
+            reply = await self._session.call(local.Drain(report["number"], seconds, for_restart), 1)
+            if isinstance(reply, local.Failed):
+                return None  # Another is running.
+            report = reply.stats
         amounts = [report["to_peers"], report["to_objects"], *report["unplaced"].values()]
         counts = [amount["blocks"] for amount in amounts]
         if min(counts) < 0 or sum(counts) != report["wanted"]["blocks"]:

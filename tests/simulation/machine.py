@@ -26,6 +26,7 @@ class Machine:
         self.process = None
         self.changed = Pulse()
         self.on_ready = self.on_death = lambda: None
+        self.on_broken_chain = lambda digests: None
         self.clock_offsets_ns = [0]
         """Every setting that the wall clock has had."""
         self.owed_warm = {}

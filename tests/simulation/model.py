@@ -77,6 +77,7 @@ class Model:
         for machine in machines:
             machine.on_ready = partial(self._check_start, machine)
             machine.on_death = partial(self._excuse_cleared, machine)
+            machine.on_broken_chain = partial(self._excuse_orphans, machine)
             machine.disk.on_damage = partial(self._excuse, machine)
             machine.disk.on_last_removed = partial(self._check_removal, machine)
 
@@ -147,6 +148,11 @@ class Model:
         for debts in (self.flushed[machine], self.retained[machine]):
             for digest in [digest for digest in debts if name_of(digest) == name]:
                 del debts[digest]
+
+    def _excuse_orphans(self, machine, digests):
+        """A flushed block goes with an ancestor that came after the flush. A retained one stays."""
+        for digest in digests:
+            self.flushed[machine].pop(digest, None)
 
     def _excuse_cleared(self, machine):
         """A clear removes blocks even if its mark was not saved for the next daemon to see."""

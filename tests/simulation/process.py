@@ -12,6 +12,7 @@ from kvcached import daemon
 from kvcached.errors import StartupError
 from kvcached.libc import address_of, libc
 from kvcached.services.runtime.process import STOP_SECONDS
+from kvcached.stats import Loss
 from kvcached.wire.table import IN_RAM, STORED
 from tests.simulation.world import PROCESS, Broken
 
@@ -117,6 +118,7 @@ class Process:
         # First, because the ledger's listener makes system calls, in which the daemon can die.
         node.tiers.store.listeners.insert(0, self._notice_change)
         node.tiers.store.guests.listeners.insert(0, self._notice_guests)
+        node.tiers.store.loss_listeners.append(self._notice_loss)
 
     async def take_calls(self, *, task_status):
         """In place of the gRPC server: runs the handlers that clients put in `calls`."""
@@ -192,6 +194,10 @@ class Process:
             entered = self._entered_ram.items()
             blocks = [b for b, at in entered if at < step and catalog.tiers[b] & IN_RAM]
             self.in_ram_at_death = {catalog.digest(b): catalog.first_puts[b] for b in blocks}
+
+    def _notice_loss(self, run, cause, now):
+        if cause is Loss.BROKEN_CHAIN:
+            self.machine.on_broken_chain(map(self.node.tiers.store.catalog.digest, run))
 
     def _notice_guests(self, run, are_foreign):
         """A peer's block is promised nothing, until it is adopted."""

@@ -21,7 +21,7 @@ from kvcached.services.warm import recovery
 from tests.simulation.world import PROCESS
 
 # Their threads do not touch the disk.
-_HASHING_MODULES = checksums.__name__, recovery.__name__, copying.__name__
+_COMPUTING_MODULES = checksums.__name__, recovery.__name__, copying.__name__, "numpy"
 
 
 def replacements(world):
@@ -155,7 +155,7 @@ async def _run_sync(function, *args, abandon_on_cancel=False, limiter=None, thre
 
     async def work():
         try:
-            if getattr(function, "__module__", "") in _HASHING_MODULES:
+            if getattr(function, "__module__", "") in _COMPUTING_MODULES:
                 await trio.sleep(process.machine.world.pick(0, 0.001))
             else:
                 await process.machine.disk.take_time(process)

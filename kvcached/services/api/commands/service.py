@@ -55,9 +55,10 @@ class Commands:
 
     async def _drain(self, session: Session, request: local.Drain) -> local.StatsReply:
         pool = self._cache.pool
-        if request.starts:
-            pool.start_drain(request.seconds, session.who, for_restart=request.for_restart)
-        return local.StatsReply(await pool.drain_progress())
+        number = request.number or pool.start_drain(
+            request.seconds, session.who, for_restart=request.for_restart
+        )
+        return local.StatsReply(await pool.drain_progress(number))
 
     async def _peers(self, session: Session, request: local.GetPeers) -> local.StatsReply:
         return local.StatsReply({"peers": self._cache.cluster.rows()})

@@ -38,7 +38,6 @@ class Drain:
         self, tiers: TierManager, peers: Peers, takers: Takers, *, keeps_ssd: bool, keeps_ram: bool
     ) -> None:
         self.report = DrainReport()
-        self.is_over = trio.Event()
         self._tiers = tiers
         self._store = tiers.store
         self._catalog = catalog = tiers.store.catalog
@@ -66,7 +65,6 @@ class Drain:
             for peer in self._peers:
                 if peer.contact not in (Contact.FOLLOWED, Contact.DUPLICATE):
                     self.report.problems[peer.node_id] = peer.contact.value
-            self.is_over.set()
 
     async def _drain(self) -> None:
         order = await self._list()

@@ -19,6 +19,7 @@ class Amount:
 class DrainReport:
     """Once the drain is over, `wanted` is the sum of the placed and the unplaced."""
 
+    is_over: bool = False
     wanted: Amount = attrs.field(factory=Amount)
     to_peers: Amount = attrs.field(factory=Amount)
     to_objects: Amount = attrs.field(factory=Amount)
@@ -36,6 +37,4 @@ class DrainReport:
         if blocks := self.wanted.blocks - sum(amount.blocks for amount in counted):
             size = self.wanted.bytes - sum(amount.bytes for amount in counted)
             self.unplaced[reason].add(blocks, size)
-
-    def as_json(self) -> dict[str, object]:
-        return attrs.asdict(self)
+        self.is_over = True

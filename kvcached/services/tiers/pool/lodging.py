@@ -8,6 +8,7 @@ from itertools import islice
 
 import trio
 
+from kvcached.core.delivery import Meter
 from kvcached.core.store import Store
 from kvcached.services.evictor import Evictor
 from kvcached.services.runtime.pulse import Pulse
@@ -25,8 +26,8 @@ _MAX_TAKERS_TRIED = 3
 _MAX_CHOICES = 128
 _SURVEY_SECONDS = 0.25
 _MAX_WRITTEN = 1 << 16
-_FASTER = 2
-"""A peer gets a copy of what the SSD holds only if it is so many times as fast."""
+_FASTER = 0.5
+"""A peer gets a copy of what the SSD holds only if a read takes this part of the time there."""
 
 
 class Lodging:
@@ -93,8 +94,9 @@ class Lodging:
 
     def _faster_than(self, rate: float) -> list[Taker]:
         """One that has not been measured gets its turn."""
-        willing = self._takers.best_first(self._batch_bytes, trio.current_time())
-        return [each for each in willing if (each.bytes_per_second or math.inf) > _FASTER * rate]
+        now = trio.current_time()
+        willing = self._takers.best_first(self._batch_bytes, now)
+        return [each for each in willing if each.peer.meter.seconds_per_byte(now) * rate < _FASTER]
 
     def _notice_write(self, block: int, before: int, after: int) -> None:
         if self._slow_ssd_rate and after & ~before & IN_SSD and after & IN_RAM:
@@ -180,9 +182,12 @@ class Lodging:
         store, resolve = self._store, self._store.catalog.resolve
         try:
             for taker in takers[:_MAX_TAKERS_TRIED]:
+                began = trio.current_time()
                 placed, tokens = await self._takers.place(taker, tokens, store.catalog.last_used)
                 blocks = list(map(resolve, placed))
-                self.lodged_bytes += sum(map(store.catalog.sizes.__getitem__, blocks))
+                self.lodged_bytes += (size := sum(map(store.catalog.sizes.__getitem__, blocks)))
+                if self._slow_ssd_rate and size:
+                    _measure_if_new(taker.peer.meter, size, began)
                 store.guests.unplaced.difference_update(blocks)
                 if not tokens:
                     break
@@ -196,3 +201,10 @@ class Lodging:
             self._review()
             self.progress.fire()
             self._wanted.fire()
+
+
+def _measure_if_new(meter: Meter, size: int, began: float) -> None:
+    """No read prefers a peer to the SSD until it has a rate, so the way there stands in for one."""
+    if not (meter.queued_bytes or meter.seconds_per_byte(trio.current_time())):
+        meter.begin(size, began)
+        meter.end(size, trio.current_time())

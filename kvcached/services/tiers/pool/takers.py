@@ -22,7 +22,6 @@ _MAX_QUESTIONS = 8
 """For room, at once."""
 _SLOWEST_BYTES_PER_SECOND = 1 << 20
 _RETAIN_SECONDS = 300.0
-_RATE_WEIGHT = 0.25
 
 
 @attrs.define(eq=False)
@@ -35,8 +34,6 @@ class Taker:
     """A block that was used later than this would displace another there."""
     retain_bytes: int = 0
     problem: str = ""
-    bytes_per_second: float = 0.0
-    """How fast it has taken blocks; 0 until it has."""
     ask_at: float = -math.inf
     pauses: BackOff = attrs.field(factory=lambda: BackOff(_FRESH_SECONDS, 16))
 
@@ -116,17 +113,12 @@ class Takers:
 
     async def _offer(self, taker: Taker, blocks: list[pool.Offered]) -> list[bool]:
         """For each block, whether the peer holds it now."""
-        size, began = sum(block.size for block in blocks), trio.current_time()
+        size = sum(block.size for block in blocks)
         offer = pool.Offer(*self._heading(), blocks, self._is_for_good)
         seconds = 2 * self._cluster.stall_seconds + size / _SLOWEST_BYTES_PER_SECOND
         with self._cluster.host.offering(Address(block.digest, block.layer) for block in blocks):
             held = (await self._call(taker, offer, seconds)).held
-        if len(held) != len(blocks):
-            return [False] * len(blocks)
-        if size and all(held) and (took := trio.current_time() - began):
-            earlier = taker.bytes_per_second or size / took
-            taker.bytes_per_second = earlier + _RATE_WEIGHT * (size / took - earlier)
-        return held
+        return held if len(held) == len(blocks) else [False] * len(blocks)
 
     async def retain(self, taker: Taker, digests: list[bytes], layer: int, seconds: float) -> bool:
         request = pool.Retain(*self._heading(), digests, layer, min(seconds, pool.MAX_AGE_SECONDS))
