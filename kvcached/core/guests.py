@@ -7,6 +7,7 @@ from kvcached.core.catalog import Catalog
 from kvcached.core.flat import BlockHeap, floats, integers
 
 FIRST_TO_GO = -math.inf
+"""The date of a guest that a peer has read. It need not wait for those that need it."""
 _MAX_TAIL_BLOCKS = 256
 _OWN, _FOREIGN = 1, 2
 
@@ -49,13 +50,13 @@ class Guests:
             listener(run, True)
 
     def add(self, run: Sequence[int], last_use: float) -> None:
+        parents = list(filter(None, map(self._catalog.needs.__getitem__, run)))
         for block in run:
             self._kinds[block], self._last_uses[block] = _OWN, last_use
-            if parent := self._catalog.needs[block]:
-                self._children[parent] += 1
-                self._leaves.discard(parent)
+        for parent in parents:
+            self._children[parent] += 1
         self.bytes += self._catalog.bytes_of(run)
-        for block in run:
+        for block in {*run, *parents}:
             self.requeue(block)
 
     def discard(self, run: Sequence[int]) -> None:
@@ -68,7 +69,7 @@ class Guests:
         self.bytes -= self._catalog.bytes_of(run)
         for parent in parents:
             self._children[parent] -= 1
-        for parent in parents:
+        for parent in filter(self._kinds.__getitem__, parents):
             self.requeue(parent)
 
     def date(self, run: Sequence[int], last_use: float) -> None:
@@ -78,8 +79,10 @@ class Guests:
             self.requeue(block)
 
     def requeue(self, block: int) -> None:
-        if self._kinds[block] and not self._children[block]:
+        if self._is_free(block, 0):
             self._leaves.set(block, self._rank(block))
+        else:
+            self._leaves.discard(block)
 
     def tails(
         self, wanted_bytes: Callable[[], float], spared: Callable[[int], bool], before: float
@@ -109,12 +112,14 @@ class Guests:
                 self.requeue(block)
 
     def _may_follow(self, block: int, tail: list[int], rank: float) -> bool:
-        if len(tail) == _MAX_TAIL_BLOCKS:
-            return False
-        if not self._kinds[block] or self._children[block] != bool(tail):
+        if len(tail) == _MAX_TAIL_BLOCKS or not self._is_free(block, len(tail[:1])):
             return False
         is_alike = not tail or (block in self.unplaced) == (tail[0] in self.unplaced)
         return is_alike and self._rank(block) <= rank
+
+    def _is_free(self, block: int, leaving_children: int) -> bool:
+        is_needed = self._children[block] > leaving_children
+        return bool(self._kinds[block]) and (not is_needed or self._last_uses[block] == FIRST_TO_GO)
 
     def _rank(self, block: int) -> float:
         return FIRST_TO_GO if self._is_broken[block] else self._last_uses[block]

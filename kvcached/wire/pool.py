@@ -45,6 +45,8 @@ class Offer(Request, tag=1):
     """Each comes after those of them that it needs."""
     is_for_good: bool
     """The sender is leaving, so they are to be the receiver's own and not guests."""
+    taken_back: Annotated[list[tuple[Digest, Layer]], Meta(max_length=MAX_OFFERED_BLOCKS)] = []
+    """Guests that the sender has used again from its own RAM, so that they may go first."""
 
 
 class Retain(Request, tag=2):

@@ -219,10 +219,9 @@ class Drain:
         """A holder of the first comes first: it needs no bytes, only to hear that they matter."""
         if not blocks:
             return []
-        catalog, now = self._catalog, trio.current_time()
+        catalog = self._catalog
         takers = self._takers.best_first(self._batch_bytes, self._last_use(blocks[0]))
-        holder = self._peers.holder(catalog.address(blocks[0]), self._peers.usable(now), now)
-        if holder and (first := self._takers.of(holder.peer)) and not first.problem:
+        if (first := self._takers.holder(catalog.address(blocks[0]))) and not first.problem:
             takers = [first, *(taker for taker in takers if taker is not first)]
         if takers:
             takers[0].free_bytes -= catalog.bytes_of(blocks)

@@ -11,6 +11,7 @@ from kvcached.abc import Lease, Transport
 from kvcached.address import Address
 from kvcached.block import BlockMeta, padded
 from kvcached.core.eviction.guests import drop_guests
+from kvcached.core.guests import FIRST_TO_GO
 from kvcached.core.states import RamState
 from kvcached.endpoint import Endpoint
 from kvcached.errors import PeerError
@@ -67,6 +68,7 @@ class Intake:
         addresses = [Address(block.digest, block.layer) for block in offer.blocks]
         sizes = {at: block.size for at, block in zip(addresses, offer.blocks, strict=True)}
         last_uses = {at: now - b.age for at, b in zip(addresses, offer.blocks, strict=True)}
+        store.guests.date([store.catalog.find(*each) for each in offer.taken_back], FIRST_TO_GO)
         self._renew(last_uses, as_guests, now)
         slots: Slots = {}
         try:

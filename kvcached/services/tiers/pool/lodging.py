@@ -1,13 +1,14 @@
 """Lodging in peers' free RAM what this node would lose, or could keep only on a slower disk."""
 
 import math
-from collections import deque
-from collections.abc import Callable
+from collections import OrderedDict, deque
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from itertools import islice
 
 import trio
 
+from kvcached.block import Tier
 from kvcached.core.delivery import Meter
 from kvcached.core.store import Store
 from kvcached.services.evictor import Evictor
@@ -25,7 +26,7 @@ _MAX_BATCH_BLOCKS = MAX_OFFERED_BLOCKS // 2
 _MAX_TAKERS_TRIED = 3
 _MAX_CHOICES = 128
 _SURVEY_SECONDS = 0.25
-_MAX_WRITTEN = 1 << 16
+_MAX_REMEMBERED = 1 << 16
 _FASTER = 0.5
 """A peer gets a copy of what the SSD holds only if a read takes this part of the time there."""
 
@@ -57,9 +58,13 @@ class Lodging:
         self._wanted = Pulse()
         self._slow_ssd_rate = 0.0
         """The SSD's rate, while a peer with room may be much faster."""
-        self._written: deque[int] = deque(maxlen=_MAX_WRITTEN)
+        self._written: deque[int] = deque(maxlen=_MAX_REMEMBERED)
         """The tokens of blocks that the SSD has taken meanwhile."""
+        self._hosts: OrderedDict[int, Taker] = OrderedDict()
+        """By their tokens, where the latest victims are lodged."""
         store.ssd_listeners.append(self._notice_write)
+        store.guests.listeners.append(self._notice_adoption)
+        store.fetch_listeners.append(self._notice_fetch)
 
     def make_room(self) -> bool:
         self._start_offers()
@@ -101,6 +106,27 @@ class Lodging:
     def _notice_write(self, block: int, before: int, after: int) -> None:
         if self._slow_ssd_rate and after & ~before & IN_SSD and after & IN_RAM:
             self._written.append(self._store.catalog.tokens[block])
+
+    def _notice_adoption(self, run: Sequence[int], are_foreign: bool) -> None:
+        catalog = self._store.catalog
+        for block in () if are_foreign else run:
+            if taker := self._hosts.pop(catalog.tokens[block], None):
+                taker.taken_back.append(catalog.address(block))
+                self._takers.note_spare_copy(taker)
+
+    def _notice_fetch(self, run: Sequence[int], origin: Tier) -> None:
+        is_relevant = self._has_takers and run and origin is Tier.REMOTE
+        if is_relevant and (taker := self._takers.holder(self._store.catalog.address(run[0]))):
+            self._takers.note_spare_copy(taker)
+
+    def _note_placed(self, taker: Taker, blocks: list[int]) -> None:
+        store, hosts = self._store, self._hosts
+        store.guests.unplaced.difference_update(blocks)
+        unsaved = [block for block in blocks if not store.catalog.tiers[block] & IN_SSD]
+        hosts.update(dict.fromkeys(map(store.catalog.tokens.__getitem__, unsaved), taker))
+        while len(hosts) > _MAX_REMEMBERED:
+            hosts.popitem(last=False)
+        self._notice_adoption([block for block in unsaved if block not in store.guests], False)
 
     def _start_offers(self) -> None:
         catalog, arena = self._store.catalog, self._store.arena
@@ -188,7 +214,7 @@ class Lodging:
                 self.lodged_bytes += (size := sum(map(store.catalog.sizes.__getitem__, blocks)))
                 if self._slow_ssd_rate and size:
                     _measure_if_new(taker.peer.meter, size, began)
-                store.guests.unplaced.difference_update(blocks)
+                self._note_placed(taker, blocks)
                 if not tokens:
                     break
                 if not placed:

@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import compress, count
 from operator import not_
@@ -34,6 +35,8 @@ class Taker:
     """A block that was used later than this would displace another there."""
     retain_bytes: int = 0
     problem: str = ""
+    taken_back: deque[Address] = attrs.field(factory=lambda: deque(maxlen=pool.MAX_OFFERED_BLOCKS))
+    """For the next offer to name."""
     ask_at: float = -math.inf
     pauses: BackOff = attrs.field(factory=lambda: BackOff(_FRESH_SECONDS, 16))
 
@@ -58,9 +61,6 @@ class Takers:
 
     def __iter__(self) -> Iterator[Taker]:
         return iter(self._known.values())
-
-    def of(self, peer: Peer) -> Taker | None:
-        return self._known.get(peer)
 
     def best_first(self, size: int, last_use: float) -> list[Taker]:
         """Those that would take such a batch: the emptiest, then those with the coldest to lose."""
@@ -115,6 +115,9 @@ class Takers:
         """For each block, whether the peer holds it now."""
         size = sum(block.size for block in blocks)
         offer = pool.Offer(*self._heading(), blocks, self._is_for_good)
+        if blocks:
+            offer.taken_back = [*taker.taken_back]
+            taker.taken_back.clear()
         seconds = 2 * self._cluster.stall_seconds + size / _SLOWEST_BYTES_PER_SECOND
         with self._cluster.host.offering(Address(block.digest, block.layer) for block in blocks):
             held = (await self._call(taker, offer, seconds)).held
@@ -123,6 +126,16 @@ class Takers:
     async def retain(self, taker: Taker, digests: list[bytes], layer: int, seconds: float) -> bool:
         request = pool.Retain(*self._heading(), digests, layer, min(seconds, pool.MAX_AGE_SECONDS))
         return not (await self._call(taker, request, _RETAIN_SECONDS)).problem
+
+    def note_spare_copy(self, taker: Taker) -> None:
+        """It holds a guest that this node has again, which it will give up before any other."""
+        if taker.has_room:
+            taker.coldest = -math.inf
+
+    def holder(self, address: Address) -> Taker | None:
+        peers, now = self._cluster.peers, trio.current_time()
+        holder = peers.holder(address, peers.usable(now), now)
+        return self._known.get(holder.peer) if holder else None
 
     def rest(self, taker: Taker) -> None:
         """Offer it nothing until it has been asked for its room again, after a pause."""
