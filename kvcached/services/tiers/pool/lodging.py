@@ -62,6 +62,8 @@ class Lodging:
         """The tokens of blocks that the SSD has taken meanwhile."""
         self._hosts: OrderedDict[int, Taker] = OrderedDict()
         """By their tokens, where the latest victims are lodged."""
+        self._unfinished: tuple[int, Taker | None] = 0, None
+        """The block that the last batch needs, and where that batch went."""
         store.ssd_listeners.append(self._notice_write)
         store.guests.listeners.append(self._notice_adoption)
         store.fetch_listeners.append(self._notice_fetch)
@@ -133,7 +135,7 @@ class Lodging:
         while self._has_takers and self._offers < MAX_OFFERS:
             if (bar := self._bar()) is not None and (batch := self._victims(bar)):
                 last_use = min(bar, catalog.touches[batch[0]])
-                takers = self._takers.best_first(self._batch_bytes, last_use)
+                takers = self._keeping_runs_whole(batch, last_use)
             elif batch := self._copies():
                 takers = self._faster_than(self._slow_ssd_rate)
             else:
@@ -145,6 +147,15 @@ class Lodging:
             if takers:
                 takers[0].free_bytes -= catalog.bytes_of(batch)
             self._nursery.start_soon(self._lodge, [catalog.tokens[b] for b in batch], slots, takers)
+
+    def _keeping_runs_whole(self, batch: list[int], last_use: float) -> list[Taker]:
+        """On one host a chain goes from its end. Spread over several, it could lose its middle."""
+        takers = self._takers.best_first(self._batch_bytes, last_use)
+        parent, host = self._unfinished
+        if host in takers and parent in batch:
+            takers.sort(key=lambda taker: taker is not host)
+        self._unfinished = self._store.catalog.needs[batch[0]], next(iter(takers), None)
+        return takers
 
     def _bar(self) -> float | None:
         """Victims may displace the guests last used before this time. None if none should go."""
@@ -176,13 +187,15 @@ class Lodging:
             return is_needed or bool(catalog.tiers[leaf] & IN_SSD) or is_in_use(leaf)
 
         batch: list[int] = []
-        wanted_bytes = self._batch_bytes
+        wanted_bytes, unfinished = self._batch_bytes, self._unfinished[0]
         store.settle(now)
         with closing(store.ram_victims.choices(now, is_spared)) as choices:
             for choice in islice(choices, _MAX_CHOICES):
                 last_use = min(now, catalog.touches[choice])
                 if not self._takers.best_first(self._batch_bytes, min(bar, last_use)):
                     break
+                if unfinished in batch and choice != catalog.needs[batch[-1]]:
+                    break  # The next run may go to another host than the rest of this one.
                 room = _MAX_BATCH_BLOCKS - len(batch)
                 for tail in store.ram_victims.tails(choice, wanted_bytes, is_in_use, room):
                     store.make_guests(tail, last_use, now)
