@@ -39,6 +39,9 @@ class Guests:
         """The last use of the next to go."""
         return self._leaves.peek()[1] if self._leaves else None
 
+    def is_copy(self, block: int) -> bool:
+        return self._last_uses[block] == FIRST_TO_GO
+
     def is_foreign(self, block: int) -> bool:
         return self._kinds[block] == _FOREIGN
 
@@ -119,7 +122,7 @@ class Guests:
 
     def _is_free(self, block: int, leaving_children: int) -> bool:
         is_needed = self._children[block] > leaving_children
-        return bool(self._kinds[block]) and (not is_needed or self._last_uses[block] == FIRST_TO_GO)
+        return bool(self._kinds[block]) and (not is_needed or self.is_copy(block))
 
     def _rank(self, block: int) -> float:
         return FIRST_TO_GO if self._is_broken[block] else self._last_uses[block]

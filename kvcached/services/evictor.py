@@ -22,6 +22,8 @@ _MIN_SHED_SECONDS = 0.1
 # How long a read waits for a spill before it drops blocks to make its room.
 _ROOM_SECONDS = 0.5
 _GUEST_TAILS_PER_STEP = 4
+_GUEST_HEADROOM = 0.75
+"""Guests give way at once, so they may fill this part of the room above the watermark."""
 
 
 class Lodger(Protocol):
@@ -52,13 +54,15 @@ class Evictor:
     def configure(self, watermark: float, interval_seconds: float) -> None:
         self._interval_seconds = interval_seconds
         self.high_bytes = watermark * self._store.arena.capacity_bytes
+        headroom = self._store.arena.capacity_bytes - self.high_bytes
+        self.guest_headroom_bytes = _GUEST_HEADROOM * headroom
         self._next_tick = -math.inf
         self._crossed.fire()
 
     def notice_growth(self) -> None:
         if self.lodger:
             self.lodger.notice_growth()
-        if max(self._spiller.demand(self.high_bytes)) > 0:
+        if max(self._demand()) > 0:
             self._crossed.fire()
 
     async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
@@ -85,6 +89,10 @@ class Evictor:
             while arena.free_bytes < size and await self._step(size - arena.free_bytes, 0):
                 pass
 
+    def _demand(self) -> tuple[float, float]:
+        borrowed_bytes = min(self._store.guests.bytes, self.guest_headroom_bytes)
+        return self._spiller.demand(self.high_bytes + borrowed_bytes)
+
     async def _tend(self) -> None:
         store = self._store
         store.policy.tick(trio.current_time())
@@ -100,18 +108,21 @@ class Evictor:
 
     async def _hold_watermark(self, until: float) -> None:
         while trio.current_time() < until:
-            excess, ahead = self._spiller.demand(self.high_bytes)
+            excess, ahead = self._demand()
             if max(excess, ahead) <= 0 or not await self._step(excess, ahead):
                 return
 
     async def _step(self, excess_bytes: float, ahead_bytes: float) -> bool:
         """Do a little, or wait for the disk. False if neither is of any use."""
-        if excess_bytes > 0:
-            if self._store.guests.bytes and self._evict_guests(excess_bytes):
+        if excess_bytes > 0 and self._store.guests.bytes:
+            if self._evict_guests(excess_bytes):
                 await trio.lowlevel.checkpoint()
                 return True
-            if self.lodger and not self._store.can_spill and self.lodger.make_room():
-                return await self.lodger.progress.within(_STALL_SECONDS)
+            # Guests that are in use must not cost this node its own blocks.
+            excess_bytes -= max(0, self._store.guests.bytes - self.guest_headroom_bytes)
+        lodger = None if self._store.can_spill else self.lodger
+        if excess_bytes > 0 and lodger and lodger.make_room():
+            return await lodger.progress.within(_STALL_SECONDS)
         writer = self._writer
         batch_bytes = writer.batch_bytes if writer and writer.has_capacity else None
         batch = self._spiller.step(trio.current_time(), excess_bytes, ahead_bytes, batch_bytes)

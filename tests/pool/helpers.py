@@ -30,7 +30,7 @@ class Node(NamedTuple):
             each.put(self.cache)
         return some
 
-    def lodge(self, some, own_limit=205):
+    def lodge(self, some, own_limit=218):
         """Put no faster than the node lodges, which a burst would outrun."""
         for each in some:
             each.put(self.cache)

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from itertools import islice
+from itertools import chain, islice
 
 from kvcached.block import padded
 from kvcached.core.catalog import Catalog
@@ -75,6 +75,14 @@ class BrokenChains:
         is_here = self._catalog.tiers[self._catalog.parents[block]] & STORED
         if not is_here and self.may_follow(parent, now):
             self._waiting[block] = now + PARENT_WAIT_SECONDS
+
+    def wait_for_directory(self, run: Sequence[int], now: float) -> None:
+        """These are about to go because a peer has read them, which its listing may not say yet."""
+        leaving = set(run)
+        for child in chain.from_iterable(map(self._catalog.children, run)):
+            if child not in leaving:
+                self._waiting.pop(child, None)
+                self._waiting[child] = now + PARENT_WAIT_SECONDS
 
     def recheck(self) -> None:
         """Have `settle` ask the peers' directory again about a few absent parents."""

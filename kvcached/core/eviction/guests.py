@@ -30,5 +30,7 @@ def drop_guests(
 
     with closing(guests.tails(wanted_bytes, is_spared, before)) as tails:
         for tail in tails:
+            if guests.is_copy(tail[0]):
+                store.broken.wait_for_directory(tail, now)
             store.evict_guests(tail, now)
             yield len(tail)

@@ -195,10 +195,9 @@ class EvictionMachine(RuleBasedStateMachine):
             self._check_limits(kept)
             tenants = node.store.tenants.by_name.values()
             kept += sum(min(tenant.ram.held, tenant.ram.reserved) for tenant in tenants)
-            limit = max(
-                node.config.watermark * node.config.ram_bytes, kept + node.store.guests.bytes
-            )
-            assert arena.used_bytes <= limit, "a tick ended above the watermark"
+            limit = max(node.config.watermark * node.config.ram_bytes, kept)
+            own_bytes = arena.used_bytes - node.store.guests.bytes
+            assert own_bytes <= limit, "a tick ended above the watermark"
             # Reservations are parts of the cap, which a full file system lowers for a while.
             if node.config.ssd_bytes == _AMPLE_BYTES and (is_ample or not node.config.tenants):
                 lost = {g.cause for g in ledger.departures if not g.was_guest} - {

@@ -115,13 +115,13 @@ class Intake:
             return []
 
         def short_bytes() -> int:
-            return count * padded(size) - space.free_ram_bytes
+            return count * padded(size) - space.free_for_guests_bytes
 
         now, keep = trio.current_time(), store.guests.unplaced
         with closing(drop_guests(store, now, short_bytes, keep, before=last_use)) as drops:
             sum(drops)
         entries = store.limits.ram_blocks - arena.slots
-        count = min(count, space.free_ram_bytes // padded(size), entries)
+        count = min(count, space.free_for_guests_bytes // padded(size), entries)
         slots = arena.allocate(size, count)
         if len(slots) < count and arena.compact(size):
             slots += arena.allocate(size, count - len(slots))

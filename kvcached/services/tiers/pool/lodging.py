@@ -166,7 +166,7 @@ class Lodging:
             return math.inf
         # A large SSD is written far ahead, so only one that has fallen behind gets here.
         ready_bytes = store.arena.free_bytes + store.guests.bytes + store.saved.bytes
-        is_short = ready_bytes < LEAD_FRACTION / 2 * store.arena.capacity_bytes
+        is_short = ready_bytes < LEAD_FRACTION * store.arena.capacity_bytes
         if (store.has_large_ssd or is_short) and not self._writer.has_capacity:
             return math.inf
         # On a full SSD each victim costs the coldest block there, and a guest may be colder.

@@ -7,7 +7,7 @@ from kvcached.core.store import Store
 from kvcached.services.evictor import Evictor
 from kvcached.wire import pool
 
-LEAD_FRACTION = 0.1
+LEAD_FRACTION = 0.05
 """So much of RAM is lodged ahead of need, so that a burst finds room that costs nothing to take."""
 _SPARE_FRACTION = 0.05
 """A node lends only while it is this far from lodging, so full nodes leave each other alone."""
@@ -45,9 +45,9 @@ class Space:
         return self.until_lodging_bytes >= _SPARE_FRACTION * self._evictor.high_bytes
 
     @property
-    def free_ram_bytes(self) -> int:
-        """Under the watermark."""
-        return max(0, int(self._evictor.high_bytes - self._store.arena.used_bytes))
+    def free_for_guests_bytes(self) -> int:
+        ceiling = self._evictor.high_bytes + self._evictor.guest_headroom_bytes
+        return max(0, int(ceiling - self._store.arena.used_bytes))
 
     @property
     def free_ssd_bytes(self) -> int:
@@ -63,11 +63,12 @@ class Space:
         if not self.has_spare_ram:
             return pool.Room()
         coldest = self._store.guests.coldest
-        return pool.Room(self.free_ram_bytes, None if coldest is None else pool.age(coldest, now))
+        return pool.Room(
+            self.free_for_guests_bytes, None if coldest is None else pool.age(coldest, now)
+        )
 
     def room_for_good(self, now: float) -> pool.Room:
         if self.only_lends:
             return self.room_for_guests(now)
-        slack = (1 - _FULL_FRACTION) * self._evictor.high_bytes
-        free_ram = max(0, int(self.free_ram_bytes + self._store.guests.bytes - slack))
+        free_ram = max(0, int(self.until_lodging_bytes))
         return pool.Room(free_ram + self.free_ssd_bytes, pool.age(self.horizon(now), now))
