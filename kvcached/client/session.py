@@ -12,6 +12,7 @@ from queue import Empty, SimpleQueue
 from kvcached.client.connection import Broken, Connection, Reply, expected
 from kvcached.client.mapping import Mapping
 from kvcached.client.outbox import Outbox
+from kvcached.client.room import Room
 from kvcached.errors import FormatError, Unavailable
 from kvcached.wire import local
 
@@ -75,6 +76,13 @@ class Session:
             raise
         self._lock: Lock | None = lock
         self.outbox = Outbox()
+        self.room = Room(self.outbox)
+        # A put in held room is set against clears by its time, so the clocks must be one.
+        self.may_hold_room = (
+            self.welcome.revision >= local.ROOM_REVISION
+            and self.welcome.direct
+            and not self.mapping.clock_offset
+        )
         self.is_open = True
         self._closed = threading.Event()
         self._idle = [first]
@@ -229,6 +237,7 @@ class Session:
 
     def _send_reports(self) -> None:
         while self.is_open:
+            self.room.release_if_idle(time.monotonic())
             try:
                 self.outbox.wakeups.get(timeout=_IDLE_SECONDS)
             except Empty:

@@ -1,6 +1,7 @@
 """Puts: reserve, copy and checksum in the caller's thread, commit."""
 
 import operator
+import time
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, zip_longest
@@ -10,6 +11,7 @@ from kvcached.block import check_shape
 from kvcached.client.arguments import checked_digest, checked_layer
 from kvcached.client.connection import expected
 from kvcached.client.copying import copy_in
+from kvcached.client.room import MAX_BLOCK_BYTES
 from kvcached.client.session import Session
 from kvcached.client.table import Stop
 from kvcached.errors import InvalidRequest
@@ -49,12 +51,38 @@ def own_node(session: Session) -> int | None:
 
 
 def put(session: Session, whole: local.Reserve, blocks: Sequence[memoryview]) -> int:
+    whole.node = own_node(session)
+    if len(blocks) != 1 or (size := whole.sizes[0]) > MAX_BLOCK_BYTES or not session.may_hold_room:
+        return _put_in_pieces(session, whole, blocks)
+    began_at, room, lock = time.monotonic(), session.room, session.hold()
+    if not (slot := room.take(size, began_at)):
+        held = _put_in_pieces(session, whole, blocks)
+        if room.wants_more:
+            room.add(size, *session.exchange([local.HoldRoom(size, whole.node)]))
+        return held
+    ticket, offset = slot
+    try:
+        (checksum,) = copy_in(session.mapping.arena, [offset], blocks)
+        requests: list[local.Message] = [local.PutInRoom(ticket, whole, checksum, began_at)]
+        if room.wants_more:
+            requests.append(local.HoldRoom(size, whole.node))
+        done, *granted = session.exchange(requests)
+    except BaseException:
+        session.outbox.add(local.Release(ticket))
+        raise
+    finally:
+        del lock
+    if granted:
+        room.add(size, *granted)
+    return expected(done, local.Done).count
+
+
+def _put_in_pieces(session: Session, whole: local.Reserve, blocks: Sequence[memoryview]) -> int:
     piece_bytes = min(max(_MIN_PIECE_BYTES, sum(whole.sizes) // _PIECES_PER_PUT), _MAX_PIECE_BYTES)
     # Reserved room cannot be spilled, so two pieces leave most of the arena to the evictor.
     spans = list(_spans(whole.sizes, min(piece_bytes, session.welcome.arena_bytes // 16)))
     if not spans:
         return 0
-    whole.node = own_node(session)
     lock = session.hold()
     pipeline = _Pipeline(session, whole, blocks)
     try:

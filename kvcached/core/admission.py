@@ -229,6 +229,11 @@ class Admission:
         store.settle_in_ram(chain + new[::-1], now)
         return len(run)
 
+    def publish_in_room(self, put: Put, slot: int, checksum: int, now: float) -> int:
+        """`publish` for a put of one block, whose slot was taken before the put was known."""
+        self._check(put)
+        return self.publish(put, [slot], [checksum], now)
+
     def commit(
         self,
         put: Put,

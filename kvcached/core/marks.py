@@ -1,5 +1,8 @@
 """What `clear` and the age limit have ruled out, by the time at which blocks were first put."""
 
+from collections import deque
+from collections.abc import Iterable
+
 from kvcached.address import Scope
 from kvcached.block import UNKNOWN_SCOPE
 from kvcached.errors import InvalidRequest
@@ -7,6 +10,7 @@ from kvcached.wire.selector import EVERYTHING, Selector, selectors_of
 
 MAX_MARKS = 65536
 _MAX_CACHED_SCOPES = 4096
+_MAX_RECENT_CLEARS = 256
 _NEVER = -(1 << 63) - 1
 
 
@@ -69,3 +73,22 @@ class ClearMarks:
             covering = self.marks if scope == UNKNOWN_SCOPE else selectors_of(scope, self._fields)
             mark_ns = known[scope.root] = max(self.marks.get(each, _NEVER) for each in covering)
         return mark_ns
+
+
+class RecentClears:
+    """When marks were set, for a put of which the daemon hears only at its end."""
+
+    def __init__(self) -> None:
+        self._clears: deque[tuple[float, int]] = deque(maxlen=_MAX_RECENT_CLEARS)
+
+    def note(self, now: float, marks_ns: Iterable[int]) -> None:
+        self._clears.extend((now, mark_ns) for mark_ns in marks_ns)
+
+    def stamp_at(self, began_at: float, earliest_ns: int, latest_ns: int) -> int:
+        """A stamp between the two given, which the marks set since `began_at` cover."""
+        for set_at, mark_ns in reversed(self._clears):
+            if set_at < began_at:
+                return latest_ns
+            if mark_ns >= earliest_ns:
+                latest_ns = min(latest_ns, mark_ns)
+        return earliest_ns if len(self._clears) == _MAX_RECENT_CLEARS else latest_ns

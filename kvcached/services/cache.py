@@ -6,6 +6,7 @@ import trio
 
 from kvcached.abc import Use
 from kvcached.address import Address
+from kvcached.block import padded
 from kvcached.config import Config
 from kvcached.core.accounting import BOUNDS_SECONDS, Usage
 from kvcached.core.admission import Put
@@ -67,6 +68,7 @@ class Cache:
         self.unpin = tiers.reader.unpin
         self.prefetch = tiers.reader.prefetch
         self.publish = tiers.admission.publish
+        self.stamp = tiers.stamp
         self.view = store.arena.view
         self.remove_from_gpu = store.remove_from_gpu
 
@@ -115,6 +117,21 @@ class Cache:
         if len(slots) < len(put.digests) and not self.refuses(put.scope, put.first_put_ns):
             self.explainer.note_refusal(put.digests[len(slots)])
         return slots
+
+    def hold_room(self, size: int, max_bytes: int, node: int | None) -> list[int]:
+        """Pinned slots for puts to come. They may never, so nothing is evicted for them."""
+        store = self._store
+        count = min(max_bytes, self._tiers.evictor.slack_bytes) // padded(size)
+        count = min(count, store.limits.ram_blocks - store.arena.slots)
+        return store.arena.allocate(size, count, node) if count > 0 else []
+
+    def put_in_room(
+        self, put: Put, slot: int, checksum: int, held_since_ns: int, began_at: float
+    ) -> int:
+        """Publish the one block that lies in a slot from `hold_room`. Returns 1 if it is held."""
+        tiers = self._tiers
+        put.first_put_ns = tiers.recent_clears.stamp_at(began_at, held_since_ns, tiers.stamp())
+        return tiers.admission.publish_in_room(put, slot, checksum, trio.current_time())
 
     def record_lease(self, session: int, slots: Sequence[int]) -> Sequence[int]:
         """Note in a warm arena that a client uses pinned slots. Raises `Unavailable`."""

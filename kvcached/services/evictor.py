@@ -37,6 +37,11 @@ class Evictor:
         self._next_tick = -math.inf
         self._crossed.fire()
 
+    @property
+    def slack_bytes(self) -> int:
+        """How much free room can be taken with no eviction to follow."""
+        return int(self._high_bytes) - self._store.arena.used_bytes
+
     def notice_growth(self) -> None:
         if max(self._spiller.demand(self._high_bytes)) > 0:
             self._crossed.fire()

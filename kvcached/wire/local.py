@@ -17,14 +17,17 @@ from kvcached.errors import FormatError, InvalidRequest
 from kvcached.wire.selector import Selector
 
 VERSION = 1
-REVISION = 4
+REVISION = 5
 """Grows when requests are added, which leaves the version as it is.
 
 2 added clears by field. 3 added `GetChanges` and `GetTiers`. 4 added reports of lookups,
-`GetRequests` and `Explain`.
+`GetRequests` and `Explain`. 5 added `HoldRoom` and `PutInRoom`.
 """
 REPORTS_REVISION = 4
 """The first whose daemon takes a `LookupReport`."""
+ROOM_REVISION = 5
+MAX_ROOM_BYTES = 1 << 20
+MAX_ROOM_SLOTS = 16
 SOCKET_SUFFIX = ".shm"
 MAX_MESSAGE_BYTES = 1 << 20
 MAX_BATCH = 1024
@@ -225,6 +228,23 @@ class GetTiers(Message, tag=21):
     """Answered by `Numbers`: the tiers among `wire.table.STORED` that hold each one's layer 0."""
 
     digests: Digests
+
+
+class HoldRoom(Message, tag=22):
+    """Answered by `Room`: free slots for blocks of exactly `size` bytes that are yet to come."""
+
+    size: Annotated[int, Meta(ge=1, le=MAX_ROOM_BYTES)]
+    node: Count | None
+
+
+class PutInRoom(Message, tag=23):
+    """A whole put of one block, which lies in the slot of `ticket`. Otherwise like `Commit`."""
+
+    ticket: int
+    block: Reserve
+    checksum: Annotated[int, Meta(ge=0)]
+    began_at: float
+    """On the daemon's clock. A clear since then covers the put."""
 
 
 class GetStatus(Message, tag=32):
@@ -440,6 +460,12 @@ class Changes(Message, tag=76):
     has_more: bool
     has_gap: bool
     """The daemon does not know the cursor that was given, so changes may have been missed."""
+
+
+class Room(Message, tag=77):
+    """A ticket and an offset for each slot. There may be none."""
+
+    slots: list[tuple[int, int]]
 
 
 def clear_request(

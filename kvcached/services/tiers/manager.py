@@ -11,6 +11,7 @@ import trio
 from kvcached.abc import Index, Transport
 from kvcached.core.accounting import Usage
 from kvcached.core.admission import Admission
+from kvcached.core.marks import RecentClears
 from kvcached.core.store import Store
 from kvcached.errors import FlushError, KvcachedError
 from kvcached.services.clearer import Clearer
@@ -75,6 +76,7 @@ class TierManager:
         self.usage = Usage(store)
         self.reporters: list[Callable[[Stats], None]] = [self.usage.report, self.indexer.report]
         """Other services add what they know to the stats here."""
+        self.recent_clears = RecentClears()
         self.after_clear: list[Callable[[], None]] = [self.indexer.request_purge]
         """Each is to erase, in the background, the traces of blocks that a clear removed."""
         self._services: list[Service] = [self.indexer.run, rewriting.run]
@@ -171,6 +173,7 @@ class TierManager:
         """Remove what was first put up to the times given. Every clear comes through here."""
         for selector in marks:
             logger.info("clearing %s, for %s", selector, asker)
+        self.recent_clears.note(trio.current_time(), marks.values())
         refused = self._lister.refused
         cleared = await self._clearer.enforce(marks, stall_seconds)
         cleared += self._lister.refused - refused

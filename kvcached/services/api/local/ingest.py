@@ -11,7 +11,7 @@ import trio
 from kvcached.abc import Use
 from kvcached.address import Address, Scope
 from kvcached.block import PAGE_BYTES, Tier, padded
-from kvcached.errors import InvalidRequest
+from kvcached.errors import InvalidRequest, Unavailable
 from kvcached.services.api.local.changes import ChangeLog
 from kvcached.services.api.local.session import Purpose, Session, Ticket
 from kvcached.services.api.local.share import MAX_PREFETCHES, Share
@@ -23,6 +23,8 @@ from kvcached.wire.local import HELD
 
 Handler = Callable[[Session, Any], Awaitable[local.Message | None]]
 
+ROOM_FRACTION = 0.02
+"""Of RAM, for all that clients hold in advance of their puts."""
 _MAX_PIN_BYTES = 64 << 20
 _MAX_READ_SECONDS = 60.0
 _MIN_STALL_SECONDS = 2.0
@@ -47,6 +49,8 @@ class Ingest:
             local.Ping: self._ping,
             local.Reserve: self._reserve,
             local.Commit: self._commit,
+            local.HoldRoom: self._hold_room,
+            local.PutInRoom: self._put_in_room,
             local.Release: self._release,
             local.Pin: self._pin,
             local.Match: self._match,
@@ -84,11 +88,7 @@ class Ingest:
     async def _reserve(self, session: Session, request: local.Reserve) -> local.Reserved:
         session.share.check_tickets()
         earlier = session.open_put(request.follows) if request.follows else None
-        shape = request.layer, request.layers, request.parent
-        put = Put(Scope.unpack(request.scope), request.digests, request.sizes, 0, *shape)
-        put.any_size, put.node = request.any_size, request.node
-        put.caller = hash(session.share.caller) & 0xFFFFFFFF
-        self._cache.explainer.unnamed.note_scope(session.caller, put.scope)
+        put = self._put_of(session, request)
         slots = self._cache.reserve(put, earlier, session.share.ram_room)
         size = _footprint(
             [size for size, slot in zip(put.sizes, slots, strict=False) if slot != HELD]
@@ -111,6 +111,49 @@ class Ingest:
             return local.Done(held)
         finally:
             session.end(ticket)
+
+    async def _hold_room(self, session: Session, request: local.HoldRoom) -> local.Room:
+        cache, size, length = self._cache, request.size, padded(request.size)
+        if not self._window.is_direct:
+            return local.Room([])
+        session.share.check_tickets()
+        own_limit = min(local.MAX_ROOM_BYTES, local.MAX_ROOM_SLOTS * length)
+        max_bytes = min(
+            own_limit - session.held_bytes[Purpose.ROOM],
+            int(cache.ram_bytes * ROOM_FRACTION) - self._window.room_bytes,
+            session.share.ram_room,
+        )
+        slots, issued_ns = cache.hold_room(size, max_bytes, request.node), cache.stamp()
+        room = []
+        for at, slot in enumerate(slots):
+            # A ticket each, so that a block is pinned and leased no longer than its own put.
+            ticket = Ticket(Purpose.ROOM, [slot], length, room_for=size, issued_ns=issued_ns)
+            try:
+                room.append((session.issue(ticket), slot * PAGE_BYTES))
+            except Unavailable:  # The ledger is full.
+                cache.end_lease(slots[at + 1 :], ())
+                break
+        return local.Room(room)
+
+    async def _put_in_room(self, session: Session, request: local.PutInRoom) -> local.Done:
+        ticket = session.redeem(request.ticket)
+        try:
+            if ticket.purpose is not Purpose.ROOM or request.block.sizes != [ticket.room_for]:
+                raise InvalidRequest("a put in held room needs one block of that room's size")
+            put, times = self._put_of(session, request.block), (ticket.issued_ns, request.began_at)
+            return local.Done(
+                self._cache.put_in_room(put, ticket.slots[0], request.checksum, *times)
+            )
+        finally:
+            session.end(ticket)
+
+    def _put_of(self, session: Session, request: local.Reserve) -> Put:
+        shape = request.layer, request.layers, request.parent
+        put = Put(Scope.unpack(request.scope), request.digests, request.sizes, 0, *shape)
+        put.any_size, put.node = request.any_size, request.node
+        put.caller = hash(session.share.caller) & 0xFFFFFFFF
+        self._cache.explainer.unnamed.note_scope(session.caller, put.scope)
+        return put
 
     async def _release(self, session: Session, request: local.Release) -> None:
         session.release(request.ticket)

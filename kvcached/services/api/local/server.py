@@ -215,7 +215,7 @@ class LocalServer:
             held = session.held_bytes
             stats.clients += session.connections > 0
             stats.pinned_bytes += held[Purpose.COPY] + held[Purpose.VIEW]
-            stats.reserved_bytes += held[Purpose.PUT]
+            stats.reserved_bytes += held[Purpose.PUT] + held[Purpose.ROOM]
         callers = [session.caller for session in self._sessions.values() if session.connections]
         stats.engines = len({caller.name for caller in callers if caller.is_named}) + sum(
             caller.has_used_blocks and not caller.is_named for caller in callers

@@ -23,6 +23,7 @@ class Purpose(enum.Enum):
     PUT = enum.auto()
     COPY = enum.auto()
     VIEW = enum.auto()
+    ROOM = enum.auto()
 
 
 class Ticket(NamedTuple):
@@ -35,6 +36,9 @@ class Ticket(NamedTuple):
     put: Put | None = None
     cells: Sequence[int] = ()
     """Where a warm arena's ledger records it."""
+    room_for: int = 0
+    """For room that is held in advance, the size of the block to come."""
+    issued_ns: int = 0
 
     @property
     def blocks(self) -> int:
@@ -163,6 +167,7 @@ class Session:
         share = self.share
         self.held_bytes[ticket.purpose] += sign * ticket.size
         share.ram_room -= sign * ticket.size
+        self._window.room_bytes += sign * ticket.size * (ticket.purpose is Purpose.ROOM)
         share.tickets += sign
         share.ticket_blocks += sign * ticket.blocks
         share.reads += sign * (ticket.purpose is Purpose.COPY)

@@ -19,6 +19,8 @@ class Window:
     """The RAM tier's own memory, where there is nothing to copy."""
 
     is_direct = True
+    room_bytes = 0
+    """What all clients hold of it in advance of their puts."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
