@@ -59,6 +59,11 @@ class Evictor:
         self._next_tick = -math.inf
         self._crossed.fire()
 
+    @property
+    def slack_bytes(self) -> int:
+        """How much free room can be taken with no eviction to follow."""
+        return int(self.high_bytes) - self._store.arena.used_bytes
+
     def notice_growth(self) -> None:
         if self.lodger:
             self.lodger.notice_growth()

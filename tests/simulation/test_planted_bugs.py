@@ -18,6 +18,7 @@ from kvcached.services.tiers.disk.marks_file import MarksFile
 from kvcached.services.tiers.objects import fetcher
 from kvcached.services.tiers.peers import receiver
 from kvcached.services.tiers.peers.fetcher import Fetcher
+from kvcached.services.tiers.pool.lodging import Lodging
 from kvcached.services.warm import recovery
 from tests.simulation import __main__ as command
 from tests.simulation.run import simulate
@@ -73,6 +74,10 @@ async def _linger(real, self, *args):
     await trio.sleep_forever()
 
 
+async def _forget_the_slots(real, self, tokens, slots, takers):
+    await real(self, tokens, [], takers)
+
+
 def _back_off_for_good(real, self, now):
     return self._backed_off_until > 0
 
@@ -91,6 +96,7 @@ _BUGS = {
     "a dead client keeps its pins": (Session, "release_all", _do_nothing, Broken.LEAK),
     "a broken fetch keeps its slot": (receiver.Receiver, "abort", _do_nothing, Broken.LEAK),
     "a fetch's task never ends": (Fetcher, "_bring", _linger, Broken.LEAK),
+    "an offer keeps its blocks pinned": (Lodging, "_lodge", _forget_the_slots, Broken.LEAK),
     "evicted files stay": (Garbage, "add", _do_nothing, Broken.LEAK),
     "a peer is never forgiven": (Peer, "is_backed_off", _back_off_for_good, Broken.UNHEALED),
     "flush never ends": (Ingest, "_flush", _never_return, Broken.HANG),
