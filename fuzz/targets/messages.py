@@ -37,7 +37,7 @@ def seeds() -> Iterator[bytes]:
     ):
         yield bytes([_COMMAND]) + commands.pack(command)
     for message in (
-        pool.Offer("cluster", "node", 7, [pool.Offered(digest(1), 0, 4096, 1.5)], False),
+        pool.Offer("cluster", "node", 7, [pool.Offered(digest(1), 0, 4096, 1.5)], False, 9.0),
         pool.Retain("cluster", "node", 8, [digest(1), digest(2)], 3, 60.0),
         pool.Reply(False, [True, False], pool.Room(1 << 30, 2.5, 4096), "it is busy"),
     ):
@@ -48,8 +48,10 @@ def check(data: bytes) -> None:
     choices = Choices(data)
     kind = choices.among(range(4))
     if kind == _POOL:
-        unpack = partial(pool.unpack, kind=choices.among([pool.Request, pool.Reply]))
-        round_trip(unpack, pool.pack, choices.rest())
+        if choices.among([True, False]):
+            round_trip(partial(pool.unpack, kind=pool.Request), pool.pack, choices.rest())
+        else:
+            round_trip(partial(pool.unpack, kind=pool.Reply), pool.pack, choices.rest())
         return
     if kind == _COMMAND:
         round_trip(partial(commands.unpack, kind=commands.Message), commands.pack, choices.rest())

@@ -98,7 +98,9 @@ def path(value: object) -> Path:
         os.fsencode(written)
     except UnicodeEncodeError:
         raise ValueError("a path in this locale's characters, or a UTF-8 locale") from None
-    return absolute(written)
+    if (parsed := absolute(written)).name != parsed.name.rstrip():
+        raise ValueError("a path whose last name does not end in a space")
+    return parsed
 
 
 def folders(value: object) -> tuple[Path, ...]:

@@ -26,6 +26,8 @@ class Guests:
         self._last_uses = floats(catalog.capacity)
         self._leaves = BlockHeap(catalog.capacity)
         self.bytes = 0
+        self.arriving_bytes = 0
+        """Reserved for those that are being fetched."""
         self.unplaced: set[int] = set()
         """This node's own among them, which no peer has taken yet."""
         self.listeners: list[Callable[[Sequence[int], bool], None]] = []
@@ -33,6 +35,10 @@ class Guests:
 
     def __contains__(self, block: int) -> bool:
         return bool(self._kinds[block])
+
+    @property
+    def borrowed_bytes(self) -> int:
+        return self.bytes + self.arriving_bytes
 
     @property
     def coldest(self) -> float | None:

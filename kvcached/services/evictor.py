@@ -95,7 +95,7 @@ class Evictor:
                 pass
 
     def _demand(self) -> tuple[float, float]:
-        borrowed_bytes = min(self._store.guests.bytes, self.guest_headroom_bytes)
+        borrowed_bytes = min(self._store.guests.borrowed_bytes, self.guest_headroom_bytes)
         return self._spiller.demand(self.high_bytes + borrowed_bytes)
 
     async def _tend(self) -> None:
@@ -119,12 +119,12 @@ class Evictor:
 
     async def _step(self, excess_bytes: float, ahead_bytes: float) -> bool:
         """Do a little, or wait for the disk. False if neither is of any use."""
-        if excess_bytes > 0 and self._store.guests.bytes:
+        if excess_bytes > 0 and (borrowed_bytes := self._store.guests.borrowed_bytes):
             if self._evict_guests(excess_bytes):
                 await trio.lowlevel.checkpoint()
                 return True
             # Guests that are in use must not cost this node its own blocks.
-            excess_bytes -= max(0, self._store.guests.bytes - self.guest_headroom_bytes)
+            excess_bytes -= max(0, borrowed_bytes - self.guest_headroom_bytes)
         lodger = None if self._store.can_spill else self.lodger
         if excess_bytes > 0 and lodger and lodger.make_room():
             return await lodger.progress.within(_STALL_SECONDS)

@@ -17,6 +17,8 @@ MAGIC = b"KVPL"
 VERSION = 1
 MAX_OFFERED_BLOCKS = 1024
 MAX_AGE_SECONDS = 1e9
+LEAVING = "it is draining or stopping"
+"""The `problem` of a node whose copies are soon to go."""
 _HEAD = MAGIC + bytes([VERSION])
 
 Name = Annotated[str, Meta(max_length=512)]
@@ -45,6 +47,8 @@ class Offer(Request, tag=1):
     """Each comes after those of them that it needs."""
     is_for_good: bool
     """The sender is leaving, so they are to be the receiver's own and not guests."""
+    sent_at: Annotated[float, Meta(ge=-1e12, le=1e12)]
+    """On any clock of the sender's that does not jump."""
     taken_back: Annotated[list[tuple[Digest, Layer]], Meta(max_length=MAX_OFFERED_BLOCKS)] = []
     """Guests that the sender has used again from its own RAM, so that they may go first."""
 

@@ -78,7 +78,8 @@ class RankIndex:
         alike: dict[int, list[int]] = {}
         for other in chain.from_iterable(map(self._around, starts)):
             is_as_long = self._lost_below[other] == self._lost_below[leaf]
-            if is_as_long and touches[other] - touches[leaf] <= _MAX_USED_APART_SECONDS:
+            # Clients write these times, so one may be NaN.
+            if is_as_long and not touches[other] - touches[leaf] > _MAX_USED_APART_SECONDS:
                 alike.setdefault(scopes[other], []).append(other)
 
         def nearest(leaves: list[int], to: int) -> int:

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable, Mapping, Sequence
-from itertools import takewhile
+from itertools import accumulate, groupby, pairwise, takewhile
 
 import attrs
 import trio
@@ -166,6 +166,12 @@ class Sink(PreparedSink):
     def commit_run(
         self, addresses: Sequence[Address], first: BlockMeta, checksums: Sequence[int]
     ) -> None:
+        if self.last_uses and len(set(map(self.last_uses.get, addresses))) > 1:
+            lengths = (len(list(alike)) for _, alike in groupby(addresses, self.last_uses.get))
+            for start, end in pairwise(accumulate(lengths, initial=0)):
+                self.commit_run(addresses[start:end], first, checksums[start:end])
+                first = attrs.evolve(first, parent=addresses[end - 1].digest)
+            return
         digests = [digest for digest, _ in addresses]
         slots = [self.slots.pop(address)[0] for address in addresses]
         last_use = self.last_uses.get(addresses[0])

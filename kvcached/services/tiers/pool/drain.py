@@ -1,6 +1,7 @@
 """`drain`: handing what this node holds to peers or the object tier, most useful first."""
 
 import math
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from itertools import takewhile
 
@@ -14,7 +15,7 @@ from kvcached.services.tiers.manager import TierManager
 from kvcached.services.tiers.pool.drain_report import Amount, DrainReport
 from kvcached.services.tiers.pool.takers import Taker, Takers
 from kvcached.wire.local import MAX_PREFIX_BLOCKS
-from kvcached.wire.pool import MAX_OFFERED_BLOCKS
+from kvcached.wire.pool import LEAVING, MAX_OFFERED_BLOCKS
 from kvcached.wire.table import IN_RAM, IN_SSD, STORED
 
 NO_ROOM = "no peer had room for them, or only warmer blocks to give up"
@@ -29,6 +30,8 @@ _MAX_TAKERS_TRIED = 8
 _PASSES = 3
 """Each after the first takes what was put during the one before."""
 _SURVEY_SECONDS = 0.5
+_PAUSES_SECONDS = (0, 0.1, 1, 2, 4)
+"""Before each try of a batch."""
 
 
 class Drain:
@@ -49,6 +52,8 @@ class Drain:
         self._wanted = integers("Q", catalog.capacity)
         self._begun = integers("Q", catalog.capacity)
         self._failed = integers("Q", catalog.capacity)
+        self._promised: defaultdict[Taker, set[int]] = defaultdict(set)
+        self._retained_ends: set[int] = set()
         self._last_uses = np.zeros(0)
         """As the pass found them: reading a block from the SSD to send it looks like a use."""
 
@@ -67,22 +72,20 @@ class Drain:
                     self.report.problems[peer.node_id] = peer.contact.value
 
     async def _drain(self) -> None:
-        order = await self._list()
-        ends = [] if self._keeps_ssd else await self._list_retained()
+        order, ends, drives = await self._list(), await self._list_retained(), self._tiers.drives
         for _ in range(len(self._peers.by_endpoint)):
             if not await self._takers.survey():
                 break
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._keep_surveying)
-            for token in ends:
-                await self._hand_over_retained(token)
-            if self._tiers.drives and self._tiers.drives.is_listing:
+            for passes_left in reversed(range(_PASSES)):
+                for token in ends:
+                    await self._hand_over_retained(token)
                 await self._hand_over_all(order)
-                await self._tiers.drives.listed()
-                order = await self._list()
-            await self._hand_over_all(order)
-            for _ in range(_PASSES - 1):
-                await self._hand_over_all(await self._list())
+                if drives:
+                    await drives.listed()
+                if passes_left:
+                    order, ends = await self._list(), await self._list_retained()
             nursery.cancel_scope.cancel()
 
     async def _keep_surveying(self) -> None:
@@ -106,16 +109,18 @@ class Drain:
         return ancestors_first(catalog, map(int, new[order]))
 
     async def _list_retained(self) -> list[int]:
-        """The tokens of the blocks in which retained prefixes end."""
+        """The tokens of the blocks in which retained prefixes end, if new to this drain."""
         retention, tokens, ends = self._tiers.retention, self._catalog.tokens, list[int]()
-        if retention and self._tiers.stats().retained_bytes:
+        if retention and not self._keeps_ssd and self._tiers.stats().retained_bytes:
 
             def add_ends(run: list[int]) -> None:
                 now = trio.current_time()
                 ends.extend(tokens[block] for block in run if retention.prefix_end(block) > now)
 
             await sweep(self._catalog, IN_SSD, add_ends, 1024)
-        self.report.retained_prefixes = len(ends)
+        ends = [token for token in ends if token not in self._retained_ends]
+        self._retained_ends.update(ends)
+        self.report.retained_prefixes += len(ends)
         return ends
 
     async def _hand_over_retained(self, token: int) -> None:
@@ -130,15 +135,23 @@ class Drain:
         tokens, digests = [catalog.tokens[b] for b in prefix], list(map(catalog.digest, prefix))
         takers = sorted(self._takers, key=lambda taker: -taker.retain_bytes)[:_MAX_TAKERS_TRIED]
         for taker in takers if len(prefix) <= MAX_PREFIX_BLOCKS else ():
-            if not taker.retain_bytes or not await self._send_whole(taker, tokens):
+            if taker.retain_bytes < self._footprint_on(taker, tokens) or not await self._send_whole(
+                taker, tokens
+            ):
                 continue
             if await self._takers.retain(
                 taker, digests, layer, max(0, until - trio.current_time())
             ):
                 self.report.retained_prefixes_kept += 1
+                self._promised[taker].update(tokens)
                 self._count(self.report.to_peers, list(filter(self._begin, self._held(tokens))))
                 return
             self.report.problems[taker.peer.node_id] = taker.problem
+
+    def _footprint_on(self, taker: Taker, tokens: list[int]) -> int:
+        """What retaining these would add there. A peer with no SSD has room for not even 1."""
+        new = [token for token in tokens if token not in self._promised[taker]]
+        return max(1, self._store.footprint_of(self._held(new)))
 
     async def _send_whole(self, taker: Taker, tokens: list[int]) -> bool:
         async for batch in self._batches(iter(self._held(tokens))):
@@ -188,19 +201,32 @@ class Drain:
     async def _hand_over(self, tokens: list[int]) -> None:
         catalog, report = self._catalog, self.report
         left = self._with_parents(tokens)
-        for taker in self._takers_for(self._held(left))[:_MAX_TAKERS_TRIED]:
-            placed, left = await self._takers.place(taker, left, self._last_use)
-            self._count(report.to_peers, self._held(placed))
+        for pause in _PAUSES_SECONDS:
+            await trio.sleep(pause)
+            for taker in self._takers_for(self._held(left))[:_MAX_TAKERS_TRIED]:
+                placed, left = await self._takers.place(taker, left, self._last_use)
+                self._count(report.to_peers, self._held(placed))
+            if not self._is_worth_a_retry(self._held(left)):
+                break
         if left and (objects := self._tiers.objects):
             saved = set(await objects.save(left))
             self._count(report.to_objects, self._held([*saved]))
             left = [token for token in left if token not in saved]
         for block in self._held(left):
             # A peer that takes nothing, such as one of the first release, may hold it anyway.
-            if self._tiers.remote and self._tiers.remote.holds(catalog.address(block)):
+            holder = self._takers.holder(catalog.address(block))
+            if holder and holder.problem != LEAVING:
                 self._count(report.to_peers, [block])
             else:
                 self._fail(block, NO_ROOM)
+
+    def _is_worth_a_retry(self, left: list[int]) -> bool:
+        """A peer may have been busy, or its SSD slow to make way."""
+        if not left:
+            return False
+        size, last_use = self._catalog.bytes_of(left), self._last_use(left[0])
+        willing = [t for t in self._takers if t.free_bytes >= size or t.coldest < last_use]
+        return bool(willing) or any(taker.may_recover for taker in self._takers)
 
     def _with_parents(self, tokens: list[int]) -> list[int]:
         catalog, usable = self._catalog, []

@@ -76,7 +76,7 @@ class Hosting:
         if not self.lends:
             return "its cluster.lend_ram is false"
         if trio.current_time() < self.leaving_until or not self._nursery:
-            return "it is draining or stopping"
+            return pool.LEAVING
         sender = self._peers.named(request.sender)
         if not sender or sender.contact is not Contact.FOLLOWED:
             return "it does not reach this node: list each in the other's cluster.peers"

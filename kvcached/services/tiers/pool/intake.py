@@ -10,6 +10,7 @@ import trio
 from kvcached.abc import Lease, Transport
 from kvcached.address import Address
 from kvcached.block import BlockMeta, padded
+from kvcached.cluster.followers import MAX_PEERS
 from kvcached.core.eviction.guests import drop_guests
 from kvcached.core.guests import FIRST_TO_GO
 from kvcached.core.states import RamState
@@ -23,7 +24,7 @@ from kvcached.wire.pool import Offer
 from kvcached.wire.table import IN_RAM, STORED
 
 _SLOWEST_BYTES_PER_SECOND = 1 << 20
-RESERVED_FRACTION = 1 / 16
+RESERVED_FRACTION = 0.06
 """Of RAM. One offer reserves so much or one block, and waits while others have that much."""
 
 Slots = dict[Address, tuple[int, int]]
@@ -51,6 +52,7 @@ class Intake:
     ) -> None:
         self.taken_bytes = self._reserved_bytes = 0
         self._released = Pulse()
+        self._offsets: dict[Endpoint, float] = {}
         self._tiers = tiers
         self._store = tiers.store
         self._receiver = receiver
@@ -60,6 +62,7 @@ class Intake:
 
     async def take(self, sender: Endpoint, offer: Offer) -> list[bool]:
         """For each block offered, whether this node holds it afterwards."""
+        sent_at = self._on_own_clock(sender, offer.sent_at)
         allowed_bytes = RESERVED_FRACTION * self._store.arena.capacity_bytes
         while self._reserved_bytes >= allowed_bytes:
             await self._released.wait()
@@ -67,7 +70,9 @@ class Intake:
         as_guests = not offer.is_for_good or space.only_lends
         addresses = [Address(block.digest, block.layer) for block in offer.blocks]
         sizes = {at: block.size for at, block in zip(addresses, offer.blocks, strict=True)}
-        last_uses = {at: now - b.age for at, b in zip(addresses, offer.blocks, strict=True)}
+        last_uses = {
+            at: round(sent_at - b.age, 6) for at, b in zip(addresses, offer.blocks, strict=True)
+        }
         store.guests.date([store.catalog.find(*each) for each in offer.taken_back], FIRST_TO_GO)
         self._renew(last_uses, as_guests, now)
         slots: Slots = {}
@@ -93,9 +98,21 @@ class Intake:
             self._released.fire()
         return [bool(store.catalog.find(*address)) for address in addresses]
 
+    def _on_own_clock(self, sender: Endpoint, sent_at: float) -> float:
+        """Goes by the quickest offer so far.
+
+        With its own delay, a chain's later piece would look warmer, and could displace the earlier.
+        """
+        offset = trio.current_time() - sent_at
+        known = self._offsets.pop(sender, offset)
+        self._offsets[sender] = known if known < offset < known + self._stall_seconds else offset
+        if len(self._offsets) > MAX_PEERS:
+            del self._offsets[next(iter(self._offsets))]
+        return sent_at + self._offsets[sender]
+
     def _count(self, size: int, as_guests: bool) -> None:
         self._reserved_bytes += size
-        self._space.arriving_bytes += size * as_guests
+        self._store.guests.arriving_bytes += size * as_guests
 
     def _renew(self, last_uses: dict[Address, float], as_guests: bool, now: float) -> None:
         """The sender counts on the copies that are here already."""
@@ -140,7 +157,7 @@ class Intake:
     async def _fetch(
         self, sender: Endpoint, slots: Slots, last_uses: dict[Address, float], as_guests: bool
     ) -> None:
-        store, catalog = self._store, self._store.catalog
+        store, catalog, arrived_bytes = self._store, self._store.catalog, 0
 
         def is_new(block: int, address: Address) -> bool:
             """A put or a read may have brought the block meanwhile, into a slot of its own."""
@@ -149,16 +166,22 @@ class Intake:
             return is_plain and is_in_ram_only and catalog.pages[block] == slots[address][0]
 
         def report(addresses: Sequence[Address], size: int, outcomes: Sequence[Outcome]) -> None:
+            nonlocal arrived_bytes
             stored = [a for a, o in zip(addresses, outcomes, strict=True) if o is Outcome.STORED]
             self.taken_bytes += size * len(stored)
             for last_use, alike in groupby(stored if as_guests else (), last_uses.__getitem__):
                 run = [block for at in alike if is_new(block := catalog.find(*at), at)]
                 store.make_guests(run, last_use, trio.current_time())
                 store.guests.mark_foreign(run)
+                arrived_bytes += catalog.bytes_of(run)
+                store.guests.arriving_bytes -= catalog.bytes_of(run)
 
         sink = _OfferedOnly(self._receiver, report, dict(slots), last_uses)
         size = sum(size for _, size in slots.values())
         seconds = self._stall_seconds + size / _SLOWEST_BYTES_PER_SECOND
         # The reply says what did not come.
-        with trio.move_on_after(seconds), suppress(PeerError):
-            await self._transport.fetch(sender, list(slots), sink)
+        try:
+            with trio.move_on_after(seconds), suppress(PeerError):
+                await self._transport.fetch(sender, list(slots), sink)
+        finally:
+            store.guests.arriving_bytes += arrived_bytes  # The caller takes off all the slots.

@@ -77,14 +77,14 @@ class Lodging:
             self._wanted.fire()
 
     async def run(self) -> None:
-        async with trio.open_nursery() as self._nursery:
-            self._nursery.start_soon(self._survey)
-            try:
+        try:
+            async with trio.open_nursery() as self._nursery:
+                self._nursery.start_soon(self._survey)
                 while True:
                     await self._wanted.wait()
                     self._start_offers()
-            finally:
-                self._has_takers = False
+        finally:
+            self._has_takers = False  # The evictor runs on.
 
     async def _survey(self) -> None:
         while True:
@@ -160,7 +160,7 @@ class Lodging:
     def _bar(self) -> float | None:
         """Victims may displace the guests last used before this time. None if none should go."""
         store, space = self._store, self._space
-        if space.until_lodging_bytes + store.saved.bytes + store.spilling_bytes >= 0:
+        if (short_bytes := -space.until_lodging_bytes - store.saved.bytes) <= 0:
             return None
         if not (store.can_spill and self._writer):
             return math.inf
@@ -170,7 +170,9 @@ class Lodging:
         if (store.has_large_ssd or is_short) and not self._writer.has_capacity:
             return math.inf
         # On a full SSD each victim costs the coldest block there, and a guest may be colder.
-        is_roomy = space.free_ssd_bytes or store.has_large_ssd
+        is_roomy = (
+            space.free_ssd_bytes or store.has_large_ssd or short_bytes <= store.spilling_bytes
+        )
         return None if is_roomy else space.horizon(trio.current_time())
 
     def _victims(self, bar: float) -> list[int]:
@@ -198,6 +200,8 @@ class Lodging:
                     break  # The next run may go to another host than the rest of this one.
                 room = _MAX_BATCH_BLOCKS - len(batch)
                 for tail in store.ram_victims.tails(choice, wanted_bytes, is_in_use, room):
+                    if is_spared(tail[0]):
+                        continue  # Another rank's.
                     store.make_guests(tail, last_use, now)
                     store.guests.unplaced.update(tail)
                     if not store.broken.is_broken[choice]:

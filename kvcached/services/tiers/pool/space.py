@@ -20,8 +20,6 @@ class Space:
     def __init__(self, store: Store, evictor: Evictor) -> None:
         self._store = store
         self._evictor = evictor
-        self.arriving_bytes = 0
-        """Reserved for guests that are being fetched."""
 
     def horizon(self, now: float) -> float:
         """The last use of the block that this node would lose next."""
@@ -37,7 +35,7 @@ class Space:
     def until_lodging_bytes(self) -> float:
         """How much more of its own RAM can hold before any should be lodged. It may be negative."""
         arena, high_bytes = self._store.arena, self._evictor.high_bytes
-        own_bytes = arena.used_bytes - self._store.guests.bytes - self.arriving_bytes
+        own_bytes = arena.used_bytes - self._store.guests.borrowed_bytes
         return high_bytes - min(LEAD_FRACTION * arena.capacity_bytes, high_bytes / 4) - own_bytes
 
     @property

@@ -22,6 +22,7 @@ _FRESH_SECONDS = 1.0
 _MAX_QUESTIONS = 8
 """For room, at once."""
 _SLOWEST_BYTES_PER_SECOND = 1 << 20
+_MAX_FAILURES = 8
 _RETAIN_SECONDS = 300.0
 
 
@@ -37,8 +38,14 @@ class Taker:
     problem: str = ""
     taken_back: deque[Address] = attrs.field(factory=lambda: deque(maxlen=pool.MAX_OFFERED_BLOCKS))
     """For the next offer to name."""
+    failures: float = math.inf
+    """Requests in a row that it has failed, since one that it served."""
     ask_at: float = -math.inf
     pauses: BackOff = attrs.field(factory=lambda: BackOff(_FRESH_SECONDS, 16))
+
+    @property
+    def may_recover(self) -> bool:
+        return 0 < self.failures <= _MAX_FAILURES and self.problem != pool.LEAVING
 
     @property
     def has_room(self) -> bool:
@@ -114,7 +121,7 @@ class Takers:
     async def _offer(self, taker: Taker, blocks: list[pool.Offered]) -> list[bool]:
         """For each block, whether the peer holds it now."""
         size = sum(block.size for block in blocks)
-        offer = pool.Offer(*self._heading(), blocks, self._is_for_good)
+        offer = pool.Offer(*self._heading(), blocks, self._is_for_good, trio.current_time())
         if blocks:
             offer.taken_back = [*taker.taken_back]
             taker.taken_back.clear()
@@ -163,6 +170,7 @@ class Takers:
         taker.free_bytes, taker.retain_bytes = room.free_bytes, room.retain_bytes
         taker.coldest = math.inf if room.coldest_age is None else now - room.coldest_age
         taker.problem = reply.problem
+        taker.failures = taker.failures + 1 if reply.problem and not taker.has_room else 0
         if taker.has_room:
             taker.pauses.reset()
             taker.ask_at = now + _FRESH_SECONDS
