@@ -23,7 +23,8 @@ def test_the_page_shows_the_node_live_and_client_text_stays_text(used):
         address = f"http://{used.admin_listen}"
         history = partial(httpx.get, f"{address}/history.json", trust_env=False)
         wait_until(lambda: len(history().json()) > 1, "some history")
-        browser.get(address)
+        # Chromium gives a page up if another test changes a network interface meanwhile.
+        wait_until(lambda: browser.get(address) or found("#state"), "the page")
         wait_until(lambda: text_of("#state") == "ready", "the first poll")
         first_use = browser.execute_script(FIRST_OCCUPANCY)
         assert first_use < 500, "the line must start before the page was opened"

@@ -53,7 +53,8 @@ def test_a_guest_never_displaces_the_hosts_own_and_never_travels_on(start):
     own = b.put(chains("own", 8))
     a.lodge(chains("guest", 60))
     wait_until(lambda: b.cache.stats().guest_bytes > 150 * BLOCK, "guests")
-    assert b.cache.stats().ram_evictions == b.cache.stats().lost_bytes["guest"] // BLOCK
+    stats = b.cache.stats()
+    assert stats.ram_evictions == stats.lost_bytes["guest"] // BLOCK
     own += b.put(chains("more", 12))
     b.cache.flush()
     stats = b.cache.stats()
@@ -128,13 +129,15 @@ def test_a_warm_restart_does_not_turn_guests_into_the_hosts_own(start):
 
 def test_a_small_full_ssd_and_a_peers_ram_add_up(start):
     a, b = start({"ssd_gib": gib(80)}, {})
-    for each in (data := chains("sum", 54)):
-        each.put(a.cache)
-        wait_until(lambda: a.own_blocks() <= 231, "the evictor")
-        if each is data[27]:
-            wait_until(lambda: a.cache.stats().cold_blocks > 0)
-    assert b.cache.stats().guest_bytes > 0
-    wait_until(lambda: sum(a.cache.match(each.digests) for each in data) > 230 + 80 + 60)
+    data = []
+
+    def put_one_more():
+        data.extend(a.lodge(chains(f"sum{len(data)}-", 1), own_limit=231))
+        return a.cache.stats().ssd_evictions and b.cache.stats().guest_bytes > 200 * BLOCK
+
+    wait_until(put_one_more, "the SSD and the peer to fill")
+    # RAM holds 230 and the SSD 64, some of them the same.
+    wait_until(lambda: sum(a.cache.match(each.digests) for each in data) > 230 + 64 + 100)
 
 
 def test_a_peer_takes_what_the_ssd_has_no_time_to_write(start):
