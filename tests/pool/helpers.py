@@ -32,9 +32,16 @@ class Node(NamedTuple):
 
     def lodge(self, some, own_limit=218):
         """Put no faster than the node lodges, which a burst would outrun."""
+
+        def has_caught_up():
+            stats = self.cache.stats()
+            own = (stats.ram_used_bytes - stats.guest_bytes) // BLOCK
+            settled = stats.bytes_lodged // BLOCK + stats.spills + stats.dropped
+            return own <= own_limit and stats.puts - own - settled <= CHAIN_BLOCKS
+
         for each in some:
             each.put(self.cache)
-            wait_until(lambda: self.own_blocks() <= own_limit, "victims to be lodged")
+            wait_until(has_caught_up, "victims to be lodged")
         return some
 
     def holds(self, some):

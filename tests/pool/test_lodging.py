@@ -142,7 +142,7 @@ def test_a_small_full_ssd_and_a_peers_ram_add_up(start):
 
 def test_a_peer_takes_what_the_ssd_has_no_time_to_write(start):
     a, _ = start(slow_disk("write", 3600), {})
-    data = a.lodge(chains("behind", 45), own_limit=240)
+    data = a.lodge(chains("behind", 45))
     wait_until(lambda: all(a.cache.match(each.digests) == 8 for each in data), "every match")
     assert (a.cache.stats().dropped, a.cache.stats().spills) == (0, 0)
     a.daemon.kill()

@@ -16,6 +16,8 @@ class Prober:
         self._thread = trio.CapacityLimiter(1)
         self._refused_bytes = 0
         """The size of the last file that found no room, which a page might have."""
+        self._is_probed = True
+        """Until then the refusal stands: a write that ends later may have taken the last room."""
         self._reads: dict[object, Sequence[bytes]] = {}
         self._reads_at_last_probe: dict[object, Sequence[bytes]] = {}
         self.stubborn: dict[bytes, None] = {}
@@ -31,8 +33,8 @@ class Prober:
 
     def note_write(self, file_bytes: int, error: int) -> None:
         if error in NO_ROOM:
-            self._refused_bytes = file_bytes
-        elif not error and file_bytes >= self._refused_bytes:
+            self._refused_bytes, self._is_probed = file_bytes, False
+        elif not error and self._is_probed and file_bytes >= self._refused_bytes:
             self._refused_bytes = 0
 
     async def probe(self, *, is_direct: bool) -> bool:
@@ -41,6 +43,7 @@ class Prober:
         earlier, self._reads_at_last_probe = self._reads_at_last_probe, dict(self._reads)
         slow = [name for key in earlier if key in self._reads for name in earlier[key]]
         removed: list[bytes] = []
+        refused_bytes, self._is_probed = self._refused_bytes, True
 
         def examine() -> bool:
             if not held.is_in_place():
@@ -50,7 +53,7 @@ class Prober:
                 held.release_pipe(name)
             removed.extend(filter(held.remove, stubborn))
             held.try_a_page(os.O_DIRECT if is_direct else 0)
-            held.require_room(self._refused_bytes)
+            held.require_room(refused_bytes)
             return True
 
         try:
@@ -60,5 +63,6 @@ class Prober:
         finally:
             for name in removed:
                 self.stubborn.pop(name, None)
-        self._refused_bytes = 0
+        if self._is_probed:
+            self._refused_bytes = 0
         return is_intact

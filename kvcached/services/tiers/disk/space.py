@@ -83,7 +83,8 @@ class Space:
         if account.cap_bytes < cap_at_failure:
             return True  # Another write has just lowered it.
         if account.drive.health.state is not SsdState.FULL:
-            return account.cap_bytes < math.inf  # A deletion made room before the probe came.
+            # If it has been full before, a deletion probably made room before the probe came.
+            return account.lowered_at > -math.inf
         if account.vain_lowerings == _MAX_VAIN_LOWERINGS:
             return False
         account.lowered_at, account.vain_lowerings = trio.current_time(), account.vain_lowerings + 1
