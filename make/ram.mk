@@ -8,5 +8,7 @@ test-numa: $(VENV_READY) ## Test NUMA and hugetlbfs in a QEMU guest with two nod
 bench-fill: $(VENV_READY) ## Measure how filling the RAM tier scales with the cores
 	$(PY) -m bench.fill
 
-bench-put: $(VENV_READY) native ## Measure one small put beside Valkey
-	$(PY) -m bench.single_put "$$(scripts/need-conda valkey-server valkey-server=9.1.0)"
+bench-put: $(VENV_READY) native ## Measure one small put beside Valkey (needs root)
+	$(call need,ip,iproute2)
+	unshare --net sh -c 'ip link set lo up && exec $(PY) -m bench.single_put "$$0"' \
+		"$$(scripts/need-conda valkey-server valkey-server=9.1.0)"
