@@ -165,6 +165,7 @@ def serve(arguments, pipe):
         ),
         "clear": lambda: wait(manager.clear_hicache_storage()),
         "state": lambda: wait(manager.get_internal_state())[0]["kvcached_uncached"],
+        "saved": lambda: wait(manager.get_internal_state())[0]["kvcached_saved"],
         "update_weight_version": lambda **fields: wait(
             manager.update_weight_version(UpdateWeightVersionReqInput(**fields))
         ),

@@ -8,7 +8,7 @@ from sglang.srt.mem_cache.utils import get_hash_str
 from tests.adapters.sglang_engines import BLOCKS, PAGES, PROMPT, WHOLE, save_adapter
 from tests.adapters.sglang_support import PAGE, configure, create_backend, digest_of, host_pool
 from tests.adapters.support import block_file, damage, move_to_ssd
-from tests.connectors.models import tokens
+from tests.connectors.models import tiny_model, tokens
 from tests.support import wait_until
 
 pytestmark = pytest.mark.timeout(600)
@@ -35,6 +35,22 @@ def test_a_second_engine_loads_from_ram_and_ssd_and_survives_a_lost_page(engines
         assert engine.generate() == (cold, 5 * PAGE)
     client = daemon.client()
     wait_until(lambda: client.stats().pinned_bytes == 0, "the pins to end")
+
+
+def test_packed_pages_give_what_plain_ones_give(engines, daemon, tmp_path):
+    tiny_model(num_hidden_layers=16).save_pretrained(tmp_path)
+    with engines.running(daemon, tmp_path, settings={"pack": True}, dtype="bfloat16") as engine:
+        engine.compute(daemon)
+        saved = engine.call("saved")
+        assert saved["saved_kv_bytes"] > 1.28 * saved["saved_stored_bytes"] > 0
+        hits = [engine.generate()]
+    with engines.running(daemon, tmp_path, dtype="bfloat16") as engine:
+        hits.append(engine.generate())
+        engine.flush()
+        daemon.client().clear()
+        engine.compute(daemon)
+        assert hits == [engine.generate()] * 2
+        assert hits[0][1] == WHOLE
 
 
 def test_salts_and_extra_keys_share_nothing(engines, daemon, models):

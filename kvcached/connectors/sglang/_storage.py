@@ -70,6 +70,7 @@ class KvcachedStorage(HiCacheStorage):  # type: ignore[misc]
         self._link = Link(
             settings.uds, settings.timeout, quiet=not self._is_first_rank, engine=settings.engine
         )
+        self._watcher.saved_bytes = lambda: transfer.saved_bytes(self._link)
         self._pools: dict[str, Pool] = {}
         self._cleared = ""
         self._backup = _Backup({})

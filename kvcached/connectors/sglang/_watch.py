@@ -10,7 +10,7 @@ import logging
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from sglang.srt.managers.req import Req
@@ -47,6 +47,7 @@ class Watcher:
         self.window_tokens: int | None = None
         """How far back the model's sliding window reaches, if it has just one."""
         self.requests = Requests()
+        self.saved_bytes: Callable[[], Mapping[str, int]] = dict
         self._foreign_media = next(_safe_settings.changed("foreign_media"), None)
         self._launch_adapters = tuple(each.lora_id for each in setting("lora_paths") or ())
         self._uncached = Uncached(logger)
@@ -132,6 +133,7 @@ class Watcher:
     def on_state_query(self, report: Callable[..., Any], scheduler: Any, query: Any) -> Any:
         reply = report(scheduler, query)
         reply.internal_state["kvcached_uncached"] = dict(self._uncached.counts())
+        reply.internal_state["kvcached_saved"] = dict(self.saved_bytes())
         return reply
 
     def _check_files(self, scheduler: Any) -> None:
