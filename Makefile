@@ -75,6 +75,8 @@ IN_PAIRS = $(MAKE) --no-print-directory --jobs 2 --output-sync=line
 
 ci: $(VENV_READY) ## Run all that CI runs
 	$(IN_PAIRS) lint ci-environments
+	@# Writing the installs back would stall the disk under the first tests.
+	sync --file-system .
 	$(IN_PAIRS) ci-test $(CI_SUITES)
 
 # The longest suite. With prerequisites of its own, make would start it last.

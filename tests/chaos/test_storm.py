@@ -33,7 +33,11 @@ def await_promises(node):
         node.listen()
         return len(node.promises.flushed if node.kind == "cold" else node.promises.committed) > 5
 
-    wait_until(is_owed_something, "the engines to store something")
+    try:
+        wait_until(is_owed_something, "the engines to store something")
+    except TimeoutError:
+        print(node.record.counts, node.record.findings, node.daemon.log, sep="\n")
+        raise
 
 
 @pytest.fixture
