@@ -60,6 +60,7 @@ class _Save:
             [self.scopes[at] for at in positions],
             [self.footprints[at] for at in positions],
             self.failures,
+            self.is_taken_over,
         )
 
 
