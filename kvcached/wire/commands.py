@@ -5,20 +5,20 @@ lie apart from those by model: a node of revision 1 ignores them, and its reply 
 """
 
 from collections.abc import Mapping
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta
 
 from kvcached.address import MAX_SCOPE_BYTES
-from kvcached.errors import FormatError, NewerFormat
+from kvcached.errors import FormatError
+from kvcached.wire.envelope import Envelope
 from kvcached.wire.local import Count, Digests
 from kvcached.wire.selector import EVERYTHING, Selector
 
 MAGIC = b"KVOP"
 VERSION = 1
 REVISION = 2
-_HEAD = MAGIC + bytes([VERSION])
 
 # Later stamps are derived from the latest one seen, and must still fit in 63 bits.
 Stamp = Annotated[int, Meta(ge=0, lt=1 << 62)]
@@ -66,8 +66,9 @@ class Dropped(Message, tag=4):
     pass
 
 
-Kind = TypeVar("Kind", bound=Message)
 _DECODER = msgspec.msgpack.Decoder(ShareMarks | MarksTaken | DropBenchBlocks | Dropped)
+_ENVELOPE = Envelope(MAGIC, VERSION, "command", _DECODER)
+pack, unpack = _ENVELOPE.pack, _ENVELOPE.unpack
 
 
 def split_marks(marks: Mapping[Selector, int]) -> tuple[MarkList, FieldMarkList]:
@@ -82,22 +83,3 @@ def marks_of(message: ShareMarks | MarksTaken) -> FieldMarkList:
     if not all(selector.field and selector.is_well_formed for selector, _ in message.field_marks):
         raise FormatError("a mark's field or fingerprint is malformed")
     return [(Selector(model), mark_ns) for model, mark_ns in message.marks] + message.field_marks
-
-
-def pack(message: Message) -> bytes:
-    return _HEAD + msgspec.msgpack.encode(message)
-
-
-def unpack(raw: bytes, kind: type[Kind]) -> Kind:
-    head = bytes(raw[: len(_HEAD)])
-    if head.startswith(MAGIC) and head > _HEAD:
-        raise NewerFormat(f"a command of version {head[-1]}; this node has {VERSION}")
-    if head != _HEAD:
-        raise FormatError("not a command")
-    try:
-        message = _DECODER.decode(raw[len(_HEAD) :])
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise FormatError(f"malformed command: {error}") from None
-    if not isinstance(message, kind):
-        raise FormatError(f"{type(message).__name__} is out of place here")
-    return message

@@ -4,13 +4,13 @@ No message carries a block's bytes: the node that accepts an offer fetches them 
 Ages are in seconds, so clocks need not agree. A reader skips trailing fields that it does not know.
 """
 
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta
 
 from kvcached.block import MAX_BLOCK_BYTES
-from kvcached.errors import FormatError, NewerFormat
+from kvcached.wire.envelope import Envelope
 from kvcached.wire.local import Count, Digest, Layer, Prefix, Seconds
 
 MAGIC = b"KVPL"
@@ -19,7 +19,6 @@ MAX_OFFERED_BLOCKS = 1024
 MAX_AGE_SECONDS = 1e9
 LEAVING = "it is draining or stopping"
 """The `problem` of a node whose copies are soon to go."""
-_HEAD = MAGIC + bytes([VERSION])
 
 Name = Annotated[str, Meta(max_length=512)]
 
@@ -80,29 +79,11 @@ class Reply(msgspec.Struct, array_like=True, tag=3):
     """Why it takes nothing, or did not retain the whole prefix."""
 
 
-Kind = TypeVar("Kind", bound=Request | Reply)
 _DECODER = msgspec.msgpack.Decoder(Offer | Retain | Reply)
+_ENVELOPE = Envelope(MAGIC, VERSION, "pool message", _DECODER)
+pack, unpack = _ENVELOPE.pack, _ENVELOPE.unpack
 
 
 def age(last_use: float, now: float) -> float:
     """Clients write the times of use, so one may be anything."""
     return min(now - last_use, MAX_AGE_SECONDS) if last_use < now else 0.0
-
-
-def pack(message: Request | Reply) -> bytes:
-    return _HEAD + msgspec.msgpack.encode(message)
-
-
-def unpack(raw: bytes, kind: type[Kind]) -> Kind:
-    head = bytes(raw[: len(_HEAD)])
-    if head.startswith(MAGIC) and head > _HEAD:
-        raise NewerFormat(f"a pool message of version {head[-1]}; this node has {VERSION}")
-    if head != _HEAD:
-        raise FormatError("not a pool message")
-    try:
-        message = _DECODER.decode(raw[len(_HEAD) :])
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise FormatError(f"malformed pool message: {error}") from None
-    if not isinstance(message, kind):
-        raise FormatError(f"{type(message).__name__} is out of place here")
-    return message
