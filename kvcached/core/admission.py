@@ -59,6 +59,8 @@ class Put(Run):
     """A number for the process that puts, which has a fair share of the SSD's writes."""
     node: int | None = None
     """The NUMA node that its bytes come from."""
+    last_use: float | None = None
+    """Of blocks that a peer offers, which do not count as used now."""
 
 
 class Admission:
@@ -198,7 +200,7 @@ class Admission:
         put.series.end_piece(put.parent)
         digests = put.digests[: len(slots)]
         self._on_growth()
-        when = put.series.use_time(now)
+        when = put.series.use_time(now) if put.last_use is None else put.last_use
         # Blocks after the last one that the catalog knows go in together, which is far quicker.
         start = max(known, default=-1) + 1
         if (

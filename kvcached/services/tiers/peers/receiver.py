@@ -11,7 +11,6 @@ from kvcached.abc import HashedLease, Lease, PreparedSink
 from kvcached.address import Address
 from kvcached.block import PAGE_BYTES, BlockMeta
 from kvcached.core.admission import Admission, Put, Run
-from kvcached.core.series import PutSeries
 from kvcached.core.store import Store
 from kvcached.errors import InvalidRequest
 from kvcached.services.checksums import verify
@@ -29,24 +28,6 @@ class Outcome(enum.Enum):
     EARLY = "was put in this node's future, so kv.max_age_secs cannot hold: set the clocks right"
     CONFLICT = "is held here with another size or other layers"
     NO_ROOM = "found no room in RAM"
-
-
-class _Dated(PutSeries):
-    """For blocks that bring their time of use with them."""
-
-    def __init__(self, last_use: float) -> None:
-        super().__init__()
-        self._last_use = last_use
-
-    def use_time(self, now: float) -> float:
-        return self._last_use
-
-
-def _put_of(meta: BlockMeta, last_use: float | None) -> Put:
-    put = Put.of(meta)
-    if last_use is not None:
-        put.series = _Dated(last_use)
-    return put
 
 
 class Receiver:
@@ -96,7 +77,7 @@ class Receiver:
         meta, slots, now = lease.meta, [lease.offset // PAGE_BYTES], trio.current_time()
         self._reserved_bytes -= meta.size
         try:
-            put = _put_of(meta, last_use)
+            put = attrs.evolve(Put.of(meta), last_use=last_use)
             held = self._admission.commit(put, slots, [meta.checksum], now, from_peer=True)
         except InvalidRequest:
             return Outcome.CONFLICT
@@ -120,7 +101,8 @@ class Receiver:
             return [Outcome.DAMAGED]
         if fault := self._check_stamp(first):
             return [fault] * len(digests)
-        put = _put_of(first, last_use)
+        put = Put.of(first)
+        put.last_use = last_use
         put.digests, put.sizes = digests, [first.size] * len(digests)
         try:
             now = trio.current_time()
