@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 import trio
 
-from kvcached import accel, logs
+from kvcached import accel, logs, plugins
 from kvcached.cluster.gate import AddressGate
 from kvcached.config import Config
 from kvcached.discovery import config_noted, default_uds
@@ -27,7 +27,7 @@ from kvcached.services.api.local.server import LocalServer
 from kvcached.services.api.status import Status
 from kvcached.services.cache import Cache
 from kvcached.services.expiry import Expiry
-from kvcached.services.node import open_node
+from kvcached.services.node import Node, Surroundings, open_node
 from kvcached.services.recording.recorder import Recorder
 from kvcached.services.runtime import private, process
 from kvcached.services.runtime.filling import fill
@@ -68,30 +68,57 @@ async def _until_signalled(config: Config) -> None:
 async def serve(config: Config) -> None:
     kv = config.kv
     uds = kv.uds or default_uds()
-    async with AsyncExitStack() as services:
-
-        def start(service: Service, *args: object) -> Awaitable[Any]:
-            return services.enter_async_context(running(service, *args))
-
+    async with AsyncExitStack() as stack:
         # First, since a private folder may share its parents. The listener reports a failure.
         with suppress(OSError):
             private.make_socket_folder(uds.parent)
         gate = AddressGate(config.security.allow)
         probes = kv.admin_listen and partial(admin.serve_probes, kv.admin_listen, gate)
-        stack = services.enter_context(ExitStack())
-        node = await open_node(config, gate, stack, partial(fill, meanwhile=probes))
-        tiers, cache = node.tiers, node.cache
-        tiers.expiry.configure(kv.max_age_secs)
-        tenants = TenantKeeper(tiers.store, tiers.saver, kv.tenants, kv.ram_high_watermark)
-        cache.add_reporter(tenants.report)
-        status = Status(cache)
-        local = LocalServer(
-            cache, status, node.locks, node.table.fd, node.ram.fd, kv.block_size_tokens
-        )
-        status.tables["peers"] = cache.cluster.rows
-        commands = Commands(config.cluster.name, cache, local.ingest)
+        opened, filling = stack.enter_context(ExitStack()), partial(fill, meanwhile=probes)
+        node = await open_node(config, gate, opened, filling, Surroundings(plugins.load_plugin))
+        services = Services(config, node, uds, stack)
+        start, status, tiers, cache = services.start, services.status, node.tiers, node.cache
 
         page = kv.admin_listen and await start(admin.serve, kv.admin_listen, cache, status, gate)
+        await services.start_cache()
+        methods = [*kv_methods(cache), *router_methods(cache)]
+        methods = [_behind_expiry(tiers.expiry, method) for method in methods]
+        listening = await start(grpc.serve, with_health(methods), config, gate)
+        await start(reload_on_signal, config, _appliers(tiers, services.tenants, cache, gate))
+        await start(feed_watchdog)
+        # What exists by now lives as long as the daemon, so the collector need never walk it.
+        gc.freeze()
+        await services.start_block_socket()
+
+        _log_ready(config, tiers.stats(), uds, listening, page)
+        notify_ready()
+        status.is_ready = True
+        stack.callback(setattr, status, "is_ready", False)
+        await trio.sleep_forever()
+
+
+class Services:
+    """The tasks of a node that need no port, signal or supervisor. They end with `stack`."""
+
+    def __init__(self, config: Config, node: Node, uds: Path, stack: AsyncExitStack) -> None:
+        kv, tiers, cache = config.kv, node.tiers, node.cache
+        self._config, self._node, self._uds, self._stack = config, node, uds, stack
+        tiers.expiry.configure(kv.max_age_secs)
+        self.tenants = TenantKeeper(tiers.store, tiers.saver, kv.tenants, kv.ram_high_watermark)
+        cache.add_reporter(self.tenants.report)
+        self.status = Status(cache)
+        self._local = LocalServer(
+            cache, self.status, node.locks, node.table.fd, node.ram.fd, kv.block_size_tokens
+        )
+        self.status.tables["peers"] = cache.cluster.rows
+        self._commands = Commands(config.cluster.name, cache, self._local.ingest)
+
+    def start(self, service: Service, *args: object) -> Awaitable[Any]:
+        return self._stack.enter_async_context(running(service, *args))
+
+    async def start_cache(self) -> None:
+        """The tiers, then the evictor, then the node's part in its cluster."""
+        kv, node, tiers, start = self._config.kv, self._node, self._node.tiers, self.start
         await start(tiers.run)
         if node.ledger:
             await start(Recovery(tiers.store, tiers.admission, node.ledger, node.locks).run)
@@ -102,32 +129,22 @@ async def serve(config: Config) -> None:
             tiers.expiry.after_round.append(wiper.request)
             await start(wiper.run)
         for folder in tiers.marks_file.folders:
-            if not uds.resolve().is_relative_to(folder.resolve()):
+            if not self._uds.resolve().is_relative_to(folder.resolve()):
                 private.tighten_unshared_folder(folder)
         await start(tiers.expiry.run)
         tiers.usage.follow()
         await start(tiers.evictor.run)
-        await start(tenants.run)
+        await start(self.tenants.run)
         if kv.trace_path:
             await start(Recorder(tiers.store, kv.trace_path, kv.trace_max_mib << 20).run)
-        await start(cache.cluster.run)
-        await start(commands.run)
-        methods = [*kv_methods(cache), *router_methods(cache)]
-        methods = [_behind_expiry(tiers.expiry, method) for method in methods]
-        listening = await start(grpc.serve, with_health(methods), config, gate)
-        await start(reload_on_signal, config, _appliers(tiers, tenants, cache, gate))
-        await start(feed_watchdog)
-        await start(node.table.run, lambda: tiers.expiry.safe_until)
-        # What exists by now lives as long as the daemon, so the collector need never walk it.
-        gc.freeze()
-        await start(local.serve, uds)
-        services.enter_context(config_noted(uds, config.source))
+        await start(node.cache.cluster.run)
+        await start(self._commands.run)
 
-        _log_ready(config, tiers.stats(), uds, listening, page)
-        notify_ready()
-        status.is_ready = True
-        services.callback(setattr, status, "is_ready", False)
-        await trio.sleep_forever()
+    async def start_block_socket(self) -> None:
+        table, tiers = self._node.table, self._node.tiers
+        await self.start(table.run, lambda: tiers.expiry.safe_until, tiers.tuning.heartbeat_seconds)
+        await self.start(self._local.serve, self._uds)
+        self._stack.enter_context(config_noted(self._uds, self._config.source))
 
 
 def _behind_expiry(expiry: Expiry, method: Method) -> Method:

@@ -11,6 +11,9 @@ TRANSPORT = "kvcached.transport"
 INDEX = "kvcached.index"
 POLICY = "kvcached.policy"
 
+Loader = Callable[[str, str], Callable[..., Any]]
+"""As `load_plugin`."""
+
 
 def installed(group: str) -> list[str]:
     """The names in an entry-point group. Nothing is imported."""

@@ -6,6 +6,7 @@ from fuzz.parts import FIRST_PUT_NS, LONG_SCOPE, SCOPE, Choices, digest, piece, 
 from kvcached.block import Tier
 from kvcached.cluster.directory import Directory, Listing
 from kvcached.cluster.publisher import Publisher
+from kvcached.tuning import Tuning
 from kvcached.wire import directory as wire
 from kvcached.wire.directory import BUCKETS, GONE, RECORD_BYTES, Cursor, Kind, Poll, Update
 
@@ -20,7 +21,7 @@ _KINDS = (
 
 
 def _publisher() -> Publisher:
-    publisher = Publisher("cluster", "node", log_changes=16)
+    publisher = Publisher("cluster", "node", Tuning(logged_changes=16))
     publisher.epoch, publisher.complete = 1, True
     for number in range(40):
         publisher.note(digest(number), _KINDS[number % 3], Tier.RAM, FIRST_PUT_NS)

@@ -8,6 +8,7 @@ import attrs
 
 from kvcached.cluster.kinds import of_any_salt, of_any_scope
 from kvcached.cluster.records import Records
+from kvcached.tuning import USUAL, Tuning
 from kvcached.wire.directory import (
     BUCKETS,
     GONE,
@@ -26,15 +27,12 @@ from kvcached.wire.directory import (
 
 log = logging.getLogger(__name__)
 
-LOG_CHANGES = 1 << 17
-"""A follower that falls further behind than this is sent a snapshot."""
 MAX_SALTED_KINDS = 1 << 10
 """With this many kinds, a further salt is listed as "any salt"."""
 MAX_SCOPED_KINDS = 1 << 13
 """With this many, a further scope is listed by its model, type and block size alone."""
 _KINDS_PER_UPDATE = 1 << 10
 _SCOPE_BYTES_PER_UPDATE = 1 << 15
-_CHANGES_PER_UPDATE = 1 << 13
 _PAGE_BYTES = 1 << 18
 
 
@@ -45,7 +43,7 @@ class _KindUse:
 
 
 class Publisher:
-    def __init__(self, cluster: str, node_id: str, log_changes: int = LOG_CHANGES) -> None:
+    def __init__(self, cluster: str, node_id: str, tuning: Tuning = USUAL) -> None:
         self.cluster = cluster
         self.node_id = node_id
         self.epoch = secrets.randbits(63) + 1
@@ -56,7 +54,8 @@ class Publisher:
         self._records = Records()
         self._vague_numbers: set[int] = set()
         self._log = bytearray()
-        self._log_changes = log_changes
+        self._log_changes = tuning.logged_changes
+        self._update_bytes = tuning.changes_per_update * RECORD_BYTES
         self._log_start = 0
         self._kinds: dict[Kind, _KindUse] = {}
         self._free_numbers: list[int] = []
@@ -94,7 +93,7 @@ class Publisher:
             position, bucket = self._log_end, 0
         kinds_version, kinds = self._kinds_after(kinds_version)
         start = (position - self._log_start) * RECORD_BYTES
-        changes = bytes(self._log[start : start + _CHANGES_PER_UPDATE * RECORD_BYTES])
+        changes = bytes(self._log[start : start + self._update_bytes])
         position += len(changes) // RECORD_BYTES
         bucket = max(bucket, poll.buckets.start)
         # A page shows the present, so no change that is older may arrive after it.

@@ -17,6 +17,7 @@ from kvcached.services.tiers.disk.indexer import Indexer
 from kvcached.services.tiers.disk.marks_file import MarksFile
 from kvcached.services.tiers.disk.retention import Retention
 from kvcached.services.tiers.disk.saver import Saver
+from kvcached.tuning import Tuning
 from kvcached.wire.selector import EVERYTHING, Selector
 from kvcached.wire.table import STORED
 
@@ -38,6 +39,7 @@ class Clearer:
     _saver: Saver | None
     _retention: Retention | None
     _after_removal: Callable[[], None]
+    _tuning: Tuning
 
     async def enforce(self, marks: Mapping[Selector, int], stall_seconds: float) -> int:
         """Returns how many blocks the marks removed."""
@@ -55,7 +57,7 @@ class Clearer:
             store.counters.cleared += len(run)
             cleared += len(run)
 
-        await sweep(catalog, STORED, remove_refused)
+        await sweep(catalog, STORED, remove_refused, self._tuning.sweep_blocks)
         if self._drives:
             await self._drives.listed()  # The marks refuse the rest as they are found.
         self._after_removal()

@@ -11,6 +11,7 @@ from kvcached.core.admission import Admission
 from kvcached.core.store import Store
 from kvcached.services.evictor import Evictor
 from kvcached.services.tiers.lower import Flight, LowerTier
+from kvcached.tuning import Tuning
 
 MAX_BLOCKS_IN_FLIGHT = 2048
 """From one tier."""
@@ -20,7 +21,10 @@ _RECOUNT_SECONDS = 0.5
 class Fetches:
     """Starts at most one fetch of each copy, however many reads want it, and reserves its slot."""
 
-    def __init__(self, store: Store, admission: Admission, evictor: Evictor) -> None:
+    def __init__(
+        self, store: Store, admission: Admission, evictor: Evictor, tuning: Tuning
+    ) -> None:
+        self.tuning = tuning
         self._arena = store.arena
         self._admission = admission
         self.make_room = evictor.make_room

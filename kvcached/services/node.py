@@ -1,6 +1,7 @@
 """One node's parts, opened from the config with the plugins that it names."""
 
 import os
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import ExitStack, closing, suppress
 from functools import partial
@@ -23,11 +24,13 @@ from kvcached.services.runtime.table import SharedTable
 from kvcached.services.tiers.disk.marks_file import MarksFile
 from kvcached.services.tiers.disk.opening import is_same_folder, open_drives
 from kvcached.services.tiers.manager import TierManager
+from kvcached.services.tiers.objects.bucket import Bucket
 from kvcached.services.tiers.objects.opening import open_bucket
 from kvcached.services.tiers.objects.tier import ObjectSettings
 from kvcached.services.tiers.peers.service import PeerService, open_transport
 from kvcached.services.warm.cells import CellFile
 from kvcached.services.warm.ledger import Ledger
+from kvcached.tuning import USUAL, Tuning
 
 
 class Node(NamedTuple):
@@ -42,21 +45,30 @@ class Node(NamedTuple):
     """Only a warm arena has one."""
 
 
+class Surroundings(NamedTuple):
+    """What a node is made with, beside its config. The simulation has its own."""
+
+    load_plugin: plugins.Loader
+    open_bucket: Callable[[str], Bucket] = open_bucket
+    tuning: Tuning = USUAL
+
+
 async def open_node(
     config: Config,
     gate: AddressGate,
     stack: ExitStack,
     fill: Callable[[RamStorage], Awaitable[None]],
+    surroundings: Surroundings,
 ) -> Node:
     """Whatever this opens is closed with `stack`. Raises `StartupError`."""
-    kv = config.kv
+    kv, load_plugin = config.kv, surroundings.load_plugin
 
     def options(name: str) -> Mapping[str, object]:
         return kv.plugins.get(name, {})
 
     def open_plugin(kind: type, group: str, key: str, settings: object) -> Any:
         name = getattr(kv, key)
-        factory = plugins.load_plugin(group, name)
+        factory = load_plugin(group, name)
         wrong_kind = ConfigError(f"kv.{key} = {name!r} is no {kind.__name__}: choose one that is")
         is_other_class = isinstance(factory, type) and not issubclass(factory, kind)
         if is_other_class:
@@ -73,7 +85,7 @@ async def open_node(
 
     objects = None
     if kv.object_url:
-        bucket = open_bucket(kv.object_url)
+        bucket = surroundings.open_bucket(kv.object_url)
         objects = ObjectSettings(bucket, int(kv.object_gib * GIB), kv.object_ttl_secs)
     drives = open_drives(kv.ssd_dir, open_storage, stack) if kv.ssd_bytes else None
     mark_folders = [drive.path for drive in drives or () if drive.path]
@@ -106,7 +118,7 @@ async def open_node(
     table = stack.enter_context(closing(SharedTable(limits.layout)))
     store = Store(
         limits,
-        plugins.load_plugin(plugins.POLICY, kv.policy),
+        load_plugin(plugins.POLICY, kv.policy),
         policy_options=options(kv.policy),
         ram=ram.buffer,
         table=table.memory,
@@ -121,11 +133,13 @@ async def open_node(
         MarksFile(mark_folders, guard=drives.unless_out if drives else None),
         watermark=kv.ram_high_watermark,
         evict_interval_seconds=kv.evict_interval_ms / 1000,
+        wall_ns=time.time_ns,
         retain_bytes=kv.retain_bytes,
-        transport=open_transport(config, ram.buffer, gate),
+        transport=open_transport(config, ram.buffer, gate, load_plugin),
         peer_stall_seconds=kv.peer_timeout_ms / 1000,
         saves_on_stop=not kv.ram_path,
         objects=objects,
+        tuning=surroundings.tuning,
     )
     cluster: PeerService = PeerService(config, tiers, gate)
     ledger = Ledger(store, cells) if cells else None

@@ -15,10 +15,7 @@ from kvcached.services.fetches import MAX_BLOCKS_IN_FLIGHT, Fetches
 from kvcached.services.tiers.lower import Copy, Finder, Flight, LowerTier
 from kvcached.wire.table import IN_RAM
 
-PIECE_BYTES = 8 << 20
-"""With this much pinned the caller gets it at once, and copies it while the rest is fetched."""
 _MAX_WINDOW_BYTES = 128 << 20
-_MAX_WINDOW_BLOCKS = 384
 # The window is refilled once it is down to this part, so that a tier is asked in batches.
 _REFILL_AT = 0.75
 # Past one piece, nothing joins a queue that is this long: other reads' next pieces go first.
@@ -64,8 +61,8 @@ class ReadAhead:
         self._window: deque[_Entry] = deque()
         self._first = self._bytes = 0
         """The position of the window's first entry, and the size of them all."""
-        self._limit_bytes = min(PIECE_BYTES, fetches.max_bytes // 2)
-        self._limit_blocks = _MAX_WINDOW_BLOCKS
+        self._limit_bytes = min(fetches.tuning.piece_bytes, fetches.max_bytes // 2)
+        self._limit_blocks = fetches.tuning.window_blocks
         self._lacking_bytes = 0
         """What found no room at the last refill. There is no other until the window restarts."""
         self._failed: set[Hashable] = set()
@@ -217,7 +214,7 @@ class ReadAhead:
                 flight = fetches.flights.get(copy.key) or fresh.get(copy.key)
                 if not flight:
                     is_soon = _joins_queue(copy, queues) or is_in_batch
-                    if not is_soon and self._bytes >= PIECE_BYTES:
+                    if not is_soon and self._bytes >= fetches.tuning.piece_bytes:
                         self._limit_bytes = self._bytes
                         break
                     if (batch := copy.batch) is not None:

@@ -9,7 +9,6 @@ import trio
 from kvcached.address import Address
 from kvcached.core.delivery import Source
 from kvcached.core.store import Store
-from kvcached.services import read_ahead
 from kvcached.services.expiry import Expiry
 from kvcached.services.fetches import Fetches
 from kvcached.services.read_ahead import ReadAhead
@@ -109,7 +108,7 @@ class Reader:
                         break
                     if len(pins) % _MISSES_PER_STEP == 0:
                         await read.let_others_run()
-                elif pinned_bytes >= read_ahead.PIECE_BYTES:
+                elif pinned_bytes >= self.fetches.tuning.piece_bytes:
                     break
                 elif flight := read.flight_of(position, copy):
                     with trio.move_on_at(deadline):

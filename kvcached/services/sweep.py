@@ -13,7 +13,7 @@ _ENTRIES_PER_STEP = 4096
 
 
 async def sweep(
-    catalog: Catalog, tiers: int, visit: Callable[[list[int]], object], blocks_per_step: int = 64
+    catalog: Catalog, tiers: int, visit: Callable[[list[int]], object], blocks_per_step: int
 ) -> None:
     """Visit, a run at a time, the blocks that one of `tiers` holds when their turn comes."""
     held, start = np.asarray(catalog.tiers), 1

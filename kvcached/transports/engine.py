@@ -14,6 +14,7 @@ from kvcached.abc.transport import Gate
 from kvcached.credentials import Credentials
 from kvcached.endpoint import Endpoint
 from kvcached.errors import PeerError
+from kvcached.wire.frame import MAX_FRAME_BLOCKS
 
 ALPN = "kvcached/1"
 SERVER_NAME = "cognitora"
@@ -82,6 +83,8 @@ class Stream(ABC):
     """The other side's IP address and port. The address never changes, and `confirm` proves it."""
     early: bool
     """Whether the stream began as 0-RTT data."""
+    frame_blocks = MAX_FRAME_BLOCKS
+    """The most blocks that one frame on it is given."""
 
     @abstractmethod
     async def send(self, buffers: Sequence[Buffer], *, finish: bool = False) -> None:

@@ -131,7 +131,7 @@ class FrameStream:
     ) -> None:
         """Send `leases`, after `first` if it is given. With `end`, `End` finishes the stream."""
         buffers: list[Buffer] = [] if first is None else [frame.encode(first)]
-        for part in frame.batches(lease.meta.size for lease in leases):
+        for part in frame.batches((lease.meta.size for lease in leases), self._stream.frame_blocks):
             buffers.append(frame.encode(frame.Blocks(lease.meta for lease in leases[part])))
             buffers += [lease.data for lease in leases[part]]
         if end:

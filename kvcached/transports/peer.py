@@ -231,7 +231,7 @@ class PeerTransport(Transport):
 
     async def _push(self, leases: Sequence[Lease], claim: Claim, stream: Stream) -> list[bool]:
         frames = FrameStream(stream, self._traffic)
-        for part in frame.batches(lease.meta.size for lease in leases):
+        for part in frame.batches((lease.meta.size for lease in leases), stream.frame_blocks):
             first = frame.Push() if part.start == 0 else None
             await frames.send_blocks(leases[part], first=first, end=part.stop == len(leases))
             claim.moved()

@@ -184,11 +184,11 @@ def decode(raw: bytes) -> Frame:
     return decode_header(decode_prefix(raw[:PREFIX_BYTES]), raw[PREFIX_BYTES:])
 
 
-def batches(sizes: Iterable[int]) -> Iterator[slice]:
+def batches(sizes: Iterable[int], max_blocks: int = MAX_FRAME_BLOCKS) -> Iterator[slice]:
     """Cut a run of blocks of these sizes into parts that each fit one `Blocks` frame."""
     start = end = total = 0
     for size in sizes:
-        if end > start and (total + size > MAX_BATCH_BYTES or end - start == MAX_FRAME_BLOCKS):
+        if end > start and (total + size > MAX_BATCH_BYTES or end - start == max_blocks):
             yield slice(start, end)
             start, total = end, 0
         end += 1

@@ -11,6 +11,7 @@ from kvcached.cluster.directory import Directory, Listing
 from kvcached.cluster.publisher import Publisher
 from kvcached.cluster.records import Records
 from kvcached.errors import FormatError, NewerFormat
+from kvcached.tuning import Tuning
 from kvcached.wire import directory as wire
 from kvcached.wire.directory import BUCKETS, GONE, Kind, Poll, fingerprint
 
@@ -65,10 +66,9 @@ def test_entries_give_tier_and_size_by_layer_range():
 @pytest.mark.parametrize("seed", range(6))
 def test_followers_converge_through_churn_gaps_and_lost_replies(seed, monkeypatch):
     monkeypatch.setattr("kvcached.cluster.publisher._PAGE_BYTES", 256)
-    monkeypatch.setattr("kvcached.cluster.publisher._CHANGES_PER_UPDATE", 8)
     monkeypatch.setattr("kvcached.cluster.publisher._KINDS_PER_UPDATE", 3)
     rng = random.Random(seed)
-    source, truth = publisher(log_changes=20), {}
+    source, truth = publisher(tuning=Tuning(logged_changes=20, changes_per_update=8)), {}
     directory, listing = Directory(1 << 30), Listing()
     for _ in range(300):
         for _ in range(rng.choice([0, 1, 5, 5, 5, 60])):

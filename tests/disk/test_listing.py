@@ -9,12 +9,12 @@ import trio
 from kvcached.abc import Listing, StoredBlock
 from kvcached.core.store import Limits, Store
 from kvcached.policies.lru import LruPolicy
-from kvcached.services.tiers.disk.batches import Batches
 from kvcached.testing import FaultyDisk
+from kvcached.tuning import Tuning
 from kvcached.wire.selector import EVERYTHING, Selector
 from tests.disk.rig import FaultyIndex, started
 
-EARLY = Batches(listed=8, listed_before_serving=0)
+EARLY = Tuning(listed_blocks=8, listed_before_serving=0)
 CHAINS, LENGTH = 16, 32
 
 
@@ -51,7 +51,7 @@ async def filled(count=1, **options):
         for number in range(CHAINS):
             chains.append(await rig.put_cold(str(number), LENGTH))
             await trio.sleep(1)
-    return {"disks": rig.disks, "index": rig.index, "batches": EARLY, **options}, chains
+    return {"disks": rig.disks, "index": rig.index, "tuning": EARLY, **options}, chains
 
 
 def wall_ns():

@@ -60,6 +60,7 @@ class _Stream(Stream):
     def __init__(self, engine, remote, incoming, outgoing):
         self.remote = remote
         self.process = engine.process
+        self.frame_blocks = self.process.machine.world.frame_blocks
         self.may_ask_for_retry = False
         self._network = engine.network
         self._stall_seconds = engine.settings.stall_seconds

@@ -1,4 +1,4 @@
-"""One life of a daemon: the real `daemon.serve`, until it is stopped or killed."""
+"""One life of a daemon: its real services, until it is stopped or killed."""
 
 import contextlib
 import ctypes
@@ -8,12 +8,16 @@ import traceback
 
 import trio
 
-from kvcached import daemon
+from kvcached.cluster.gate import AddressGate
+from kvcached.daemon import Services
 from kvcached.errors import StartupError
 from kvcached.libc import address_of, libc
+from kvcached.services.node import open_node
+from kvcached.services.runtime.filling import fill
 from kvcached.services.runtime.process import STOP_SECONDS
 from kvcached.stats import Loss
 from kvcached.wire.table import IN_RAM, STORED
+from tests.simulation.wiring import surroundings
 from tests.simulation.world import PROCESS, Broken
 
 _MAP_FIXED = 0x10
@@ -76,7 +80,7 @@ class Process:
         PROCESS.set(self)
         try:
             with self._scope:
-                await daemon.serve(self.machine.config)
+                await self._serve()
         except Exception as error:
             self._judge(error)
         finally:
@@ -84,6 +88,20 @@ class Process:
                 self._note_ram()
             self._cut_off()
             self._ended.set()
+
+    async def _serve(self):
+        """As `daemon.serve`, but with no port, signal or supervisor."""
+        config = self.machine.config
+        async with contextlib.AsyncExitStack() as stack:
+            gate = AddressGate(config.security.allow)
+            opened = stack.enter_context(contextlib.ExitStack())
+            self._adopt(await open_node(config, gate, opened, fill, surroundings(self.machine)))
+            services = Services(config, self.node, config.kv.uds, stack)
+            await services.start_cache()
+            await services.start(self._take_calls)
+            await services.start_block_socket()
+            self.machine.notice_ready()
+            await trio.sleep_forever()
 
     async def await_end(self):
         """Whatever keeps a killed daemon from unwinding would also keep it from stopping."""
@@ -110,7 +128,7 @@ class Process:
                 found.append(task)
         return found
 
-    def adopt(self, node):
+    def _adopt(self, node):
         self.node = node
         if (drives := node.tiers.drives) and len(self.machine.config.kv.ssd_dir) > 1:
             self._notice_drives()
@@ -120,7 +138,7 @@ class Process:
         node.tiers.store.guests.listeners.insert(0, self._notice_guests)
         node.tiers.store.loss_listeners.append(self._notice_loss)
 
-    async def take_calls(self, *, task_status):
+    async def _take_calls(self, *, task_status):
         """In place of the gRPC server: runs the handlers that clients put in `calls`."""
         async with trio.open_nursery() as nursery:
             task_status.started()

@@ -45,8 +45,7 @@ def simulate(seed, *, story=suffer_faults, configure=draw_configs, is_verbose=Fa
         stack.enter_context(_watching_logs(world))
         for replacement in (*_scheduling(seed), *system.replacements(world)):
             stack.enter_context(_replaced(*replacement))
-        for replacement in wiring.replacements(world):
-            stack.enter_context(_replaced(*replacement))
+        world.tuning = wiring.draw_tuning(world)
         configs = configure(world, root)
         trio.run(_live, world, configs, story, clock=world.clock, instruments=[world])
         world.on_violation = lambda: None

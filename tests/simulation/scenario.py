@@ -12,7 +12,7 @@ from tests.simulation.bucket import SimulatedBucket
 from tests.simulation.client import Client
 from tests.simulation.machine import ROOMY_SSD_BYTES
 from tests.simulation.model import Block
-from tests.simulation.wiring import PLUGIN_NAME
+from tests.simulation.wiring import PLUGIN_NAME, with_mtls
 
 _MODELS = ("a", "b")
 _SIZES = (64, 1000, PAGE_BYTES, PAGE_BYTES + 4, 3 * PAGE_BYTES)
@@ -22,7 +22,7 @@ _ACTIONS = 80
 
 def draw_configs(world, root):
     endpoints = [Endpoint(f"127.0.0.{n + 1}", 7091) for n in range(world.pick(1, 2, 2, 2, 3))]
-    security = SecurityConfig(require_mtls=len(endpoints) > 1 and world.chance(0.25))
+    security = with_mtls(root) if len(endpoints) > 1 and world.chance(0.25) else SecurityConfig()
     timeout_ms, configs = world.pick(1000, 2000), []
     objects = _draw_object_tier(world) if world.chance(0.3) else {}
     for number, endpoint in enumerate(endpoints):

@@ -5,15 +5,19 @@ Each replacement acts only for the tasks of a daemon, and leaves the rest of the
 
 import contextvars
 import errno
+import itertools
 import os
 import random
 import secrets
+import socket
 import time
+from functools import partialmethod
 
-import numpy.random  # noqa: F401  Importing it draws random bits, which must not be a run's.
+import numpy.random  # Importing it draws random bits, which must not be a run's.
 import outcome
 import trio
 
+from kvcached import credentials
 from kvcached.libc import libc
 from kvcached.services import checksums
 from kvcached.services.tiers.objects import copying
@@ -21,7 +25,7 @@ from kvcached.services.warm import recovery
 from tests.simulation.world import PROCESS
 
 # Their threads do not touch the disk.
-_COMPUTING_MODULES = checksums.__name__, recovery.__name__, copying.__name__, "numpy"
+_COMPUTING_MODULES = {each.__name__ for each in (checksums, copying, credentials, numpy, recovery)}
 
 
 def replacements(world):
@@ -41,6 +45,7 @@ def replacements(world):
     return [
         *((os, name, _system_call(getattr(os, name), call)) for name, call in calls.items()),
         (libc, "syncfs", _system_call(libc.syncfs, _syncfs)),
+        (socket.socket, "getsockopt", partialmethod(_getsockopt, itertools.count(1))),
         (trio.to_thread, "run_sync", _run_sync),
         (time, "time_ns", _in_daemons(time.time_ns, wall_ns)),
         (time, "time", _in_daemons(time.time, lambda: wall_ns() / 1e9)),
@@ -48,6 +53,13 @@ def replacements(world):
         (secrets, "randbits", world.dice.getrandbits),
         (random, "randrange", world.dice.randrange),
     ]
+
+
+def _getsockopt(self, pids, level, option, *size):
+    """Each connection stands for a process of its own."""
+    if (level, option, size) == (socket.SOL_SOCKET, socket.SO_PEERCRED, ()):
+        return next(pids)
+    return socket.SocketType.getsockopt(self, level, option, *size)
 
 
 def wall_ns():

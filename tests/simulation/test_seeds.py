@@ -1,11 +1,15 @@
 import os
 import subprocess
 import sys
+from inspect import ismodule
 from pathlib import Path
 
+from kvcached.libc import libc
+from tests.simulation import system
 from tests.simulation.faults import FAULTS
 from tests.simulation.process import COUNTERS
 from tests.simulation.run import simulate
+from tests.simulation.world import World
 
 _SEEDS = 60
 _MAX_SEEDS = 400
@@ -70,6 +74,13 @@ def test_a_seed_replays_exactly_in_any_process():
         assert _python("-c", script, PYTHONHASHSEED=hash_seed).split() == digests
     replay = _python("-m", "tests.simulation", "--replay", "3")
     assert replay.endswith(f"seed 3: passed\ntrace {digests[3]}\n")
+
+
+def test_nothing_of_the_daemons_own_is_replaced():
+    owners = [owner for owner, _, _ in system.replacements(World(0)) if owner is not libc]
+    modules = [owner.__name__ if ismodule(owner) else owner.__module__ for owner in owners]
+    assert modules
+    assert not [name for name in modules if name.startswith("kvcached")]
 
 
 def _python(*arguments, **environment):

@@ -10,6 +10,8 @@ import trio
 from trio.testing import MockClock
 from xxhash import xxh3_128
 
+from kvcached.wire.frame import MAX_FRAME_BLOCKS
+
 PROCESS = ContextVar("the daemon that a task belongs to", default=None)
 
 _START_SECONDS = 1000
@@ -48,6 +50,8 @@ class World(trio.abc.Instrument):
         self.is_verbose = is_verbose
         self.violation = None
         self.on_violation = lambda: None
+        self.frame_blocks = self.pick(2, MAX_FRAME_BLOCKS, MAX_FRAME_BLOCKS)
+        self.tuning = None
         self.steps = 0
         self.bucket = None
         """The object store, if the seed has one."""

@@ -14,7 +14,6 @@ from kvcached.libc import address_of, libc, memory_file
 from kvcached.wire import table
 from kvcached.wire.table import Layout
 
-_HEARTBEAT_SECONDS = 0.1
 _MUTEX_BYTES = 64
 _PTHREAD_PROCESS_SHARED = _PTHREAD_MUTEX_ROBUST = 1
 
@@ -33,6 +32,7 @@ class SharedTable:
     async def run(
         self,
         safe_until: Callable[[], float],
+        heartbeat_seconds: float,
         *,
         task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
     ) -> None:
@@ -53,7 +53,7 @@ class SharedTable:
             task_status.started()
             try:
                 while True:
-                    await trio.sleep(_HEARTBEAT_SECONDS)
+                    await trio.sleep(heartbeat_seconds)
                     beat()
             finally:
                 words[table.EPOCH] = 0

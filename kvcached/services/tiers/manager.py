@@ -22,7 +22,6 @@ from kvcached.services.reader import Reader
 from kvcached.services.runtime.layers import Service, running
 from kvcached.services.runtime.shared_call import SharedCall
 from kvcached.services.tiers.cognitora import CognitoraTier
-from kvcached.services.tiers.disk.batches import Batches
 from kvcached.services.tiers.disk.drives import Drives
 from kvcached.services.tiers.disk.duplicates import Duplicates
 from kvcached.services.tiers.disk.flush import Flusher
@@ -40,6 +39,7 @@ from kvcached.services.tiers.objects.tier import ObjectSettings, ObjectTier
 from kvcached.services.tiers.peers.tier import PeerTier
 from kvcached.services.tiers.shortcut import Shortcut
 from kvcached.stats import Stats
+from kvcached.tuning import USUAL, Tuning
 from kvcached.wire.selector import Selector
 
 logger = logging.getLogger(__name__)
@@ -66,10 +66,11 @@ class TierManager:
         peer_stall_seconds: float = 1.0,
         saves_on_stop: bool = False,
         objects: ObjectSettings | None = None,
-        batches: Batches = Batches(),  # noqa: B008  It is frozen.
+        tuning: Tuning = USUAL,
     ) -> None:
         self.store = store
         self.drives = drives
+        self.tuning = tuning
         self._saves_on_stop = saves_on_stop
         self.marks_file = marks_file
         self._wall_ns = wall_ns
@@ -83,24 +84,24 @@ class TierManager:
         self.after_clear: list[Callable[[], None]] = [self.indexer.request_purge]
         """Each is to erase, in the background, the traces of blocks that a clear removed."""
         self._services: list[Service] = [self.indexer.run, rewriting.run]
-        saver = self.saver = Saver(store, drives, batches) if drives else None
+        saver = self.saver = Saver(store, drives, tuning) if drives else None
         self.evictor = Evictor(store, saver, watermark, evict_interval_seconds)
         self.admission = Admission(store, self.evictor.notice_growth)
         self._duplicates: Duplicates | None = None
         if drives and saver:
             self._duplicates = Duplicates(store, self.admission, drives, saver.is_unsynced)
         self._lister = Lister(
-            store, self.admission, drives, self._duplicates, index, self.indexer, wall_ns, batches
+            store, self.admission, drives, self._duplicates, index, self.indexer, wall_ns, tuning
         )
         self._flusher: Flusher | None = None
         self.retention: Retention | None = None
         lower: list[LowerTier] = []
         disk = None
         if drives and saver:
-            self._flusher = Flusher(store, drives, saver, self.indexer, batches.scan)
+            self._flusher = Flusher(store, drives, saver, self.indexer, tuning.flush_blocks)
             if all(drive.retention_log for drive in drives):
                 self.retention = Retention(store, drives, self._flusher, retain_bytes, wall_ns)
-            lower.append(disk := self._add_disk(drives, saver, batches))
+            lower.append(disk := self._add_disk(drives, saver))
         if self.retention:
             self._services.append(self.retention.run)
             self.reporters.append(self.retention.report)
@@ -109,17 +110,17 @@ class TierManager:
             peers = self.remote = PeerTier(store, self.admission, transport, peer_stall_seconds)
             lower += [peers, CognitoraTier(peers.peers, store.marks, peers.fetcher)]
             if disk:
-                lower.insert(0, shortcut := Shortcut(store, disk.meter, peers))
+                lower.insert(0, shortcut := Shortcut(store, disk.meter, peers, tuning))
                 self._services.append(shortcut.run)
         self._clearer: Clearer = Clearer(
-            store, marks_file, self.indexer, drives, self.saver, self.retention, self._erase
+            store, marks_file, self.indexer, drives, saver, self.retention, self._erase, tuning
         )
         self.expiry = Expiry(store, wall_ns, self._notice_expiry)
-        fetches = Fetches(store, self.admission, self.evictor)
+        fetches = Fetches(store, self.admission, self.evictor, tuning)
         self.objects: ObjectTier | None = None
         if objects:
             local = Reader(store, [disk] if disk else [], fetches, self.expiry)
-            self.objects = ObjectTier(store, self.admission, local, objects, wall_ns)
+            self.objects = ObjectTier(store, self.admission, local, objects, wall_ns, tuning)
             lower.append(self.objects.fetcher)
             self._services.append(self.objects.run)
             self.reporters.append(self.objects.report)
@@ -222,7 +223,7 @@ class TierManager:
             report(stats)
         return stats
 
-    def _add_disk(self, drives: Drives, saver: Saver, batches: Batches) -> DiskTier:
+    def _add_disk(self, drives: Drives, saver: Saver) -> DiskTier:
         store, lister, on_return = self.store, self._lister, self._rewriting.request
         duplicates = self._duplicates
         assert duplicates is not None
@@ -230,14 +231,13 @@ class TierManager:
             OfflineBlocks(store, self.admission, drive, duplicates, self.indexer, self.retention)
             for drive in drives
         ]
-        disk = DiskTier(store, drives, offline, batches.read)
+        disk = DiskTier(store, drives, offline, self.tuning.read_blocks)
         for drive in drives:
             self._services += [drive.storage.run, drive.health.run]
         self._services += [saver.run, disk.run]
         for drive, blocks in zip(drives, offline, strict=True):
-            self._services.append(
-                Outages(store, drives, drive, blocks, saver, lister, duplicates, on_return).run
-            )
+            parts = drives, drive, blocks, saver, lister, duplicates
+            self._services.append(Outages(store, *parts, on_return, self.tuning).run)
         self.reporters += [drives.report, disk.report]
         return disk
 

@@ -13,9 +13,9 @@ from kvcached.core.store import Store
 from kvcached.services.checksums import verify
 from kvcached.services.tiers.lower import Copy, End, Finder, Flight
 from kvcached.services.tiers.peers.tier import PeerTier
+from kvcached.tuning import Tuning
 from kvcached.wire.table import IN_RAM
 
-_MIN_SPEED_UP = 2
 # Listings round their times.
 _SAME_PUT_NS = 10**6
 
@@ -28,7 +28,8 @@ class Shortcut:
 
     is_remote = True
 
-    def __init__(self, store: Store, disk: Meter, peers: PeerTier) -> None:
+    def __init__(self, store: Store, disk: Meter, peers: PeerTier, tuning: Tuning) -> None:
+        self._speed_up = tuning.peer_speed_up
         self._store = store
         self._disk = disk
         self._peers = peers
@@ -46,7 +47,7 @@ class Shortcut:
         if not (peers.by_endpoint or self._asked):
             return None
         store, catalog, now = self._store, self._store.catalog, trio.current_time()
-        most = self._disk.seconds_per_byte(now) / _MIN_SPEED_UP
+        most = self._disk.seconds_per_byte(now) / self._speed_up
         usable = peers.usable(now) if most and self._peers.fetcher.is_running else []
         faster = [peer for peer in usable if 0 < peer.meter.seconds_per_byte(now) < most]
         if not (faster or self._asked):

@@ -5,16 +5,19 @@ import trio
 from kvcached.core.garbage import Garbage
 from kvcached.services.runtime.pulse import Pulse
 from kvcached.services.tiers.disk.health import SsdHealth
+from kvcached.tuning import Tuning
 
 
 class Deleter:
     """One drive's task. It fires `progress` after each batch."""
 
-    def __init__(self, garbage: Garbage, health: SsdHealth, progress: Pulse, batch: int) -> None:
+    def __init__(
+        self, garbage: Garbage, health: SsdHealth, progress: Pulse, tuning: Tuning
+    ) -> None:
         self._garbage = garbage
         self._health = health
         self._progress = progress
-        self._batch = batch
+        self._batch = tuning.delete_blocks
         self._deleting_bytes = self._deleted_bytes = 0
         self._may_work = Pulse()
         garbage.on_arrival = self._may_work.fire

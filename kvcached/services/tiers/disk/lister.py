@@ -14,10 +14,10 @@ from kvcached.core.eviction.dropping import trim_ssd
 from kvcached.core.store import Store
 from kvcached.errors import NewerFormat, StartupError
 from kvcached.services.sweep import sweep
-from kvcached.services.tiers.disk.batches import Batches
 from kvcached.services.tiers.disk.drives import Drive, Drives, tag_of
 from kvcached.services.tiers.disk.duplicates import Duplicates
 from kvcached.services.tiers.disk.indexer import Indexer
+from kvcached.tuning import Tuning
 from kvcached.wire.record import PURGE_KEY, Record, read_records
 from kvcached.wire.table import IN_SSD
 
@@ -44,7 +44,7 @@ class Lister:
         index: Index,
         indexer: Indexer,
         wall_ns: Callable[[], int],
-        batches: Batches,
+        tuning: Tuning,
     ) -> None:
         self._store = store
         self._admission = admission
@@ -53,7 +53,7 @@ class Lister:
         self._index = index
         self._indexer = indexer
         self._wall_ns = wall_ns
-        self._batches = batches
+        self._tuning = tuning
         self._by_tag = {tag_of(drive.path): drive for drive in self._drives if drive.path}
         if self._drives:
             self._by_tag[0] = self._drives[0]
@@ -123,7 +123,7 @@ class Lister:
         """The index's sound records, in batches. It has the others removed."""
         try:
             scan = iter(self._index.scan())
-            while batch := list(islice(scan, self._batches.listed)):
+            while batch := list(islice(scan, self._tuning.listed_blocks)):
                 records, others = read_records(batch)
                 if PURGE_KEY in others:
                     others.remove(PURGE_KEY)
@@ -185,7 +185,7 @@ class Lister:
                         yield block
 
         copies = iter(drive.storage.recover(known()))
-        while batch := list(islice(copies, self._batches.listed)):
+        while batch := list(islice(copies, self._tuning.listed_blocks)):
             by_record = defaultdict(list)
             for block in batch:
                 by_record[offered.pop(id(block), None) is not None].append(Record.of(block))
@@ -197,14 +197,14 @@ class Lister:
         store, start = self._store, 0
         while start < len(records):
             room = store.limits.ssd_blocks - store.ssd_blocks
-            end = start + max(1, min(room, self._batches.listed))
+            end = start + max(1, min(room, self._tuning.listed_blocks))
             self._admit(drive, records[start:end], has_record)
             if store.ssd_blocks > store.limits.ssd_blocks:
                 # The cap was lowered so far that the catalog cannot even list the old contents.
                 await self._settle()
                 trim_ssd(store, trio.current_time(), 1, 1)
             self._seen, start = self._seen + len(records[start:end]), end
-            if self._serve and self._seen > self._batches.listed_before_serving:
+            if self._serve and self._seen > self._tuning.listed_before_serving:
                 logger.info("serving begins; the SSD's blocks are served as they are listed")
                 self._serve()
                 self._serve = None
@@ -248,5 +248,5 @@ class Lister:
                 store.catalog,
                 IN_SSD,
                 lambda run: store.settle_listed(run, trio.current_time()),
-                8 * self._batches.listed,
+                8 * self._tuning.listed_blocks,
             )

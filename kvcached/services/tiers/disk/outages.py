@@ -14,6 +14,7 @@ from kvcached.services.tiers.disk.duplicates import Duplicates
 from kvcached.services.tiers.disk.lister import Lister
 from kvcached.services.tiers.disk.offline import OfflineBlocks
 from kvcached.services.tiers.disk.saver import Saver
+from kvcached.tuning import Tuning
 from kvcached.wire.table import IN_RAM, IN_SSD
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ class Outages:
         lister: Lister,
         duplicates: Duplicates,
         on_return: Callable[[], None],
+        tuning: Tuning,
     ) -> None:
         self._store = store
         self._drives = drives
@@ -41,6 +43,7 @@ class Outages:
         self._lister = lister
         self._duplicates = duplicates
         self._on_return = on_return
+        self._sweep_blocks = tuning.sweep_blocks
         self._losses = 0
 
     async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
@@ -67,9 +70,11 @@ class Outages:
 
     async def _sweep(self, visit: Callable[[list[int]], None]) -> None:
         catalog, number = self._store.catalog, self._drive.number
-        await sweep(
-            catalog, IN_SSD, lambda run: visit([b for b in run if catalog.drives[b] == number])
-        )
+
+        def visit_own(run: list[int]) -> None:
+            visit([block for block in run if catalog.drives[block] == number])
+
+        await sweep(catalog, IN_SSD, visit_own, self._sweep_blocks)
 
     def _set_aside(self, run: list[int]) -> None:
         # What a failed sync was to cover may be lost whatever later ones say, so write it again.

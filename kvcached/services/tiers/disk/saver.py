@@ -13,10 +13,10 @@ from kvcached.core.flat import integers
 from kvcached.core.store import Store
 from kvcached.core.tenancy.limits import begin_within_limits, trim_to_limits
 from kvcached.services.runtime.pulse import Pulse
-from kvcached.services.tiers.disk.batches import Batches
 from kvcached.services.tiers.disk.deleter import Deleter
 from kvcached.services.tiers.disk.drives import Drive, Drives
 from kvcached.services.tiers.disk.space import Account, Space
+from kvcached.tuning import Tuning
 from kvcached.wire.meta import unpack_meta
 from kvcached.wire.table import IN_SSD
 
@@ -67,13 +67,13 @@ class _Save:
 class Saver:
     """The SSD's `TierWriter`."""
 
-    def __init__(self, store: Store, drives: Drives, batches: Batches) -> None:
+    def __init__(self, store: Store, drives: Drives, tuning: Tuning) -> None:
         self._store = store
         self._drives = drives
-        self._trim_batch = batches.trim
+        self._trim_batch = tuning.trim_blocks
         self.progress = Pulse()
         self._accounts = [
-            Account(d, Deleter(store.garbage[d.number], d.health, self.progress, batches.delete))
+            Account(d, Deleter(store.garbage[d.number], d.health, self.progress, tuning))
             for d in drives
         ]
         self.space = Space(store, drives, self._accounts)

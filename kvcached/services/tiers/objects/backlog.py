@@ -16,8 +16,6 @@ from kvcached.wire.local import BENCH_MODEL
 from kvcached.wire.objects import MAX_BLOCKS
 from kvcached.wire.table import STORED
 
-# A chain is left to grow for this long, so that packs are large and its runs lie together.
-_SETTLE_SECONDS = 2.0
 _MAX_TIPS = 4096
 _TIPS_PER_ROUND = 512
 _BLOCKS_PER_STEP = 512
@@ -39,7 +37,9 @@ class Backlog:
         finder: Callable[[], _Find],
         is_ready: Callable[[], bool],
         write: Callable[[list[int]], Awaitable[None]],
+        settle_seconds: float,
     ) -> None:
+        self._settle_seconds = settle_seconds
         self._store = store
         self._finder = finder
         self._is_ready = is_ready
@@ -59,7 +59,7 @@ class Backlog:
                     while not (self._read or self._put):
                         await self._grown.wait()
                     if not (self._is_ready() and await self._write_due(nursery)):
-                        await trio.sleep(_SETTLE_SECONDS / 2)
+                        await trio.sleep(self._settle_seconds / 2)
         finally:
             self._store.use_listeners.remove(self._notice_use)
 
@@ -68,7 +68,7 @@ class Backlog:
             return
         catalog, tips = self._store.catalog, self._put if use is Use.PUT else self._read
         tips.pop(catalog.tokens[catalog.parents[run[0]]], None)
-        tips.setdefault(catalog.tokens[run[-1]], now + _SETTLE_SECONDS)
+        tips.setdefault(catalog.tokens[run[-1]], now + self._settle_seconds)
         if len(tips) > _MAX_TIPS:
             del tips[next(iter(tips))]
         self._grown.fire()

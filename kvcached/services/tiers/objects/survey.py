@@ -20,7 +20,6 @@ from kvcached.wire.objects import PACKS, PackName, parse_pack_name, unpack_table
 
 logger = logging.getLogger(__name__)
 
-_PERIOD_SECONDS = 10.0
 _PERIOD_SECONDS_PER_PACK = 0.001
 _TABLE_READERS = 16
 # So many packs may be unreadable, in an archive or under a lost key, before the store is blamed.
@@ -43,7 +42,9 @@ class Survey:
         marks: SharedMarks,
         rules: Rules,
         on_change: Callable[[], None],
+        period_seconds: float,
     ) -> None:
+        self._period_seconds = period_seconds
         self._link = link
         self._index = index
         self._marks = marks
@@ -69,7 +70,7 @@ class Survey:
                     await self.take()
                 if not self._link.read_trouble:
                     more_seconds = len(self._index.packs) * _PERIOD_SECONDS_PER_PACK
-                    await self._link.changed.within(_PERIOD_SECONDS + more_seconds)
+                    await self._link.changed.within(self._period_seconds + more_seconds)
                 if self._link.read_trouble:
                     self._on_change()
                     await trio.sleep(pauses.next_pause(trio.current_time()))

@@ -23,6 +23,7 @@ from kvcached.services.tiers.objects.rules import Rules
 from kvcached.services.tiers.objects.survey import Survey
 from kvcached.services.tiers.objects.uploader import Uploader
 from kvcached.stats import Stats
+from kvcached.tuning import Tuning
 
 # `save` vouches for blocks that it did not write, so it wants a listing this fresh.
 _FRESH_SECONDS = 2.0
@@ -49,6 +50,7 @@ class ObjectTier:
         local: Reader,
         settings: ObjectSettings,
         wall_ns: Callable[[], int],
+        tuning: Tuning,
     ) -> None:
         """`local` reads from RAM and the SSD only."""
         self._catalog = store.catalog
@@ -56,13 +58,14 @@ class ObjectTier:
         marks = SharedMarks(link, store.marks)
         rules = Rules(settings.cap_bytes, settings.ttl_seconds, store.marks, marks.known, wall_ns)
         self._rules = rules
-        self._survey = Survey(link, index, marks, rules, self._announce)
+        self._survey = Survey(link, index, marks, rules, self._announce, tuning.survey_seconds)
         self._uploader = Uploader(store, local, link, index, marks, rules, self._survey)
         self._backlog = Backlog(
             store,
             lambda: rules.finder(index),
             lambda: self._is_listed and self._uploader.is_usable,
             self._store,
+            tuning.settle_seconds,
         )
         self.fetcher = Fetcher(store, admission, link, index, rules)
 

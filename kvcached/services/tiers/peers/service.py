@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 def open_transport(
-    config: Config, memory: memoryview, gate: AddressGate | None = None
+    config: Config, memory: memoryview, gate: AddressGate, load_plugin: plugins.Loader
 ) -> Transport:
     """The configured transport. `memory` is the RAM tier's buffer."""
     kv, security = config.kv, config.security
@@ -45,7 +45,7 @@ def open_transport(
         options=kv.plugins.get(kv.transport, {}),
         gate=None if security.require_mtls else gate,
     )
-    transport: Transport = plugins.load_plugin(plugins.TRANSPORT, kv.transport)(settings)
+    transport: Transport = load_plugin(plugins.TRANSPORT, kv.transport)(settings)
     return transport
 
 
@@ -57,7 +57,7 @@ class PeerService:
         store, stall_seconds = tiers.store, config.kv.peer_timeout_ms / 1000
         self.reads, transport = tiers.remote, tiers.remote.transport
         self._config = config
-        self._publisher = Publisher(config.cluster.name, config.cluster.node_id)
+        self._publisher = Publisher(config.cluster.name, config.cluster.node_id, tiers.tuning)
         self._announcer = Announcer(store, self._publisher, poll_seconds(stall_seconds))
         self.transport = transport
         self.stall_seconds = stall_seconds
