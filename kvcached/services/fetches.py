@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Container, Hashable, Sequence
 from itertools import groupby
 
+import attrs
 import trio
 
 from kvcached.core.admission import Admission
@@ -16,6 +17,15 @@ from kvcached.tuning import Tuning
 MAX_BLOCKS_IN_FLIGHT = 2048
 """From one tier."""
 _RECOUNT_SECONDS = 0.5
+
+
+@attrs.frozen
+class _Either:
+    first: Container[int]
+    second: Container[int]
+
+    def __contains__(self, block: object) -> bool:
+        return block in self.first or block in self.second
 
 
 class Fetches:
@@ -56,9 +66,11 @@ class Fetches:
         Unless `may_drop`, their room costs no block its last copy. As a last resort, it may be
         that of expected blocks.
         """
-        keep: Container[int] = () if is_last_resort else self.expected
         now, started = trio.current_time(), 0
         self.expected.age(now)
+        keep: Container[int] = () if is_last_resort else self.expected
+        if may_drop:  # A block that is dropped takes those on the SSD that need it along.
+            keep = _Either(keep, {flight.copy.block for flight in flights})
         for (tier, size), group in groupby(flights, lambda each: (each.copy.tier, each.copy.size)):
             wanted = list(group)
             run = wanted[: self.capacity(tier, size)]

@@ -195,3 +195,17 @@ def test_a_drive_that_was_emptied_loses_no_retention_of_another(make_daemon, tmp
     daemon.kill()
     shutil.rmtree(folders[0])
     assert daemon.start().client().stats().retained_bytes == retained // 2
+
+
+async def test_a_write_that_ends_in_part_after_its_drive_was_given_up(autojump_clock):
+    async with started(disks=disks(2), ram_blocks=1024) as rig:
+        addresses, (sound, sick) = rig.put("caught on the way", 30), rig.disks
+        sick.stall()
+        rig.tiers.saver.save(rig.tiers.reader.match(addresses))
+        await rig.await_state("degraded", within=10)
+        assert all(held_by(sound, addresses))
+        sick.failing_writes = 3
+        sick.resume()
+        await rig.await_state("ok", within=60)
+        assert not sick.copies and not rig.store.arena.pinned_bytes
+        assert await rig.read(addresses) == [b"x"] * 30

@@ -11,6 +11,7 @@ from kvcached import Scope
 from kvcached.abc import Address, Use, checksum
 from kvcached.core.admission import Put
 from kvcached.plugins import POLICY, load_plugin
+from kvcached.services.tiers.lower import Flight
 from kvcached.testing import FaultyDisk
 from kvcached.wire.local import HELD
 from kvcached.wire.table import IN_SSD
@@ -214,3 +215,16 @@ async def hit_ratio(ranks, policy):
 async def test_ranks_stay_or_go_together(autojump_clock):
     policy = load_plugin(POLICY, "lru")
     assert await hit_ratio(4, policy) > await hit_ratio(1, policy) - 0.02 > 0.2
+
+
+@pytest.mark.parametrize("is_last_resort", [False, True])
+async def test_a_fetch_does_not_drop_what_its_own_block_needs(autojump_clock, is_last_resort):
+    async with started(ram_blocks=8, watermark=1) as rig:
+        wanted, reader = rig.put("wanted", 2), rig.tiers.reader
+        _, tail = reader.match(wanted)
+        rig.store.add_to_ssd([tail], [0], trio.current_time())
+        rig.store.evict([tail], trio.current_time())
+        await reader.pin(rig.put("other", 7), deadline=trio.current_time() + 1)
+        flight = Flight(reader._finder()(wanted[1], tail))
+        assert not reader.fetches.start([flight], may_drop=True, is_last_resort=is_last_resort)
+        assert rig.match(wanted) == 2

@@ -31,6 +31,8 @@ class Copy(NamedTuple):
     """Whatever the tier needs to fetch it."""
     batch: Hashable = None
     """Set by a tier whose requests are dear. Neighbours that share it are asked for together."""
+    block: int = 0
+    """Its number, if the store holds it already."""
 
 
 @attrs.define(eq=False)

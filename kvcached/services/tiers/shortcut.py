@@ -65,8 +65,8 @@ class Shortcut:
                 return None
             if abs(entry.first_put_ns - catalog.first_puts[block]) > _SAME_PUT_NS:
                 return None  # Another put's bytes may differ.
-            tokens = catalog.scope(block).block_size
-            return Copy(self, -token, size, tokens, holder.peer.meter, (start, holder.peer))
+            tokens, peer = catalog.scope(block).block_size, holder.peer
+            return Copy(self, -token, size, tokens, peer.meter, (start, peer), block=block)
 
         return find
 

@@ -83,7 +83,7 @@ class DiskTier:
 
     def fetch(self, flights: Sequence[Flight], end: End) -> None:
         size, start = flights[0].copy.size, 0
-        self._store.begin_load([flight.copy.place for flight in flights])
+        self._store.begin_load([flight.copy.block for flight in flights])
         while start < len(flights):
             ahead = self.meter.queued_bytes + self._store.expected.size_bytes
             group_bytes = min(max(_MIN_GROUP_BYTES, ahead // 2), _MAX_GROUP_BYTES)
@@ -104,12 +104,12 @@ class DiskTier:
             # Ahead of its turn, so that a peer's copy can take its place for this very read.
             self._offline[drive].take([block])
             return None
-        tokens = catalog.scope(block).block_size
-        return Copy(self, catalog.tokens[block], catalog.sizes[block], tokens, self.meter, block)
+        size, tokens = catalog.sizes[block], catalog.scope(block).block_size
+        return Copy(self, catalog.tokens[block], size, tokens, self.meter, None, None, block)
 
     def _begin(self, flights: Sequence[Flight], size: int, end: End) -> None:
         catalog, memory, length = self._store.catalog, self._store.arena.memory, padded(size)
-        blocks = [flight.copy.place for flight in flights]
+        blocks = [flight.copy.block for flight in flights]
         offsets = [(flight.slot or 0) * PAGE_BYTES for flight in flights]
         run = LeaseRun(
             catalog.packed_metas(blocks), [memory[a : a + length] for a in offsets], offsets
