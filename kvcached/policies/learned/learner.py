@@ -39,6 +39,11 @@ class Learner:
         self._rated: OrderedDict[int, Segment] = OrderedDict()
         self._step_due_at = 1
 
+    @property
+    def batches_to_rate(self) -> int:
+        """How many full ones wait."""
+        return len(self._unrated) // MAX_RATED
+
     def protect(self, segment: Segment, born: float) -> None:
         """Rank a new segment above all that are rated, until `rate_soon`."""
         self._scores.protect(segment.row, born)

@@ -69,6 +69,9 @@ class LearnedPolicy(Policy):
                     self._rate_soon(request)
             self._learner.step(self._features.mean_turn)
             self._learner.rate()
+            # Each rank brings segments of its own, and one that waits is ranked by a stale score.
+            for _ in range(min(self._learner.batches_to_rate, _RATINGS_PER_TICK)):
+                self._learner.rate()
         return self._strays.choose(tier, now) or self._tiers[tier].least(self._clock.requests)
 
     def streak(self, tier: Tier, block: int, limit: int) -> int:
