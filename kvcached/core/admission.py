@@ -14,8 +14,10 @@ import attrs
 from kvcached.abc import Use
 from kvcached.address import Address, Scope
 from kvcached.block import PAGE_BYTES, UNKNOWN_SCOPE, BlockMeta, Tier, check_shape, padded
-from kvcached.core.catalog import MIN_BULK_BLOCKS, NewChain, needs_ancestors
+from kvcached.core.catalog import NewChain
+from kvcached.core.entries import MIN_BULK_BLOCKS
 from kvcached.core.memory.reclaim import Reclaimer
+from kvcached.core.scopes import needs_ancestors
 from kvcached.core.series import PutSeries
 from kvcached.core.store import Store
 from kvcached.core.tenancy.accounts import Tenant
@@ -130,8 +132,8 @@ class Admission:
         digests = [record.digest for record in records]
         last_uses = [now - max(0, wall_ns - record.last_used_ns) / 1e9 for record in records]
         plain = dict(zip(digests, range(len(records)), strict=True))
-        for digest in filter(catalog.is_stored, digests):
-            plain.pop(digest, None)
+        for at in catalog.stored_positions(digests):
+            plain.pop(digests[at], None)
         together = list(plain.values()) if len(plain) >= MIN_BULK_BLOCKS else []
         if not store.marks.is_empty:
             refuses, pairs = store.marks.refuses, ((at, records[at]) for at in together)

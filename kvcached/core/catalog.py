@@ -1,41 +1,24 @@
-"""Every block's metadata, in columns indexed by block number.
+"""Every block's metadata, in columns indexed by block number."""
 
-The columns that clients need are the shared table itself, so there is no second copy to keep true.
-An entry is a stored block, an address that a GPU holds, or a placeholder for an absent parent.
-"""
-
-from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
-from xxhash import xxh3_64_intdigest
 
-from kvcached.address import DIGEST_BYTES, Address, Scope
+from kvcached.address import Address, Scope
 from kvcached.block import BlockMeta, padded
+from kvcached.core.entries import ENTRY_BYTES, Entries, unpack_entry
 from kvcached.core.flat import MIN_VECTOR_ITEMS, integers
-from kvcached.core.scopes import ScopeTable
+from kvcached.core.scopes import ScopeTable, needs_ancestors
 from kvcached.wire import table
 from kvcached.wire.meta import pack_fixed
 from kvcached.wire.record import Record
-from kvcached.wire.table import DIGEST_OFFSET, ENTRY, IN_RAM, STORED, Layout
+from kvcached.wire.table import IN_RAM, STORED, Layout
 
-MIN_BULK_BLOCKS = 4
-"""Fewer are handled sooner one by one."""
 _BLOCK_MASK = (1 << 32) - 1
-_ENTRY_BYTES = ENTRY.size
-_unpack_entry = ENTRY.unpack_from
-_DIGEST_WORDS = slice(DIGEST_OFFSET // 8, (DIGEST_OFFSET + DIGEST_BYTES) // 8)
-_LAYER_WORDS = slice(table.LAYER, None, _ENTRY_BYTES // 4)
-_ODD_FACTORS = np.array([xxh3_64_intdigest(bytes(n)) | 1 for n in range(4)], np.uint64).view("q")
-
-
-def needs_ancestors(scope: Scope) -> bool:
-    """False for a sliding window's blocks or recurrent states, which are of use on their own."""
-    return scope.fields.get("needs") != "none"
+_MIN_CHECKED_AT_ONCE = 128
 
 
 class NewChain(NamedTuple):
@@ -51,29 +34,12 @@ class NewChain(NamedTuple):
     first_put_ns: int
 
 
-class Catalog:
-    """Finds entries and links them into chains. `Store` decides what they hold."""
+class Catalog(Entries):
+    """Describes blocks and links them into chains. `Store` decides what they hold."""
 
     def __init__(self, layout: Layout, memory: memoryview) -> None:
-        identity = layout.pack()
-        memory[: len(identity)] = identity
-        capacity = self.capacity = layout.capacity
-        self._header = layout.header(memory).cast("Q")
-        self._heads = layout.heads(memory)
-        self._mask = layout.buckets - 1
-        self._entries = layout.entries(memory)
-        self._next = layout.field(memory, table.NEXT)
-        self._digests = np.ndarray(
-            capacity, f"V{DIGEST_BYTES}", self._entries, DIGEST_OFFSET, (_ENTRY_BYTES,)
-        )
-        self.generations = layout.generations(memory)
-        self.first_layers = layout.field(memory, table.LAYER)
-        self.layer_counts = layout.field(memory, table.LAYERS)
-        self.sizes = layout.field(memory, table.SIZE)
-        self.tiers = layout.field(memory, table.TIERS)
-        self.pages = layout.field(memory, table.PAGE)
-        self.touches = memory[layout.touches_offset :].cast("d")
-
+        super().__init__(layout, memory)
+        capacity = self.capacity
         self.checksums = integers("Q", capacity)
         self.first_puts = integers("q", capacity)
         self.tokens = integers("Q", capacity)
@@ -91,64 +57,8 @@ class Catalog:
         self.first_children = integers("I", capacity)
         self.next_siblings = integers("I", capacity)
         self._previous_siblings = integers("I", capacity)
-        self._unused = array("I")
-        self._has_peers = self._has_objects = False
         self.flushes = 0
         """How many are under way."""
-        self.end = 1
-        """Every entry in use has a lower number."""
-
-    def __len__(self) -> int:
-        return self.end - 1 - len(self._unused)
-
-    def announce_peers(self, present: bool) -> None:
-        """Tell clients whether a miss in the table is worth a question to the daemon."""
-        self._has_peers = present
-        self._header[table.HAS_PEERS] = present or self._has_objects
-
-    def announce_objects(self, present: bool) -> None:
-        """As `announce_peers`, for blocks in the object tier."""
-        self._has_objects = present
-        self._header[table.HAS_PEERS] = present or self._has_peers
-
-    def entries_of(self, digest: bytes) -> list[int]:
-        found, entries = [], self._entries
-        entry = self._heads[xxh3_64_intdigest(digest) & self._mask]
-        while entry:
-            start = entry * _ENTRY_BYTES + DIGEST_OFFSET
-            if entries[start : start + DIGEST_BYTES].tobytes() == digest:
-                found.append(entry)
-            entry = self._next[entry]
-        return found
-
-    def known_positions(self, digests: Sequence[bytes]) -> list[int]:
-        """Which of these digests have an entry."""
-        positions: Iterable[int] = range(len(digests))
-        if len(digests) >= MIN_BULK_BLOCKS:
-            # In one gather, the misses in the processor's caches overlap.
-            positions = np.asarray(self._heads)[self._buckets(digests)].nonzero()[0].tolist()
-        return [position for position in positions if self.entries_of(digests[position])]
-
-    def is_stored(self, digest: bytes) -> bool:
-        """Whether RAM or the SSD holds any layer of it."""
-        entry = self._heads[xxh3_64_intdigest(digest) & self._mask]
-        while entry:
-            _, name, _, _, _, tiers, _, entry = _unpack_entry(self._entries, entry * _ENTRY_BYTES)
-            if name == digest and tiers & STORED:
-                return True
-        return False
-
-    def find(self, digest: bytes, layer: int) -> int:
-        """The block in RAM or on SSD that covers this address, or 0."""
-        entry = self._heads[xxh3_64_intdigest(digest) & self._mask]
-        while entry:
-            _, name, first, layers, _, tiers, _, following = _unpack_entry(
-                self._entries, entry * _ENTRY_BYTES
-            )
-            if name == digest and tiers & STORED and 0 <= layer - first < layers:
-                return entry
-            entry = following
-        return 0
 
     def resolve(self, token: int) -> int:
         """The token's block, or 0 if it has left the store since, even if it has come back."""
@@ -160,53 +70,6 @@ class Catalog:
         self._admissions = (self._admissions + 1) & _BLOCK_MASK >> 1
         return self._admissions << 32
 
-    def toggle(self, run: Sequence[int], tier: int) -> None:
-        """Show clients that blocks have entered or left a tier, which voids their reads so far."""
-        generations, tiers = self.generations, self.tiers
-        if len(run) < MIN_VECTOR_ITEMS:
-            for block in run:
-                generations[block] = odd = generations[block] + 1
-                tiers[block] ^= tier
-                generations[block] = odd + 1
-        else:
-            at = np.fromiter(run, np.intp, len(run))
-            np.asarray(generations)[at] += 1
-            np.asarray(tiers)[at] ^= tier
-            np.asarray(generations)[at] += 1
-
-    def covers(self, entry: int, layer: int) -> bool:
-        return 0 <= layer - self.first_layers[entry] < self.layer_counts[entry]
-
-    def tiers_at(self, digest: bytes, layer: int) -> int:
-        """Every tier that holds this address, a GPU included."""
-        tiers = 0
-        for entry in self.entries_of(digest):
-            if self.covers(entry, layer):
-                tiers |= self.tiers[entry]
-        return tiers
-
-    def entry_at(self, digest: bytes, layer: int) -> int:
-        """The entry whose first layer has this address. An empty one is made if need be."""
-        entries, bucket = self._entries, xxh3_64_intdigest(digest) & self._mask
-        entry = head = self._heads[bucket]
-        while entry:
-            _, name, first, _, _, _, _, following = _unpack_entry(entries, entry * _ENTRY_BYTES)
-            if name == digest and first == layer:
-                return entry
-            entry = following
-        if self._unused:
-            entry = self._unused.pop()
-        else:
-            entry, self.end = self.end, self.end + 1
-        self.generations[entry] = odd = self.generations[entry] + 1
-        start = entry * _ENTRY_BYTES + DIGEST_OFFSET
-        entries[start : start + DIGEST_BYTES] = digest
-        self.first_layers[entry], self.layer_counts[entry], self.sizes[entry] = layer, 1, 0
-        self._next[entry] = head
-        self.generations[entry] = odd + 1
-        self._heads[bucket] = entry
-        return entry
-
     def enter_chain(self, chain: NewChain, parent: int, now: float) -> list[int]:
         """Number a chain's blocks and show them to clients, a column at a time."""
         blocks = self._take_numbers(len(chain.digests))
@@ -217,19 +80,14 @@ class Catalog:
         np.asarray(self.touches)[at] = now
         np.asarray(self.tokens)[at] = at + self.next_serial()
         generations[at] += 1
-        words = np.frombuffer(self._entries, np.uint64).reshape(self.capacity, -1)
-        digests = np.frombuffer(b"".join(chain.digests), np.uint64)
-        words[at, _DIGEST_WORDS] = digests.reshape(len(blocks), -1)
+        self._name(at, chain.digests)
         np.asarray(self.first_layers)[at] = chain.layer
         np.asarray(self.layer_counts)[at] = chain.layers
         np.asarray(self.sizes)[at] = chain.sizes
         np.asarray(self.pages)[at] = chain.slots
         np.asarray(self.tiers)[at] = IN_RAM
         generations[at] += 1
-        heads, following = self._heads, self._next
-        for block, bucket in zip(blocks, self._buckets(chain.digests).tolist(), strict=True):
-            following[block] = heads[bucket]
-            heads[bucket] = block
+        self._link(at, self._buckets(chain.digests))
         if parent:
             self.adopt(parent, blocks[0])
         np.asarray(self.parents)[at[1:]] = at[:-1]
@@ -242,7 +100,7 @@ class Catalog:
         """Number blocks that are not stored, a column at a time. `adopt_all` must follow."""
         columns = list(zip(*records, strict=True))
         digests, layers, counts, sizes, checksums, _, scopes, first_puts = columns[:8]
-        blocks = list(map(self.entry_at, digests, layers))
+        blocks = self.entries_at(digests, layers)
         at, generations = np.array(blocks), np.asarray(self.generations)
         generations[at] += 1
         np.asarray(self.layer_counts)[at], np.asarray(self.sizes)[at] = counts, sizes
@@ -259,16 +117,23 @@ class Catalog:
 
     def adopt_all(self, blocks: Sequence[int], records: Sequence[Record]) -> None:
         """Link blocks that are stored by now under their parents."""
-        find, entry_at, adopt = self.find, self.entry_at, self.adopt
+        # Only a block that starts at layer 0 can cover that layer.
+        plain = list(dict.fromkeys(r.parent for r in records if r.parent and not r.layer))
+        entries = dict(zip(plain, self.entries_at(plain, [0] * len(plain)), strict=True))
         for block, record in zip(blocks, records, strict=True):
-            if parent := record.parent:
-                # Only a block that starts at layer 0 can cover that layer.
-                layer = record.layer
-                adopt((layer and find(parent, layer)) or entry_at(parent, layer), block)
+            if (parent := record.parent) and (layer := record.layer):
+                self.adopt(self.find(parent, layer) or self.entry_at(parent, layer), block)
+            elif parent:
+                self.adopt(entries[parent], block)
 
     def is_bare_tail(self, tail: Sequence[int], tier: int) -> bool:
         """Whether a block and these ancestors of it have no other children, and only `tier`."""
         tiers, first_children, siblings = self.tiers, self.first_children, self.next_siblings
+        if len(tail) >= _MIN_CHECKED_AT_ONCE:
+            at = np.fromiter((0, *tail), np.intp, len(tail) + 1)
+            faults = np.asarray(first_children)[at[1:]] != at[:-1]
+            faults |= np.asarray(tiers)[at[1:]] != tier
+            return not (faults.any() or np.asarray(siblings)[at[:-1]].any())
         below = 0
         for block in tail:
             if tiers[block] != tier or first_children[block] != below or siblings[below]:
@@ -293,39 +158,17 @@ class Catalog:
         if not (self.tiers[entry] or self.first_children[entry]):
             self._unlink((entry,))
 
-    def _buckets(self, digests: Sequence[bytes]) -> NDArray[np.int64]:
-        hashes = np.fromiter(map(xxh3_64_intdigest, digests), np.uint64, len(digests))
-        return hashes.view(np.int64) & self._mask
-
-    def _take_numbers(self, count: int) -> list[int]:
-        numbers = self._unused[-count:].tolist()[::-1]
-        del self._unused[-count:]
-        first, self.end = self.end, self.end + count - len(numbers)
-        numbers += range(first, self.end)
-        return numbers
-
-    def _unlink(self, unused: Sequence[int]) -> None:
-        heads, mask, entries, following = self._heads, self._mask, self._entries, self._next
-        for entry in unused:
-            start = entry * _ENTRY_BYTES + DIGEST_OFFSET
-            bucket = xxh3_64_intdigest(entries[start : start + DIGEST_BYTES]) & mask
-            before = heads[bucket]
-            if before == entry:
-                heads[bucket] = following[entry]
-            else:
-                while following[before] != entry:
-                    before = following[before]
-                following[before] = following[entry]
-        self._header[table.UNLINKS] += 1
-        self._unused.extend(unused)
-
     def adopt(self, parent: int, child: int) -> None:
         """Link `child` under `parent`, unless that closes a cycle: then it starts a chain."""
-        if parent == child or (self.first_children[child] and child in self.lineage(parent)):
+        parents, first_children, above = self.parents, self.first_children, parent
+        if first_children[child]:
+            while above and above != child:
+                above = parents[above]
+        if above == child:
             return
-        sibling = self.first_children[parent]
-        self.parents[child], self.first_children[parent] = parent, child
-        self.needs[child] = parent if needs_ancestors(self.scope(child)) else 0
+        sibling = first_children[parent]
+        parents[child], first_children[parent] = parent, child
+        self.needs[child] = 0 if self.scope_numbers[child] in self.scopes.standalone else parent
         self._previous_siblings[child], self.next_siblings[child] = 0, sibling
         if sibling:
             self._previous_siblings[sibling] = child
@@ -358,6 +201,8 @@ class Catalog:
 
     def bytes_of(self, run: Sequence[int]) -> int:
         """What the blocks take, in whole pages."""
+        if len(run) < 2:
+            return padded(self.sizes[run[0]]) if run else 0
         sizes = list(map(self.sizes.__getitem__, run))
         is_uniform = sizes and sizes.count(sizes[0]) == len(sizes)
         return len(sizes) * padded(sizes[0]) if is_uniform else sum(map(padded, sizes))
@@ -374,23 +219,8 @@ class Catalog:
             yield entry
             entry = self.needs[entry]
 
-    def digest(self, entry: int) -> bytes:
-        start = entry * _ENTRY_BYTES + DIGEST_OFFSET
-        return self._entries[start : start + DIGEST_BYTES].tobytes()
-
-    def packed_address(self, entry: int) -> bytes:
-        start = entry * _ENTRY_BYTES + DIGEST_OFFSET
-        digest = self._entries[start : start + DIGEST_BYTES].tobytes()
-        return digest + self.first_layers[entry].to_bytes(4, "little")
-
-    def digests(self, run: Sequence[int]) -> bytes:
-        """Those of a run, joined."""
-        if len(run) < MIN_BULK_BLOCKS:
-            return b"".join(map(self.digest, run))
-        return self._digests[np.fromiter(run, np.intp, len(run))].tobytes()
-
     def meta(self, block: int) -> BlockMeta:
-        _, digest, layer, layers, size, _, _, _ = _unpack_entry(self._entries, block * _ENTRY_BYTES)
+        _, digest, layer, layers, size, _, _, _ = unpack_entry(self._entries, block * ENTRY_BYTES)
         parent = self.parents[block]
         return BlockMeta(
             Address(digest, layer),
@@ -410,7 +240,7 @@ class Catalog:
         for block in run:
             parent = parents[block]
             above = b"" if not parent else digest if parent == previous else self.digest(parent)
-            _, digest, layer, layers, size, _, _, _ = _unpack_entry(entries, block * _ENTRY_BYTES)
+            _, digest, layer, layers, size, _, _, _ = unpack_entry(entries, block * ENTRY_BYTES)
             if numbers[block] != number:
                 scope = self.scopes[number := numbers[block]].pack()
             checksum, put_ns, previous = checksums[block], first_puts[block], block
@@ -447,10 +277,3 @@ class Catalog:
     def is_chain(self, run: Sequence[int]) -> bool:
         blocks = np.asarray(run, np.intp)
         return not np.count_nonzero(np.asarray(self.parents).take(blocks[1:]) != blocks[:-1])
-
-    def fingerprints(self, run: Sequence[int]) -> "array[int]":
-        entries = np.frombuffer(self._entries, f"V{_ENTRY_BYTES}").take(run)
-        words = entries.view(np.int64).reshape(-1, _ENTRY_BYTES // 8)
-        # Callers choose digests, so any part of one may be all that tells it from another.
-        hashes = words[:, _DIGEST_WORDS] @ _ODD_FACTORS + entries.view(np.uint32)[_LAYER_WORDS]
-        return array("q", hashes.tobytes())

@@ -6,6 +6,11 @@ from collections.abc import Iterator
 from kvcached.address import Scope, with_salt
 
 
+def needs_ancestors(scope: Scope) -> bool:
+    """False for a sliding window's blocks or recurrent states, which are of use on their own."""
+    return scope.fields.get("needs") != "none"
+
+
 class UnsaltedScopes:
     """For each model, its scopes with the salt left out. They are few, however many salts exist."""
 
@@ -37,6 +42,8 @@ class ScopeTable:
         self.blocks_by_model: dict[str, int] = {}
         self.families: dict[int, int] = {}
         """For each scope with a `rank`, a hash of its other fields."""
+        self.standalone: set[int] = set()
+        """The scopes whose blocks need no ancestors."""
         self.unsalted = UnsaltedScopes()
 
     def __getitem__(self, number: int) -> Scope:
@@ -63,6 +70,8 @@ class ScopeTable:
                 others = tuple(field for field in scope.fields.items() if field[0] != "rank")
                 family = self.families[number] = hash(others)
                 self._ranks[family] += 1
+            if not needs_ancestors(scope):
+                self.standalone.add(number)
             self.unsalted.count(scope, 1)
         self._blocks[number] += blocks
         self.blocks_by_model[scope.model] = self.blocks_by_model.get(scope.model, 0) + blocks
@@ -78,6 +87,7 @@ class ScopeTable:
             self.unsalted.count(self._scopes[number], -1)
             del self._numbers[self._scopes.pop(number).root], self._blocks[number]
             self._unused.append(number)
+            self.standalone.discard(number)
             if (family := self.families.pop(number, None)) is not None:
                 self._ranks[family] -= 1
                 if not self._ranks[family]:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Container, Generator
 from contextlib import closing
 from itertools import chain
 
-from kvcached.address import Address
 from kvcached.core.eviction.victims import Predicate
 from kvcached.core.states import DiskMove, RamState
 from kvcached.core.store import Store
@@ -35,10 +34,10 @@ def drop_from_ram(
     that its blocks need, those that were used again, and those of callers that it has neglected.
     """
     victims, priority, catalog = store.ram_victims, store.priority, store.catalog
-    is_pinned, slots = store.arena.is_pinned, catalog.pages
+    pinned, slots = store.arena.pinned_slots, catalog.pages
 
     def is_in_use(block: int) -> bool:
-        return block in keep or is_pinned(slots[block])
+        return block in keep or slots[block] in pinned
 
     def is_spared(leaf: int) -> bool:
         if is_in_use(leaf) or (below := dependants(store, leaf, keep)) is None:
@@ -120,8 +119,8 @@ def dependants(store: Store, block: int, keep: Container[int] = ()) -> list[int]
 
 def trim_ssd(
     store: Store, now: float, wanted_bytes: float, max_blocks: int, *, only: Tenant | None = None
-) -> list[Address]:
-    """Evict a few victims from the SSD, and name them. None goes that a block in RAM needs.
+) -> int:
+    """Evict a few victims from the SSD, and count them. None goes that a block in RAM needs.
 
     With `only`, they are that tenant's, for its limit.
     """
@@ -136,13 +135,10 @@ def trim_ssd(
     return _trim(store, now, wanted_bytes, max_blocks, Claim(ignores_reservations=True))
 
 
-def _trim(
-    store: Store, now: float, wanted_bytes: float, max_blocks: int, claim: Claim
-) -> list[Address]:
+def _trim(store: Store, now: float, wanted_bytes: float, max_blocks: int, claim: Claim) -> int:
     cause = Loss.TENANT_LIMIT if claim.only else Loss.SSD_FULL
     victims, catalog = store.ssd_victims, store.catalog
-    evicted: list[Address] = []
-    target_bytes = store.ssd_bytes - wanted_bytes
+    evicted, target_bytes = 0, store.ssd_bytes - wanted_bytes
 
     def is_spared(leaf: int) -> bool:
         if catalog.tiers[leaf] & IN_RAM:
@@ -157,10 +153,10 @@ def _trim(
             # `tails` counts in pages of RAM, and a file also has a header.
             files = (store.ssd_bytes - target_bytes) / store.footprint(size)
             wanted = files * catalog.bytes_of([choice])
-            for tail in victims.tails(choice, wanted, lambda _: False, max_blocks - len(evicted)):
+            for tail in victims.tails(choice, wanted, lambda _: False, max_blocks - evicted):
                 if not is_spared(tail[0]):
-                    evicted += map(catalog.address, tail)
+                    evicted += len(tail)
                     store.remove_from_ssd(tail, now, DiskMove.EVICT, cause)
-            if store.ssd_bytes <= target_bytes or len(evicted) >= max_blocks:
+            if store.ssd_bytes <= target_bytes or evicted >= max_blocks:
                 break
     return evicted

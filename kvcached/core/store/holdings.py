@@ -28,7 +28,7 @@ from kvcached.core.states import (
 from kvcached.core.store.limits import Limits
 from kvcached.core.tenancy.accounts import Tenants
 from kvcached.stats import Counters, Loss
-from kvcached.wire.table import IN_GPU, IN_SSD, STORED, nearest_tier
+from kvcached.wire.table import IN_GPU, STORED, nearest_tier
 
 WRITING = (RamState.SAVING, RamState.SPILLING)
 _FOR_ROOM = (Loss.RAM_FULL, Loss.SSD_TOO_SLOW, Loss.SSD_FULL, Loss.TENANT_LIMIT)
@@ -86,8 +86,8 @@ class Holdings:
         """Both by the number of the drive."""
         self._is_listing = False
         self.listeners: list[Listener] = []
-        self.ssd_listeners: list[Listener] = []
-        """They hear only of blocks that reach or leave the SSD, so they cost a put nothing."""
+        self.ssd_listeners: list[Callable[[Sequence[int], bool], None]] = []
+        """They hear of blocks that have reached the SSD (true), or are leaving it."""
         self.fetch_listeners: list[Callable[[Sequence[int], Tier], None]] = []
         """They hear of blocks that came into RAM from a lower tier, and from which."""
         self.use_listeners: list[Callable[[Use, Sequence[int], int, float], None]] = []
@@ -231,14 +231,12 @@ class Holdings:
         catalog, forget = self.catalog, self.policy.forget
         for block in tail:
             forget(block)
-        for scope, blocks in Counter(map(catalog.scope_numbers.__getitem__, tail)).items():
-            catalog.scopes.release(scope, blocks)
+        scopes = list(map(catalog.scope_numbers.__getitem__, tail))
+        for scope in dict.fromkeys(scopes):
+            catalog.scopes.release(scope, scopes.count(scope))
         catalog.discard_tail(tail)
 
     def _announce(self, entry: int, before: int) -> None:
         after = self.catalog.tiers[entry]
         for listener in self.listeners:
             listener(entry, before, after)
-        if (before ^ after) & IN_SSD:
-            for listener in self.ssd_listeners:
-                listener(entry, before, after)

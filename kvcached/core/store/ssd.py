@@ -92,9 +92,11 @@ class SsdTransitions(RamTransitions):
         states, loading = self.ram_states, RamState.LOADING
         self._ram.move(RamMove.CANCEL_LOAD, [block for block in lost if states[block] == loading])
         self._leave_drives(run, deletes)
+        for hear in self.ssd_listeners:
+            hear(run, False)
         if len(run) > 1 and catalog.is_bare_tail(run, IN_SSD):
             catalog.toggle(run, IN_SSD)
-            for listener in (*self.listeners, *self.ssd_listeners):
+            for listener in self.listeners:
                 for block in run:
                     listener(block, IN_SSD, 0)
             self._discard_tail(run)
@@ -142,6 +144,8 @@ class SsdTransitions(RamTransitions):
         tiers = self.catalog.tiers
         self.saved.add([block for block in run if tiers[block] & IN_RAM])
         self.recency.watch(run)
-        for listener in (*self.listeners, *self.ssd_listeners):
+        for listener in self.listeners:
             for block in run:
                 listener(block, (after := tiers[block]) ^ IN_SSD, after)
+        for hear in self.ssd_listeners:
+            hear(run, True)

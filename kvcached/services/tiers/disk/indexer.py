@@ -5,6 +5,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import filterfalse
 
 import attrs
 import trio
@@ -130,11 +131,11 @@ class Indexer:
             self._outdated_count += 1
             self._changed.fire()
 
-    def remove(self, key: bytes) -> None:
-        """Delete the record of this address, unless the SSD holds its block by then."""
-        if len(self._removed) == _MAX_REMOVALS:
+    def remove(self, *keys: bytes) -> None:
+        """Delete the record of each address, unless the SSD holds its block by then."""
+        if len(self._removed) + len(keys) > _MAX_REMOVALS:
             self.request_purge(soon=False)
-        self._removed.append(key)
+        self._removed += keys
         self._changed.fire()
 
     @contextmanager
@@ -159,13 +160,16 @@ class Indexer:
         waiting = self._outdated.first or self._removed or self._requests or self._trouble
         return bool(waiting) or trio.current_time() >= self._purge_at
 
-    def _notice_change(self, block: int, before: int, after: int) -> None:
-        if not after & IN_SSD:
-            if block in self._outdated or not self._overlooks_departures:
-                self.remove(self._store.catalog.packed_address(block))
-        elif not self._overlooks_arrivals:
-            self._written_bytes += self._store.catalog.sizes[block]
-            self.rewrite(block)
+    def _notice_change(self, run: Sequence[int], has_arrived: bool) -> None:
+        catalog = self._store.catalog
+        if not has_arrived:
+            gone = filter(self._outdated.__contains__, run) if self._overlooks_departures else run
+            self.remove(*map(catalog.packed_address, gone))
+        elif run and not self._overlooks_arrivals:
+            self._written_bytes += catalog.bytes_of(run)
+            self._outdated.extend(filterfalse(self._outdated.__contains__, run))
+            self._outdated_count += len(run)
+            self._changed.fire()
 
     async def _gather(self) -> None:
         """Wait for more changes, unless a sync is wanted."""

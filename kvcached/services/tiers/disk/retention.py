@@ -15,7 +15,6 @@ from kvcached.services.tiers.disk.flush import Flusher, Snapshot
 from kvcached.services.tiers.disk.retention_log import load_promises
 from kvcached.stats import Stats
 from kvcached.wire.retention import Promise, pack_promise
-from kvcached.wire.table import IN_SSD
 
 logger = logging.getLogger(__name__)
 
@@ -149,9 +148,9 @@ class Retention:
     def report(self, stats: Stats) -> None:
         stats.retained_bytes, stats.retain_cap_bytes = self._retained.bytes, self._cap_bytes
 
-    def _notice_change(self, block: int, before: int, after: int) -> None:
-        if self._awaited and after & IN_SSD:
-            catalog, marks = self._store.catalog, self._store.marks
+    def _notice_change(self, run: Sequence[int], has_arrived: bool) -> None:
+        catalog, marks = self._store.catalog, self._store.marks
+        for block in run if self._awaited and has_arrived else ():
             promise = self._awaited.pop(catalog.address(block), None)
             # A block that was put again meanwhile takes the promise over, unless it was cleared.
             if promise and not marks.refuses(catalog.scope(block), promise.first_put_ns):

@@ -339,8 +339,8 @@ class Saver:
                 save.is_taken_over = True
         self.progress.fire()
 
-    def _notice_change(self, block: int, before: int, after: int) -> None:
-        if not after & IN_SSD:
+    def _notice_change(self, run: Sequence[int], has_arrived: bool) -> None:
+        for block in () if has_arrived else run:
             self._first_syncs[block] = 0
 
 

@@ -7,7 +7,7 @@ import trio
 
 from kvcached.abc import Use
 from kvcached.address import Address
-from kvcached.core.catalog import needs_ancestors
+from kvcached.core.scopes import needs_ancestors
 from kvcached.core.store import Store
 from kvcached.services.runtime.pulse import Pulse
 from kvcached.services.tiers.objects.index import Place

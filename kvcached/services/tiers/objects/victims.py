@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import trio
 
 from kvcached.address import Address
-from kvcached.core.catalog import needs_ancestors
+from kvcached.core.scopes import needs_ancestors
 from kvcached.services.tiers.objects.index import Index, Pack
 from kvcached.services.tiers.objects.rules import Rules
 

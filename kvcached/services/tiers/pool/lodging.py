@@ -105,9 +105,10 @@ class Lodging:
         willing = self._takers.best_first(self._batch_bytes, now)
         return [each for each in willing if each.peer.meter.seconds_per_byte(now) * rate < _FASTER]
 
-    def _notice_write(self, block: int, before: int, after: int) -> None:
-        if self._slow_ssd_rate and after & ~before & IN_SSD and after & IN_RAM:
-            self._written.append(self._store.catalog.tokens[block])
+    def _notice_write(self, run: Sequence[int], has_arrived: bool) -> None:
+        if self._slow_ssd_rate and has_arrived:
+            catalog = self._store.catalog
+            self._written += [catalog.tokens[b] for b in run if catalog.tiers[b] & IN_RAM]
 
     def _notice_adoption(self, run: Sequence[int], are_foreign: bool) -> None:
         catalog = self._store.catalog
