@@ -1,13 +1,19 @@
 """Replays a trace against a live daemon, through the public client, and compares the simulator.
 
-Blocks are one page each and every one that is read is checked. The exit status is 1 if the two
-differ by more than 2 points, or a live hit ratio is under --at-least.
+Blocks are one page each and every one that is read is checked. The simulator is given the times at
+which the requests came, the room above the watermark, and the disk's rate, which is measured
+beforehand. The exit status is 1 if the two differ by more than 2 points, or a live hit ratio is
+under --at-least.
 """
 
 import argparse
+import math
 import sys
 import time
+from itertools import count
 from pathlib import Path
+
+import attrs
 
 from bench.eviction import FILES
 from kvcached import Client, Scope
@@ -22,6 +28,7 @@ _WATERMARK = 0.9
 _FILE_BYTES = 2 * PAGE_BYTES  # A header and the block.
 _LONGEST_PAUSE_SECONDS = 0.05
 _CHUNK_BLOCKS = 32
+_RATE_SECONDS = 4.0
 _buffers: list[bytearray] = []
 
 
@@ -35,16 +42,34 @@ def daemon_settings(policy: str, ram_blocks: int, ssd_blocks: int) -> dict[str, 
     }
 
 
-def live_hit_ratio(cache: Client, trace: Trace, speed: float) -> float:
-    """Pauses shrink by `speed`, and the client never waits for the evictor."""
+def write_rate(folder: Path, settings: dict[str, object]) -> float:
+    """How many bytes a second reach the SSD of a full cache, from a client that outruns it."""
+    scope, blocks = Scope(model="rate", dtype="", block_size=1), [bytes(PAGE_BYTES)] * _CHUNK_BLOCKS
+    with Daemon(parent_dir=folder, **settings) as daemon:
+        cache, numbers, marks = daemon.client(timeout=60), count(), []
+        for seconds in (_RATE_SECONDS / 4, _RATE_SECONDS):
+            end = time.monotonic() + seconds
+            while time.monotonic() < end:
+                cache.put(scope, scope.digests([next(numbers)] * _CHUNK_BLOCKS), blocks)
+            marks.append(cache.stats().bytes_written)
+    return (marks[1] - marks[0]) / _RATE_SECONDS
+
+
+def play(cache: Client, trace: Trace, speed: float) -> tuple[float, Trace]:
+    """The hit ratio, and the trace as it was played: pauses shrink by `speed`.
+
+    The client never waits for the evictor.
+    """
     scope = Scope(model="replay", dtype="", block_size=trace.block_tokens or DEFAULT_BLOCK_TOKENS)
-    hits, previous_seconds, began = 0, 0.0, 0.0
+    hits, previous_seconds, played = 0, 0.0, []
+    start = began = time.monotonic()
     for request in trace.requests:
         pause = min((request.seconds - previous_seconds) / speed, _LONGEST_PAUSE_SECONDS)
         time.sleep(max(0.0, began + pause - time.monotonic()))
         previous_seconds, began = request.seconds, time.monotonic()
+        played.append(request._replace(seconds=began - start))
         hits += serve(cache, scope, request)
-    return hits / trace.total_blocks
+    return hits / trace.total_blocks, attrs.evolve(trace, requests=played)
 
 
 def serve(cache: Client, scope: Scope, request: Request) -> int:
@@ -84,19 +109,26 @@ def main() -> int:
     missed = 0
     for policy in args.policies:
         settings = daemon_settings(policy, args.ram_blocks, args.ssd_blocks)
+        rate = write_rate(args.dir.absolute(), settings) if args.ssd_blocks else math.inf
         with Daemon(parent_dir=args.dir.absolute(), **settings) as daemon:
             cache = daemon.client(timeout=60)
-            live = 100 * live_hit_ratio(cache, trace, args.speed)
+            ratio, played = play(cache, trace, args.speed)
             stats = cache.stats()
-        sizes = Cache.of_blocks(args.ram_blocks, args.ssd_blocks)
-        simulated = 100 * replay(trace, policy_factory(policy, trace), sizes).ratio
+        sizes = attrs.evolve(
+            Cache.of_blocks(args.ram_blocks, args.ssd_blocks),
+            headroom_bytes=stats.ram_cap_bytes - args.ram_blocks * PAGE_BYTES,
+            ssd_bytes_per_second=rate,
+        )
+        hits = replay(played, policy_factory(policy, played), sizes)
+        live, simulated = 100 * ratio, 100 * hits.ratio
         is_met = abs(live - simulated) <= 2 and live >= args.at_least
         missed += not is_met
         print(
             "ok    " if is_met else "MISSED",
             f"{args.trace}, {policy}, {args.ram_blocks} + {args.ssd_blocks} blocks: live "
-            f"{live:.2f}, simulated {simulated:.2f}; {stats.dropped} dropped unsaved, "
-            f"{stats.bytes_written / stats.bytes_put:.2f} bytes written for each put",
+            f"{live:.2f}, simulated {simulated:.2f}; at {rate / 1e6:.0f} MB/s, "
+            f"{stats.bytes_written / stats.bytes_put:.2f} and {hits.written:.2f} bytes written for "
+            "each put",
             flush=True,
         )
     return min(missed, 1)
