@@ -9,7 +9,8 @@ from kvcached.abc import LeaseRun
 # Operations in flight at once. Each kind has its own bound, so spills never queue ahead of reads.
 MAX_READS = 64
 MAX_WRITES = 16
-MAX_UNLINKS = 2
+# With `discard`, each waits for the disk, and a full SSD writes no faster than it deletes.
+MAX_UNLINKS = 8
 
 FILE_MODE = 0o600
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
