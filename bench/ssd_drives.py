@@ -76,7 +76,8 @@ def _loop_drive(folder: Path) -> Iterator[Path]:
         device = run("losetup", "--find", "--show", "--direct-io=on", image)
         stack.callback(run, "losetup", "--detach", device)
         run("mount", device, point)
-        stack.callback(run, "umount", point)
+        # The kernel closes a ring's files some time after its process has ended.
+        stack.callback(run, "umount", "--lazy", point)
         yield point
 
 
