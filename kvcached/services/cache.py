@@ -126,8 +126,7 @@ class Cache:
         if store.tenants.is_on:
             return []  # Nobody knows yet whose share it would be.
         count = min(max_bytes, self._tiers.evictor.slack_bytes) // padded(size)
-        count = min(count, store.limits.ram_blocks - store.arena.slots)
-        return store.arena.allocate(size, count, node) if count > 0 else []
+        return store.take_free(size, count, node)
 
     def put_in_room(
         self, put: Put, slot: int, checksum: int, held_since_ns: int, began_at: float

@@ -34,10 +34,10 @@ def drop_from_ram(
     that its blocks need, those that were used again, and those of callers that it has neglected.
     """
     victims, priority, catalog = store.ram_victims, store.priority, store.catalog
-    pinned, slots = store.arena.pinned_slots, catalog.pages
+    is_pinned, slots = store.arena.is_pinned, catalog.pages
 
     def is_in_use(block: int) -> bool:
-        return block in keep or slots[block] in pinned
+        return block in keep or is_pinned(slots[block])
 
     def is_spared(leaf: int) -> bool:
         if is_in_use(leaf) or (below := dependants(store, leaf, keep)) is None:

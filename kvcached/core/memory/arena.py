@@ -39,7 +39,6 @@ class Arena:
         self._owners = integers("I", self._pages)
         self._states = StateColumn(SlotState, SLOT_MOVES, self._pages)
         self._pins: dict[int, int] = {}
-        self.pinned_slots = self._pins.keys()
         self._residue: Residue | None = None
         self.capacity_bytes = self._pages * PAGE_BYTES
         self.slots = self.pinned_bytes = 0

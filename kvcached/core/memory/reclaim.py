@@ -108,8 +108,8 @@ class Reclaimer:
 
     def _take_free(self) -> None:
         store, arena = self._store, self._store.arena
-        while (wanted := min(self.missing, store.limits.ram_blocks - arena.slots)) > 0:
-            slots = arena.allocate(self._size, wanted, self._node)
+        while (wanted := min(self.missing, store.free_ram_entries)) > 0:
+            slots = store.take_free(self._size, wanted, self._node)
             if self._tenant:
                 store.tenants.begin_reservations(self._tenant, slots, self._size)
             self.slots += slots

@@ -20,6 +20,14 @@ _SHARED_USE_SECONDS = 0.1
 class RamTransitions(Holdings):
     """The moves of `RAM_MOVES`."""
 
+    def take_free(self, size: int, count: int, node: int | None = None) -> list[int]:
+        """Up to `count` pinned slots, as far as free room and the catalog's size allow."""
+        return self.arena.allocate(size, min(count, self.free_ram_entries), node)
+
+    @property
+    def free_ram_entries(self) -> int:
+        return self.limits.ram_blocks - self.arena.slots
+
     def add_to_ram(self, run: Sequence[int], slots: Sequence[int]) -> None:
         """Make the bytes in reserved slots visible. `settle_in_ram` must follow."""
         self._ram.move(RamMove.ADD, run)

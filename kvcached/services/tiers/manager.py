@@ -117,6 +117,7 @@ class TierManager:
         )
         self.expiry = Expiry(store, wall_ns, self._notice_expiry)
         fetches = Fetches(store, self.admission, self.evictor, tuning)
+        self._disk = disk
         self.objects: ObjectTier | None = None
         if objects:
             local = Reader(store, [disk] if disk else [], fetches, self.expiry)
@@ -203,6 +204,10 @@ class TierManager:
         return await self._clearer.left_behind(
             selector, self.objects.scopes if self.objects else ()
         )
+
+    def ssd_read_rate(self) -> int:
+        """In bytes a second, or 0 until it is measured."""
+        return self._disk.meter.bytes_per_second(trio.current_time()) if self._disk else 0
 
     def stats(self) -> Stats:
         store, counters = self.store, self.store.counters

@@ -145,6 +145,10 @@ class Retention:
         """A block that was set aside will not come back."""
         self._awaited.pop(address, None)
 
+    @property
+    def held_bytes(self) -> int:
+        return self._retained.bytes
+
     def report(self, stats: Stats) -> None:
         stats.retained_bytes, stats.retain_cap_bytes = self._retained.bytes, self._cap_bytes
 

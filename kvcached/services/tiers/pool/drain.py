@@ -111,7 +111,7 @@ class Drain:
     async def _list_retained(self) -> list[int]:
         """The tokens of the blocks in which retained prefixes end, if new to this drain."""
         retention, tokens, ends = self._tiers.retention, self._catalog.tokens, list[int]()
-        if retention and not self._keeps_ssd and self._tiers.stats().retained_bytes:
+        if retention and not self._keeps_ssd and retention.held_bytes:
 
             def add_ends(run: list[int]) -> None:
                 now = trio.current_time()

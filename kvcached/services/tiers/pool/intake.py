@@ -137,11 +137,10 @@ class Intake:
         now, keep = trio.current_time(), store.guests.unplaced
         with closing(drop_guests(store, now, short_bytes, keep, before=last_use)) as drops:
             sum(drops)
-        entries = store.limits.ram_blocks - arena.slots
-        count = min(count, space.free_for_guests_bytes // padded(size), entries)
-        slots = arena.allocate(size, count)
-        if len(slots) < count and arena.compact(size):
-            slots += arena.allocate(size, count - len(slots))
+        count = min(count, space.free_for_guests_bytes // padded(size))
+        slots = store.take_free(size, count)
+        if len(slots) < count and store.free_ram_entries and arena.compact(size):
+            slots += store.take_free(size, count - len(slots))
         return slots
 
     async def _room_for_good(self, size: int, count: int, last_use: float) -> list[int]:

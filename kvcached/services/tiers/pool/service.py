@@ -50,7 +50,7 @@ class Pool:
             tiers.saver,
             space,
             Takers(name, cluster, store.catalog, is_for_good=False),
-            lambda: tiers.stats().ssd_read_bytes_per_sec,
+            tiers.ssd_read_rate,
         )
         self._drain: Drain | None = None
         self._reports: dict[int, DrainReport] = {}
