@@ -228,3 +228,25 @@ async def test_a_fetch_does_not_drop_what_its_own_block_needs(autojump_clock, is
         flight = Flight(reader._finder()(wanted[1], tail))
         assert not reader.fetches.start([flight], may_drop=True, is_last_resort=is_last_resort)
         assert rig.match(wanted) == 2
+
+
+async def test_a_block_whose_write_has_just_begun_is_not_dropped(autojump_clock):
+    """The SSD has room for a broken chain's two blocks, and so for no more once they are begun."""
+    ssd_bytes = 1100 * FaultyDisk().footprint(BLOCK_BYTES)
+    lost, parent, child = SCOPE.digests(range(3))
+    async with started(watermark=0.85, ssd_bytes=ssd_bytes) as rig:
+
+        def put(digest, parent):
+            piece = Put(SCOPE, [digest], [BLOCK_BYTES], rig.tiers.stamp(), parent=parent)
+            admission, now = rig.tiers.admission, trio.current_time()
+            admission.commit(piece, admission.reserve(piece, now), [CHECKSUMS[BLOCK_BYTES]], now)
+
+        for number, count in enumerate([100] * 10 + [76]):
+            await rig.put_cold(str(number), count)
+        put(child, parent)
+        await trio.sleep(12)
+        rig.store.broken.note_loss(lost, trio.current_time())
+        put(parent, lost)
+        burst = rig.put("burst", 254)
+        await trio.sleep(1)
+        assert rig.match(burst) == 254

@@ -8,7 +8,7 @@ import attrs
 import pytest
 
 from bench import workloads
-from bench.replay import daemon_settings, live_hit_ratio
+from bench.replay import daemon_settings, play
 from kvcached.abc import Tier, Use
 from kvcached.address import Scope
 from kvcached.block import PAGE_BYTES
@@ -153,7 +153,7 @@ def test_a_flush_to_a_full_ssd_does_not_evict_its_own_blocks():
     settings = daemon_settings("learned", ram_blocks=200, ssd_blocks=300)
     with Daemon(**settings) as daemon:
         cache = daemon.client(timeout=60)
-        live_hit_ratio(cache, workloads.zipf(150, 400), speed=math.inf)
+        play(cache, workloads.zipf(150, 400), speed=math.inf)
         assert cache.stats().ssd_evictions
         cache.flush()
 

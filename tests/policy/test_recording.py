@@ -5,7 +5,7 @@ import json
 import pytest
 
 from bench import workloads
-from bench.replay import daemon_settings, live_hit_ratio
+from bench.replay import daemon_settings, play
 from kvcached import Scope
 from kvcached.simulator.replay import Cache, replay
 from kvcached.simulator.sizing import policy_factory
@@ -28,7 +28,7 @@ def shape(trace):
 def test_a_replay_is_recorded_as_it_was_and_hits_as_simulated(make_daemon, tmp_path, policy):
     path, trace = tmp_path / "new" / "trace.jsonl", workloads.zipf(600, 400)
     daemon = make_daemon(trace_path=path, **daemon_settings(policy, 400, 0))
-    live = live_hit_ratio(daemon.client(timeout=60), trace, speed=1e9)
+    live, _ = play(daemon.client(timeout=60), trace, speed=1e9)
     assert daemon.stop() == 0
     recorded = read_trace(str(path))
     assert recorded.total_blocks >= 0.98 * trace.total_blocks

@@ -123,5 +123,5 @@ def test_the_simulation_finds_that(bug, monkeypatch):
 
 def test_a_soak_fails_and_says_how_to_replay(monkeypatch, capsys):
     _plant(monkeypatch, "reads ignore their deadline")
-    assert command.soak(range(5), jobs=1)
+    assert command.soak(range(25), jobs=1)
     assert "make soak REPLAY=" in capsys.readouterr().out

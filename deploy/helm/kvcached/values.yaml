@@ -66,7 +66,7 @@ runtimeClassName: ""
 serviceAccountName: ""
 # How long a daemon that would lose its RAM may hand it to peers or the object tier; 0 for never.
 drainSeconds: 60
-# By default the drain's time, 20 more, and one more for each 5 GiB of ram_gib.
+# By default the drain's time, 20 to 25 more, and one more for each 5 GiB of ram_gib.
 terminationGracePeriodSeconds: null
 updateStrategy: {}
 

@@ -250,7 +250,9 @@ class Spiller:
         return is_first
 
     def _is_spared(self, block: int) -> bool:
-        return self._store.is_pinned(block) or block in self._store.expected
+        store = self._store
+        # A write that this step has begun has no pin yet.
+        return store.is_pinned(block) or store.is_writing(block) or block in store.expected
 
     def _has_had_share(self, block: int) -> bool:
         return not self._store.priority.is_underserved(block)

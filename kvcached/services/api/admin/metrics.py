@@ -68,7 +68,7 @@ _COUNTERS: list[tuple[str, str, _Source]] = [
         ("tier", {"ram": "ram_evictions", "ssd": "ssd_evictions"}),
     ),
     ("drops", "Blocks that left RAM with no copy on the SSD.", "dropped"),
-    ("expirations", "Blocks that outlived the SSD's time to live.", "expired"),
+    ("expirations", "Blocks that outlived kv.ssd_ttl_secs or kv.max_age_secs.", "expired"),
     ("checksum_failures", "Damaged blocks, none of which was served.", "checksum_failures"),
     (
         "ssd_failures",
