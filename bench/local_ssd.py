@@ -92,7 +92,7 @@ def ssd_hits(folder: Path) -> Iterator[Row]:
 def puts_while_spilling(folder: Path) -> Iterator[Row]:
     """The same paced puts into RAM with room, and into RAM at its watermark, in turns."""
     rate, idle, spilling = 200e6, [], []
-    with Daemon(parent_dir=folder, ram_gib=0.5, ssd_gib=8) as daemon:
+    with Daemon(parent_dir=folder, ram_gib=1, ssd_gib=8) as daemon:
         cache = daemon.client()
         for _ in range(4):
             cache.clear()
@@ -100,7 +100,9 @@ def puts_while_spilling(folder: Path) -> Iterator[Row]:
             spills = cache.stats().spills
             idle += put_paced(cache, chains(7), rate, 1)
             assert cache.stats().spills == spills
-            spilling += put_paced(cache, chains(7, first=7), rate, 1)
+            put_paced(cache, chains(8, first=7), 2 * rate, CHAIN)
+            spills = cache.stats().spills
+            spilling += put_paced(cache, chains(7, first=15), rate, 1)
             assert cache.stats().spills > spills + 6 * CHAIN
     ratio = percentile(spilling, 99) / percentile(idle, 99)
     figure = (

@@ -104,7 +104,7 @@ def targets(folder: Path) -> Iterator[Row]:
     longest, over = max(turns), sum(turn.seconds > 0.01 for turn in turns)
     figure = (
         f"{longest.seconds * 1e3:.1f} ms, and {max(t.cpu_seconds for t in turns) * 1e3:.1f} ms of "
-        f"CPU time; {over} turns over 10 ms"
+        f"CPU time; turns over 10 ms: {over}"
     )
     yield Row("A million blocks: longest turn of the event loop", figure, "10 ms", not over)
     yield Row("A million blocks: memory a block", f"{each:.0f} bytes", "300 bytes", each <= 300)

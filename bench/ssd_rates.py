@@ -132,7 +132,7 @@ def _compare(
         return [100 * a / b for a, b in zip(rates[ours], rates[other], strict=True)]
 
     def shown(percents: list[float]) -> str:
-        return f"{median(percents):.0f}% ({min(percents):.0f}-{max(percents):.0f})"
+        return f"{median(percents):.1f}% ({min(percents):.0f}-{max(percents):.0f})"
 
     figure = (
         f"{median(rates[ours]):.2f} GB/s, {shown(shares(theirs))} "
