@@ -27,6 +27,7 @@ class Machine:
         self.changed = Pulse()
         self.on_ready = self.on_death = lambda: None
         self.on_broken_chain = lambda digests: None
+        self.on_stored = lambda digest, first_put_ns: None
         self.clock_offsets_ns = [0]
         """Every setting that the wall clock has had."""
         self.owed_warm = {}

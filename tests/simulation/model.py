@@ -78,6 +78,7 @@ class Model:
             machine.on_ready = partial(self._check_start, machine)
             machine.on_death = partial(self._excuse_cleared, machine)
             machine.on_broken_chain = partial(self._excuse_orphans, machine)
+            machine.on_stored = partial(self._backdate, machine)
             machine.disk.on_damage = partial(self._excuse, machine)
             machine.disk.on_last_removed = partial(self._check_removal, machine)
 
@@ -143,6 +144,12 @@ class Model:
     def _is_cleared(self, machine, digest, first_put_ns):
         marks = machine.process.node.tiers.store.marks
         return marks.refuses(self.blocks[digest].scope, first_put_ns)
+
+    def _backdate(self, machine, digest, first_put_ns):
+        """An earlier put that returns with its drive stands, so clears go by its time."""
+        for debts in (self.flushed[machine], self.retained[machine]):
+            if digest in debts and first_put_ns < debts[digest].first_put_ns:
+                debts[digest] = debts[digest]._replace(first_put_ns=first_put_ns)
 
     def _excuse(self, machine, name):
         for debts in (self.flushed[machine], self.retained[machine]):

@@ -244,6 +244,7 @@ class Process:
                 self.node.tiers.store.catalog.first_puts[block],
                 self.machine.owed_warm,
             )
+            self.machine.on_stored(digest, first_put_ns)
             if not after & IN_RAM and first_put_ns < owed.get(digest, 0):
                 del owed[digest]  # The SSD has an earlier put of this address, which stands.
         elif before & STORED and not after & STORED:
