@@ -1,8 +1,10 @@
 """How filling the RAM tier scales with the cores: `python -m bench.fill [GIB]`."""
 
+import multiprocessing
 import os
 import sys
 import time
+from statistics import median
 
 from bench.figures import GIB, Row
 from kvcached.abc import StorageSettings
@@ -23,6 +25,13 @@ def fill(size: int, cpus: list[int]) -> tuple[float, float]:
     return taken
 
 
+def fill_apart(size: int, cpus: list[int]) -> float:
+    """The seconds with a process and an arena for each core, which share no lock."""
+    os.sched_setaffinity(0, cpus)
+    with multiprocessing.Pool(len(cpus)) as pool:
+        return max(pool.starmap(fill, [(size // len(cpus) >> 21 << 21, [c]) for c in cpus], 1))[0]
+
+
 def main(gib: float) -> int:
     size, cpus = int(gib * GIB), sorted(os.sched_getaffinity(0))
     counts = sorted({1 << power for power in range(len(cpus).bit_length())} | {len(cpus)})
@@ -36,7 +45,8 @@ def main(gib: float) -> int:
         if count == 1:
             print(f"       fill on one core: {figure}")
             continue
-        figure += f", {gain:.2f} times one core"
+        apart = median(fill_apart(size, cpus[:count]) for _ in range(ROUNDS))
+        figure += f", {gain:.2f} times one core; separate processes fill {gib / apart:.2f} GiB/s"
         rows.append(Row(f"fill on {count} cores", figure, f"{wanted:g} times", gain >= wanted))
     print(*rows, sep="\n")
     return not all(row.is_met for row in rows)
