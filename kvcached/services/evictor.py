@@ -15,6 +15,7 @@ from kvcached.services.runtime.pulse import Pulse
 from kvcached.services.tiers.lower import TierWriter
 
 _EXPIRY_BATCH = 32
+_MARKS_PER_STEP = 128
 # A round stops waiting for a stalled disk after this long, so that expiry goes on.
 _STALL_SECONDS = 5.0
 # Steady puts keep a round going, so it pauses for the next one, but gets at least this long.
@@ -106,7 +107,7 @@ class Evictor:
         while (due := store.recency.take_expired(trio.current_time(), _EXPIRY_BATCH)) is not None:
             store.remove_from_ssd(due, trio.current_time(), DiskMove.EXPIRE)
             await trio.lowlevel.checkpoint()
-        while not store.broken.settle(trio.current_time()):
+        while not store.broken.settle(trio.current_time(), _MARKS_PER_STEP):
             await trio.lowlevel.checkpoint()
         if self._writer:
             await self._writer.trim()

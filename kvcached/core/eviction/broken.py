@@ -88,11 +88,11 @@ class BrokenChains:
         """Have `settle` ask the peers' directory again about a few absent parents."""
         self._to_check.extend(islice(self._parentless, _RECHECKS_PER_ROUND))
 
-    def settle(self, now: float) -> bool:
-        """Bring a bounded number of marks up to date, and say if that was all."""
+    def settle(self, now: float, limit: int = _BLOCKS_PER_STEP) -> bool:
+        """Bring up to `limit` marks up to date, and say if that was all."""
         if self.is_paused:
             return True
-        for _ in range(_BLOCKS_PER_STEP):
+        for _ in range(limit):
             if block := self._to_check.first:
                 self._to_check.discard(block)
             elif self._waiting and next(iter(self._waiting.values())) <= now:
