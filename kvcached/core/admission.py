@@ -124,28 +124,35 @@ class Admission:
     def admit_records(
         self, records: Sequence[Record], drive: int, wall_ns: int, now: float
     ) -> list[int]:
-        """`admit_copy` for copies found on a drive, and add them. Returns each one's block, or 0.
-
-        Those that nothing can be in conflict with go in together, which is far quicker.
-        """
-        store, catalog = self._store, self._store.catalog
-        digests = [record.digest for record in records]
+        """`admit_copy` for copies found on a drive, and add them. Returns their blocks, or 0s."""
+        store = self._store
         last_uses = [now - max(0, wall_ns - record.last_used_ns) / 1e9 for record in records]
-        plain = dict(zip(digests, range(len(records)), strict=True))
-        for at in catalog.stored_positions(digests):
-            plain.pop(digests[at], None)
-        together = list(plain.values()) if len(plain) >= MIN_BULK_BLOCKS else []
-        if not store.marks.is_empty:
-            refuses, pairs = store.marks.refuses, ((at, records[at]) for at in together)
-            together = [at for at, each in pairs if not refuses(each.scope, each.first_put_ns)]
-        blocks = {}
-        if together:
-            part = [records[at] for at in together], [last_uses[at] for at in together]
-            blocks = dict(zip(together, store.add_records(*part, now, drive), strict=True))
+        blocks = self._admit_together(
+            records, last_uses, lambda part, uses: store.add_records(part, uses, now, drive)
+        )
         for at in filterfalse(blocks.__contains__, range(len(records))):
             blocks[at] = self.admit_copy(records[at].meta, IN_SSD, last_uses[at], now)
             if blocks[at]:
                 store.add_to_ssd([blocks[at]], [records[at].location], now, drive)
+        return list(map(blocks.__getitem__, range(len(records))))
+
+    def admit_warm(
+        self, records: Sequence[Record], last_uses: Sequence[float], now: float
+    ) -> list[int]:
+        """`admit_records` for the warm arena, whose locations are slots with no owner.
+
+        `Store.settle_in_ram` must follow.
+        """
+        store, blocks = self._store, {}
+        # A kill can leave two records of one slot, or of one block.
+        if len({r.location for r in records}) == len({r[:2] for r in records}) == len(records):
+            blocks = self._admit_together(records, last_uses, store.add_warm)
+        for at in filterfalse(blocks.__contains__, range(len(records))):
+            blocks[at], slot = 0, records[at].location
+            if not store.arena.owner(slot):
+                blocks[at] = self.admit_copy(records[at].meta, IN_RAM, last_uses[at], now)
+            if blocks[at]:
+                store.add_to_ram([blocks[at]], [slot])
         return list(map(blocks.__getitem__, range(len(records))))
 
     def reserve(
@@ -286,6 +293,29 @@ class Admission:
             room.take_from_victims(now, keep)
         self._on_growth()
         return room.slots
+
+    def _admit_together(
+        self,
+        records: Sequence[Record],
+        last_uses: Sequence[float],
+        add: Callable[[list[Record], list[float]], list[int]],
+    ) -> dict[int, int]:
+        """Add those that nothing can be in conflict with, which is far quicker than one by one.
+
+        Returns their blocks by position.
+        """
+        store, digests = self._store, [record.digest for record in records]
+        plain = dict(zip(digests, range(len(records)), strict=True))
+        for at in store.catalog.stored_positions(digests):
+            plain.pop(digests[at], None)
+        together = list(plain.values()) if len(plain) >= MIN_BULK_BLOCKS else []
+        if not store.marks.is_empty:
+            refuses, pairs = store.marks.refuses, ((at, records[at]) for at in together)
+            together = [at for at, each in pairs if not refuses(each.scope, each.first_put_ns)]
+        if not together:
+            return {}
+        run = add([records[at] for at in together], [last_uses[at] for at in together])
+        return dict(zip(together, run, strict=True))
 
     def _take_slots(
         self,

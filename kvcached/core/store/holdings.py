@@ -28,6 +28,7 @@ from kvcached.core.states import (
 from kvcached.core.store.limits import Limits
 from kvcached.core.tenancy.accounts import Tenants
 from kvcached.stats import Counters, Loss
+from kvcached.wire.record import Record
 from kvcached.wire.table import IN_GPU, STORED, nearest_tier
 
 WRITING = (RamState.SAVING, RamState.SPILLING)
@@ -188,6 +189,15 @@ class Holdings:
         if digest is None:
             return 0
         return self.catalog.find(digest, layer) or self.catalog.entry_at(digest, layer)
+
+    def _describe_records(self, records: Sequence[Record], last_uses: Sequence[float]) -> list[int]:
+        """`describe` for many, but for their parents: `Catalog.adopt_all` must follow."""
+        run = self.catalog.enter_records(records, last_uses)
+        if self.tenants.is_on:
+            self.tenants.assign(run)
+        self.held_bytes += self.catalog.bytes_of(run)
+        self.marks.observe(max(record.first_put_ns for record in records))
+        return run
 
     def _remove(self, entry: int, tier: int) -> None:
         catalog = self.catalog

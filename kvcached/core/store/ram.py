@@ -12,6 +12,7 @@ from kvcached.core.states import (
 )
 from kvcached.core.store.holdings import WRITING, Holdings
 from kvcached.stats import Loss
+from kvcached.wire.record import Record
 from kvcached.wire.table import IN_RAM, IN_SSD
 
 _SHARED_USE_SECONDS = 0.1
@@ -48,6 +49,18 @@ class RamTransitions(Holdings):
         for listener in self.listeners:
             for block in run:
                 listener(block, 0, IN_RAM)
+        return run
+
+    def add_warm(self, records: Sequence[Record], last_uses: Sequence[float]) -> list[int]:
+        """`describe` and `add_to_ram` for many, of which no tier holds any digest.
+
+        Each record's location is its slot.
+        """
+        run = self._describe_records(records, last_uses)
+        self.add_to_ram(run, [record.location for record in records])
+        self.catalog.adopt_all(run, records)
+        for block in run:
+            self.broken.note_arrival(block)
         return run
 
     def settle_in_ram(self, run: Sequence[int], now: float) -> None:

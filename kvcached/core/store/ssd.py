@@ -34,11 +34,7 @@ class SsdTransitions(RamTransitions):
         self, records: Sequence[Record], last_uses: Sequence[float], now: float, drive: int
     ) -> list[int]:
         """`describe` and `add_to_ssd` for many, of which no tier holds any digest."""
-        run = self.catalog.enter_records(records, last_uses)
-        if self.tenants.is_on:
-            self.tenants.assign(run)
-        self.held_bytes += self.catalog.bytes_of(run)
-        self.marks.observe(max(record.first_put_ns for record in records))
+        run = self._describe_records(records, last_uses)
         self._enter_ssd(run, [record.location for record in records], drive)
         self.catalog.adopt_all(run, records)
         for block in () if self._is_listing else run:

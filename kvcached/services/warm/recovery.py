@@ -10,7 +10,7 @@ from typing import NamedTuple
 import trio
 
 from kvcached.address import Scope
-from kvcached.block import PAGE_BYTES, BlockMeta, checksum, padded
+from kvcached.block import PAGE_BYTES, checksum, padded
 from kvcached.core.admission import Admission
 from kvcached.core.memory.arena import Arena
 from kvcached.core.store import Store
@@ -22,7 +22,7 @@ from kvcached.services.warm.ledger import Ledger
 from kvcached.services.warm.shrink import Extent, map_whole, release_pages, shrink
 from kvcached.services.warm.slides import resume_slide
 from kvcached.wire.ledger import BlockCell, LeaseCell, ScopeCell, scope_key
-from kvcached.wire.table import IN_RAM
+from kvcached.wire.record import Record
 
 logger = logging.getLogger(__name__)
 
@@ -145,24 +145,28 @@ class Recovery:
     ) -> tuple[set[int], int]:
         """Returns the cells that stay in use, and how many blocks are back."""
         store, now, wall_ns = self._store, trio.current_time(), time.time_ns()
-        restored, kept_cells, recovered = [], set(), 0
-        for count, (number, cell) in enumerate(blocks, 1):
-            if (found := scopes.get(cell.scope_key)) and not store.arena.owner(cell.slot):
-                # Only a clean stop records uses. So all count as used just now, in their order.
-                age = max(0, wall_ns - cell.latest_ns) / 1e9
-                shape = cell.address, cell.layers, cell.size, cell.checksum
-                meta = BlockMeta(*shape, cell.parent, found.scope, cell.first_put_ns)
-                if block := self._admission.admit_copy(meta, IN_RAM, now - age / (1 + age), now):
-                    store.add_to_ram([block], [cell.slot])
+        kept_cells, recovered = set[int](), 0
+        for start in range(0, len(blocks), _GROUP_BLOCKS):
+            group = [
+                (number, cell, scopes[cell.scope_key])
+                for number, cell in blocks[start : start + _GROUP_BLOCKS]
+                if cell.scope_key in scopes and not store.arena.owner(cell.slot)
+            ]
+            # Only a clean stop records uses. So all count as used just now, in their order.
+            ages = (max(0, wall_ns - cell.latest_ns) / 1e9 for _, cell, _ in group)
+            run = self._admission.admit_warm(
+                [_record_of(cell, found.scope) for _, cell, found in group],
+                [now - age / (1 + age) for age in ages],
+                now,
+            )
+            for block, (number, cell, found) in zip(run, group, strict=True):
+                if block:
                     self._ledger.adopt(block, number, cell.scope_key, found.cells)
-                    kept_cells.update(found.cells)
-                    kept_cells.add(number)
-                    restored.append(block)
-            if count % _GROUP_BLOCKS == 0 or count == len(blocks):
-                # Before any other task runs: a disk that returns may remove one of them.
-                store.settle_in_ram(restored[::-1], now)
-                restored, recovered = [], recovered + len(restored)
-                await trio.lowlevel.checkpoint()
+                    kept_cells.update((number, *found.cells))
+                    recovered += 1
+            # Before any other task runs: a disk that returns may remove one of them.
+            store.settle_in_ram(list(filter(None, reversed(run))), now)
+            await trio.lowlevel.checkpoint()
         return kept_cells, recovered
 
     async def _hold(self, session: int, leases: list[_HeldLease]) -> None:
@@ -205,6 +209,11 @@ async def _keep_intact(memory: memoryview, blocks: _Blocks) -> _Blocks:
                 nursery.start_soon(check_group, blocks[start:end])
                 start, size = end, 0
     return [block for block in blocks if block[0] not in damaged]
+
+
+def _record_of(cell: BlockCell, scope: Scope) -> Record:
+    shape = *cell.address, cell.layers, cell.size, cell.checksum
+    return Record(*shape, cell.parent, scope, cell.first_put_ns, cell.slot, cell.latest_ns, 0)
 
 
 def _read_scopes(found: Found) -> dict[bytes, _FoundScope]:
