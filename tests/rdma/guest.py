@@ -31,6 +31,9 @@ TWO_NODES = [
         *("-numa", f"node,nodeid={node},cpus={node},memdev=m{node}"),
     )
 ]
+START_MARK = "guest has booted"
+BOOTS = 3
+"""With two emulated cores, the kernel now and then panics while it patches its own code."""
 STATUS_MARK = "guest exit status: "
 MODULES = "virtio_pci 9pnet_virtio 9p overlay dummy crc32_generic ib_uverbs rdma_rxe"
 
@@ -55,6 +58,7 @@ exec switch_root /new /bin/sh "$script"
 
 # The address is one that is set aside for documentation, on an interface that leads nowhere.
 SCRIPT = """
+echo "{start}"
 ulimit -l unlimited
 ip link set lo up
 ip link add d0 mtu 9000 type dummy
@@ -192,7 +196,10 @@ def boot(qemu, files, command):
         script.write(f"export PATH={shlex.quote(os.environ['PATH'])}:/usr/sbin:/sbin\n")
         script.write(
             SCRIPT.format(
-                folder=shlex.quote(os.getcwd()), command=shlex.join(command), mark=STATUS_MARK
+                folder=shlex.quote(os.getcwd()),
+                command=shlex.join(command),
+                mark=STATUS_MARK,
+                start=START_MARK,
             )
         )
         script.flush()
@@ -209,16 +216,26 @@ def boot(qemu, files, command):
             *("-kernel", files / "kernel", "-initrd", files / "initrd", "-append", options),
             *("-virtfs", share),
         ]
-        status = None
-        with subprocess.Popen(
-            machine, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, errors="replace"
-        ) as guest:
-            for line in guest.stdout:
-                if line.startswith(STATUS_MARK):
-                    status = int(line.removeprefix(STATUS_MARK))
-                elif status is None:
-                    print(line, end="", flush=True)
-    if status is None:
+        for _ in range(BOOTS):
+            if (status := follow(machine)) is not None:
+                return status
+    sys.exit(f"The guest did not boot in {BOOTS} tries.")
+
+
+def follow(machine):
+    """Run the guest and show its output. Returns its command's status, or None if it never ran."""
+    status, has_booted = None, False
+    with subprocess.Popen(
+        machine, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, errors="replace"
+    ) as guest:
+        for line in guest.stdout:
+            if START_MARK in line:
+                has_booted = True
+            elif line.startswith(STATUS_MARK):
+                status = int(line.removeprefix(STATUS_MARK))
+            elif status is None:
+                print(line, end="", flush=True)
+    if status is None and (has_booted or guest.returncode):
         sys.exit(f"The guest crashed or outran its limit of {LIMIT_SECONDS} s.")
     return status
 
