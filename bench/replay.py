@@ -123,12 +123,14 @@ def main() -> int:
         live, simulated = 100 * ratio, 100 * hits.ratio
         is_met = abs(live - simulated) <= 2 and live >= args.at_least
         missed += not is_met
+        disk = (
+            f"; at {rate / 1e6:.0f} MB/s, {stats.bytes_written / stats.bytes_put:.2f} and "
+            f"{hits.written:.2f} bytes written for each put"
+        )
         print(
             "ok    " if is_met else "MISSED",
             f"{args.trace}, {policy}, {args.ram_blocks} + {args.ssd_blocks} blocks: live "
-            f"{live:.2f}, simulated {simulated:.2f}; at {rate / 1e6:.0f} MB/s, "
-            f"{stats.bytes_written / stats.bytes_put:.2f} and {hits.written:.2f} bytes written for "
-            "each put",
+            f"{live:.2f}, simulated {simulated:.2f}{disk if args.ssd_blocks else ''}",
             flush=True,
         )
     return min(missed, 1)
