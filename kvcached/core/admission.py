@@ -6,7 +6,7 @@ Nothing here waits.
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Container, Sequence
-from itertools import accumulate, filterfalse, groupby
+from itertools import accumulate, filterfalse, groupby, pairwise
 from typing import Self
 
 import attrs
@@ -304,6 +304,8 @@ class Admission:
 
         Returns their blocks by position.
         """
+        if _have_nested_layers(records):
+            return {}  # A block must be in before a child that starts within its layers.
         store, digests = self._store, [record.digest for record in records]
         plain = dict(zip(digests, range(len(records)), strict=True))
         for at in store.catalog.stored_positions(digests):
@@ -442,3 +444,9 @@ class Admission:
             return series.protected, False
         parent = series.first_open_parent if earlier else put.parent
         return series.protected, series.extend(self._store, parent, (earlier or put).layer, now)
+
+
+def _have_nested_layers(records: Sequence[Record]) -> bool:
+    """Whether one starts past another's first layer, and not past its last."""
+    ranges = sorted({(record.layer, record.layers) for record in records})
+    return any(first < other < first + count for (first, count), (other, _) in pairwise(ranges))

@@ -54,7 +54,7 @@ class RamTransitions(Holdings):
     def add_warm(self, records: Sequence[Record], last_uses: Sequence[float]) -> list[int]:
         """`describe` and `add_to_ram` for many, of which no tier holds any digest.
 
-        Each record's location is its slot.
+        Each record's location is its slot. Listeners hear of them before they have their parents.
         """
         run = self._describe_records(records, last_uses)
         self.add_to_ram(run, [record.location for record in records])
