@@ -112,6 +112,18 @@ class BlockQueue:
             self._next[before], self._previous[after] = after, before
             self._previous[block] = self._next[block] = 0
 
+    def discard_all(self, blocks: Iterable[int]) -> list[int]:
+        """Returns those that were here."""
+        following, previous = self._next, self._previous
+        found = []
+        for block in blocks:
+            if following[before := previous[block]] == block:
+                after = following[before] = following[block]
+                previous[after] = before
+                previous[block] = following[block] = 0
+                found.append(block)
+        return found
+
 
 class BlockHeap:
     """A min-heap of blocks in which any block's key can be changed or removed."""

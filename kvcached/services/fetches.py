@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Container, Hashable, Sequence
 from itertools import groupby
+from operator import attrgetter
 
 import attrs
 import trio
@@ -17,6 +18,7 @@ from kvcached.tuning import Tuning
 MAX_BLOCKS_IN_FLIGHT = 2048
 """From one tier."""
 _RECOUNT_SECONDS = 0.5
+_TIER_AND_SIZE = attrgetter("copy.tier", "copy.size")
 
 
 @attrs.frozen
@@ -71,7 +73,7 @@ class Fetches:
         keep: Container[int] = () if is_last_resort else self.expected
         if may_drop:  # A block that is dropped takes those on the SSD that need it along.
             keep = _Either(keep, {flight.copy.block for flight in flights})
-        for (tier, size), group in groupby(flights, lambda each: (each.copy.tier, each.copy.size)):
+        for (tier, size), group in groupby(flights, _TIER_AND_SIZE):
             wanted = list(group)
             run = wanted[: self.capacity(tier, size)]
             if size and run:
@@ -97,7 +99,7 @@ class Fetches:
             self._arena.pin(slot)
         self.waiting_reads += 1
         try:
-            await flight.done.wait()
+            await flight.wait()
         finally:
             self.waiting_reads -= 1
             self._arena.unpin_all(slots)
@@ -123,4 +125,4 @@ class Fetches:
         self._admission.abort([flight.slot for flight in flights if flight.slot is not None])
         for flight in flights:
             del self.flights[flight.copy.key]
-            flight.done.set()
+            flight.finish()

@@ -3,9 +3,9 @@
 import itertools
 from collections import deque
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
 
 import trio
+from msgspec import Struct
 
 from kvcached.address import Address
 from kvcached.block import padded
@@ -28,7 +28,7 @@ _PINNED_SECONDS = 3.0
 _RETRY_SECONDS = 0.002
 
 
-class _Entry(NamedTuple):
+class _Entry(Struct):
     """One address in the window: a block in RAM, a flight, or a miss."""
 
     size: int
@@ -77,7 +77,7 @@ class ReadAhead:
         """The nearest copy of a block that is not in RAM, of those that have not failed."""
         self._slide(position)
         ahead = self._window[0].flight if self._window else None
-        if ahead and ahead.done.is_set() and not ahead.block:
+        if ahead and ahead.is_done and not ahead.block:
             self._failed.add(ahead.copy.key)
         return self._find(self._addresses[position], block)
 
@@ -103,7 +103,7 @@ class ReadAhead:
         try:
             await self._fetches.wait(flight)
         finally:
-            if not flight.done.is_set():
+            if not flight.is_done:
                 seconds = trio.current_time() - max(self.since, flight.started_at)
                 flight.copy.tier.note_timeout(flight, seconds)
 
@@ -165,8 +165,8 @@ class ReadAhead:
         self._failed.clear()
         count, self._first = min(position - self._first, len(self._window)), position
         if passed := [self._window.popleft() for _ in range(count)]:
-            self._bytes -= sum(entry.size for entry in passed)
-            self._fetches.expected.discard(e.flight.block if e.flight else e.block for e in passed)
+            self._bytes -= sum([entry.size for entry in passed])
+            self._fetches.expected.discard([(e.flight or e).block for e in passed])
 
     def _restart(self, position: int, *, may_drop: bool) -> None:
         self._window.clear()

@@ -2,9 +2,9 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import trio
+from msgspec import Struct
 
 from kvcached.address import Address
 from kvcached.core.delivery import Source
@@ -22,7 +22,7 @@ _MAX_PAUSED_READS = 64
 _MISSES_PER_STEP = 128
 
 
-class Pin(NamedTuple):
+class Pin(Struct, frozen=True, gc=False):
     """A block in RAM whose slot is pinned until `Arena.unpin`."""
 
     block: int
@@ -129,7 +129,7 @@ class Reader:
         return pins
 
     def unpin(self, pins: Sequence[Pin | None]) -> None:
-        self._store.arena.unpin_all(pin.slot for pin in pins if pin)
+        self._store.arena.unpin_all([pin.slot for pin in pins if pin])
 
     async def prefetch(self, addresses: Sequence[Address], deadline: float) -> int:
         """Bring leading blocks into RAM, and count them. All prefetches share half of RAM."""

@@ -64,3 +64,12 @@ def test_runs_go_into_a_heap_and_out_of_a_queue_in_order(keys, count):
     queue.extend(blocks)
     assert queue.take(count) == list(blocks[:count])
     assert list(queue) == [block for block in blocks if block in queue] == list(blocks[count:])
+
+
+@given(st.lists(blocks, unique=True), st.lists(blocks))
+def test_a_queue_says_which_of_a_run_it_held(held, run):
+    queue = BlockQueue(16)
+    queue.extend(held)
+    assert queue.discard_all(run) == [block for block in dict.fromkeys(run) if block in held]
+    assert list(queue) == [block for block in held if block not in run]
+    assert not any(block in queue for block in run)

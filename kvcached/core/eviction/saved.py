@@ -28,27 +28,24 @@ class SavedQueue:
         self.bytes += self._catalog.bytes_of(run)
 
     def discard(self, run: Sequence[int]) -> None:
-        self._leave_standby(list(filter(self.standby.__contains__, run)))
-        for block in run:
-            self.active.discard(block)
+        if len(self._leave_standby(run)) < len(run):
+            self.active.discard_all(run)
         self.bytes -= self._catalog.bytes_of(run)
 
     def stand_by(self, run: Sequence[int]) -> None:
-        for block in run:
-            self.active.discard(block)
+        self.active.discard_all(run)
         self.standby.extend(run)
         self.standby_bytes += self._catalog.bytes_of(run)
 
     def use(self, run: Sequence[int]) -> list[int]:
-        revived = [*dict.fromkeys(filter(self.standby.__contains__, run))]
-        self._leave_standby(revived)
+        revived = self._leave_standby(run)
         self.active.extend(run)
         return revived
 
-    def _leave_standby(self, run: list[int]) -> None:
-        for block in run:
-            self.standby.discard(block)
-        self.standby_bytes -= self._catalog.bytes_of(run)
+    def _leave_standby(self, run: Sequence[int]) -> list[int]:
+        left = self.standby.discard_all(run) if self.standby_bytes else []
+        self.standby_bytes -= self._catalog.bytes_of(left)
+        return left
 
 
 class SavedBlocks:

@@ -1,10 +1,10 @@
 """What the reader and the evictor know of a tier below RAM."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
-import attrs
 import trio
+from msgspec import Struct
 
 from kvcached.address import Address
 from kvcached.core.delivery import Meter
@@ -17,7 +17,8 @@ No match counts it, and it is fetched only when a read has reached it.
 """
 
 
-class Copy(NamedTuple):
+# A read makes one of each for every block, which a `Struct` does in C.
+class Copy(Struct, frozen=True):
     """A block as a lower tier holds it."""
 
     tier: "LowerTier"
@@ -35,8 +36,7 @@ class Copy(NamedTuple):
     """Its number, if the store holds it already."""
 
 
-@attrs.define(eq=False)
-class Flight:
+class Flight(Struct, eq=False):
     """The fetch of one copy, which every read that wants the block shares."""
 
     copy: Copy
@@ -45,10 +45,24 @@ class Flight:
     started_at: float = 0.0
     block: int = 0
     """Set by the tier, once the block is in the store."""
-    done: trio.Event = attrs.field(factory=trio.Event)
-    """A tier sets it early to send the reads on, if the slot cannot be given back yet."""
+    is_done: bool = False
     is_written_off: bool = False
-    """Set by the tier with `done`, if it hangs on a failed source while others could deliver."""
+    """Set by the tier with `finish`, if it hangs on a failed source while others could deliver."""
+    _done: trio.Event | None = None
+    """Made by the first read that waits. Most flights arrive before their turn."""
+
+    async def wait(self) -> None:
+        if self._done is None:
+            self._done = trio.Event()
+        if self.is_done:
+            self._done.set()
+        await self._done.wait()
+
+    def finish(self) -> None:
+        """Send the reads on. A tier calls it early if the slot cannot be given back yet."""
+        self.is_done = True
+        if self._done is not None:
+            self._done.set()
 
 
 Finder = Callable[[Address, int], Copy | None]

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from itertools import repeat
 from typing import Any
 
 import attrs
@@ -12,6 +11,7 @@ from kvcached.abc import Use
 from kvcached.address import Address, Scope
 from kvcached.block import PAGE_BYTES, Tier, padded
 from kvcached.errors import InvalidRequest, Unavailable
+from kvcached.services.api.local.addresses import addresses_at
 from kvcached.services.api.local.changes import ChangeLog
 from kvcached.services.api.local.session import Purpose, Session, Ticket
 from kvcached.services.api.local.share import MAX_PREFETCHES, Share
@@ -167,11 +167,13 @@ class Ingest:
             share.check_reads()
         deadline = trio.current_time() + min(request.seconds, _MAX_READ_SECONDS)
         pins = await self._cache.pin(
-            _addresses(request.digests, request.layer),
+            session.long_read.addresses(request.digests, request.layer),
             deadline=deadline,
             max_bytes=max_bytes,
             past_misses=request.past_misses,
         )
+        if len(pins) == len(request.digests) or not (request.past_misses or pins[-1]):
+            session.long_read.end()
         size = _footprint([pin.size for pin in pins if pin])
         if request.lasting and not session.may_view(size):
             self._cache.unpin(pins)
@@ -186,7 +188,7 @@ class Ingest:
         return local.Pinned(ticket, places, is_late=trio.current_time() >= deadline)
 
     async def _match(self, session: Session, request: local.Match) -> local.Numbers:
-        return local.Numbers(self._cache.match(_addresses(request.digests, request.layer)))
+        return local.Numbers(self._cache.match(addresses_at(request.digests, request.layer)))
 
     async def _locate(self, session: Session, request: local.Locate) -> local.Numbers:
         def tier(address: Address) -> int:
@@ -194,13 +196,13 @@ class Ingest:
                 return place[0]
             return Tier.REMOTE if request.with_peers and self._cache.match([address]) else 0
 
-        return local.Numbers(list(map(tier, _addresses(request.digests, request.layer))))
+        return local.Numbers(list(map(tier, addresses_at(request.digests, request.layer))))
 
     async def _prefetch(self, session: Session, request: local.Prefetch) -> None:
         share, queued = session.share, self._to_prefetch.statistics().current_buffer_used
         if queued < _PREFETCH_QUEUE and share.prefetches < MAX_PREFETCHES:
             share.prefetches += 1
-            self._to_prefetch.send_nowait((share, _addresses(request.digests, request.layer)))
+            self._to_prefetch.send_nowait((share, addresses_at(request.digests, request.layer)))
 
     async def _uses(self, session: Session, request: local.Uses) -> None:
         caller = session.caller
@@ -229,17 +231,17 @@ class Ingest:
         return local.Done(await self._cache.clear(selector, stall_seconds, session.who))
 
     async def _retain(self, session: Session, request: local.Retain) -> local.Done:
-        addresses = _addresses(request.digests, request.layer)
+        addresses = addresses_at(request.digests, request.layer)
         stall_seconds = max(request.seconds, _MIN_STALL_SECONDS)
         return local.Done(await self._cache.retain(addresses, request.keep_seconds, stall_seconds))
 
     async def _end_retention(self, session: Session, request: local.EndRetention) -> local.Done:
         return local.Done(
-            await self._cache.end_retention(_addresses(request.digests, request.layer))
+            await self._cache.end_retention(addresses_at(request.digests, request.layer))
         )
 
     async def _weigh(self, session: Session, request: local.Weigh) -> local.Savings:
-        addresses = _addresses(request.digests, request.layer)
+        addresses = addresses_at(request.digests, request.layer)
         return local.Savings(self._cache.weigh(addresses, request.tokens_a_second))
 
     async def _stats(self, session: Session, request: local.GetStats) -> local.StatsReply:
@@ -247,11 +249,6 @@ class Ingest:
 
     async def _snapshot(self, session: Session, request: local.GetStatus) -> local.StatsReply:
         return local.StatsReply(self._status.snapshot())
-
-
-def _addresses(digests: list[bytes], layer: int) -> list[Address]:
-    """A long read names all its remaining blocks for each piece, so no Python runs for each."""
-    return list(map(tuple.__new__, repeat(Address), zip(digests, repeat(layer))))
 
 
 def _footprint(sizes: list[int]) -> int:

@@ -6,6 +6,7 @@ from itertools import count
 from typing import NamedTuple
 
 from kvcached.errors import InvalidRequest, Unavailable
+from kvcached.services.api.local.addresses import LongRead
 from kvcached.services.api.local.share import Share
 from kvcached.services.api.local.window import Window
 from kvcached.services.cache import Cache, Caller, Put
@@ -55,6 +56,7 @@ class Session:
         self.name = ""
         self.caller = Caller()
         self.is_welcomed = False
+        self.long_read = LongRead()
         self.held_bytes = dict.fromkeys(Purpose, 0)
         self._cache = cache
         self._window = window

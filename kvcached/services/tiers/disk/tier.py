@@ -210,11 +210,11 @@ class DiskTier:
         for read in [read for read in self._reads if not read.drive.health.is_readable]:
             self._unmeter(read)  # Or the other drives would seem to have stalled too.
             flights = (read.group.flights[position] for position in read.positions)
-            waiting = [flight for flight in flights if not flight.done.is_set()]
+            waiting = [flight for flight in flights if not flight.is_done]
             self._offline[read.drive.number].take(list(filter(None, map(self._resolve, waiting))))
             for flight in waiting:
                 flight.is_written_off = True
-                flight.done.set()
+                flight.finish()
 
 
 def _are_intact(checksums: list[int | None], wanted: list[int]) -> bool:
