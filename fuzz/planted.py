@@ -27,7 +27,7 @@ BUGS = (
         "len(request.checksums) != len(ticket.slots)",
         "0",
     ),
-    Bug("records", "wire/record.py", "len(raw) < _HEAD.size or ", ""),
+    Bug("records", "wire/record.py", " and len(raw) >= _HEAD.size", ""),
     Bug("arena", "services/warm/recovery.py", "damaged.add(number)", "pass"),
     Bug("directory", "wire/directory.py", "if cursor.bucket > BUCKETS:", "if False:"),
     Bug("traces", "wire/trace.py", "if not isinstance(fields, dict):", "if False:"),

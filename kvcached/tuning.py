@@ -15,7 +15,7 @@ class Tuning:
     trim_blocks: int = 32
     flush_blocks: int = 512
     sweep_blocks: int = 64
-    listed_blocks: int = 256
+    listed_blocks: int = 512
     listed_before_serving: int = 4096
     """A start that has no more than this to list is soon over, and then nothing is missed."""
 

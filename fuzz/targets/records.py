@@ -11,6 +11,7 @@ from kvcached.block import MAX_BLOCK_BYTES, BlockMeta, checksum
 from kvcached.core.marks import ClearMarks
 from kvcached.wire import kvb, marks, record, retention
 from kvcached.wire.meta import pack_meta, unpack_meta
+from kvcached.wire.record_columns import Record, read_records
 from kvcached.wire.selector import Selector
 from kvcached.wire.table import IN_SSD
 
@@ -24,7 +25,9 @@ def seeds() -> Iterator[bytes]:
         header = kvb.pack_header(meta).rstrip(b"\0")
         yield bytes([_HEADER]) + header
         yield bytes([_SEALED_HEADER, 9, 0]) + header[_SEAL_BYTES:]
-        yield bytes([_RECORD]) + record.pack_record(StoredBlock(meta, 3, FIRST_PUT_NS), IN_SSD)
+        block = StoredBlock(meta, 3, FIRST_PUT_NS)
+        for drive in 0, 77:
+            yield bytes([_RECORD]) + record.pack_record(block, IN_SSD, drive)
         yield bytes([_META]) + pack_meta(meta)
         yield bytes([_SCOPE]) + meta.scope.pack()
     selectors = Selector(), Selector(LONG_SCOPE.model), Selector.of(None, "salt", "s")
@@ -43,9 +46,7 @@ def check(data: bytes) -> None:
         bit, body = choices.number(2), choices.rest().ljust(kvb.HEADER_BYTES - _SEAL_BYTES, b"\0")
         _check_header(kvb.MAGIC + checksum(body).to_bytes(8, "little") + body, bit)
     elif kind == _RECORD:
-        raw = choices.rest()
-        if found := round_trip(record.unpack_record, lambda pair: record.pack_record(*pair), raw):
-            _check_meta(found[0].meta)
+        _check_record(choices.rest())
     elif kind == _META:
         if meta := round_trip(unpack_meta, pack_meta, choices.rest()):
             _check_shape(meta)
@@ -70,6 +71,26 @@ def _check_header(page: bytes, bit: int) -> None:
         damaged = bytearray(page)
         damaged[bit // 8 % len(page)] ^= 1 << bit % 8
         assert parse(kvb.unpack_header, bytes(damaged)) is None, "a flipped bit went unnoticed"
+
+
+def _check_record(raw: bytes) -> None:
+    """Start-up, which reads many at once, must take what a reader of one takes, and no other."""
+    found = round_trip(record.unpack_record, lambda pair: record.pack_record(*pair), raw)
+    sound = StoredBlock(sample_meta(1), 3, FIRST_PUT_NS)
+    wanted, key = [(Record.of(sound), sound.meta)], sound.meta.address.pack()
+    items = [(key, record.pack_record(sound, IN_SSD))]
+    if found:
+        block, tiers = found
+        _check_meta(block.meta)
+        key = block.meta.address.pack()
+        if tiers & IN_SSD:
+            wanted.append((Record.of(block)._replace(drive=record.drive_of(raw)), block.meta))
+    if read := parse(lambda raw: read_records([*items, (key, raw)]), raw):
+        rows = map(read[0].row, range(len(read[0])))
+        assert [(row, row.meta) for row in rows] == wanted
+        assert read[1] == [key] * (2 - len(wanted))
+    else:
+        assert raw[0] > record.VERSION
 
 
 def _check_meta(meta: BlockMeta) -> None:

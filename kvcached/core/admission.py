@@ -6,15 +6,16 @@ Nothing here waits.
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Container, Sequence
-from itertools import accumulate, filterfalse, groupby, pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import Self
 
 import attrs
+import numpy as np
 
 from kvcached.abc import Use
 from kvcached.address import Address, Scope
 from kvcached.block import PAGE_BYTES, UNKNOWN_SCOPE, BlockMeta, Tier, check_shape, padded
-from kvcached.core.catalog import NewChain
+from kvcached.core.catalog import NewChain, Times
 from kvcached.core.entries import MIN_BULK_BLOCKS
 from kvcached.core.memory.reclaim import Reclaimer
 from kvcached.core.scopes import needs_ancestors
@@ -24,7 +25,7 @@ from kvcached.core.tenancy.accounts import Tenant
 from kvcached.core.tenancy.limits import make_ram_room
 from kvcached.errors import InvalidRequest
 from kvcached.wire.local import HELD
-from kvcached.wire.record import Record
+from kvcached.wire.record_columns import Records
 from kvcached.wire.table import IN_RAM, IN_SSD, STORED
 
 MAX_RANGES_PER_DIGEST = 1024
@@ -121,39 +122,36 @@ class Admission:
         shape = meta.address, meta.layers, meta.size, meta.checksum
         return store.describe(*shape, parent, meta.scope, meta.first_put_ns, last_used)
 
-    def admit_records(
-        self, records: Sequence[Record], drive: int, wall_ns: int, now: float
-    ) -> list[int]:
+    def admit_records(self, records: Records, drive: int, wall_ns: int, now: float) -> list[int]:
         """`admit_copy` for copies found on a drive, and add them. Returns their blocks, or 0s."""
         store = self._store
-        last_uses = [now - max(0, wall_ns - record.last_used_ns) / 1e9 for record in records]
+        last_uses = now - np.maximum(0, float(wall_ns) - records.rows["last_used_ns"]) / 1e9
         blocks = self._admit_together(
             records, last_uses, lambda part, uses: store.add_records(part, uses, now, drive)
         )
-        for at in filterfalse(blocks.__contains__, range(len(records))):
-            blocks[at] = self.admit_copy(records[at].meta, IN_SSD, last_uses[at], now)
+        for at in _unfilled(blocks):
+            record = records.row(at)
+            blocks[at] = self.admit_copy(record.meta, IN_SSD, last_uses[at], now)
             if blocks[at]:
-                store.add_to_ssd([blocks[at]], [records[at].location], now, drive)
-        return list(map(blocks.__getitem__, range(len(records))))
+                store.add_to_ssd([blocks[at]], [record.location], now, drive)
+        return blocks
 
-    def admit_warm(
-        self, records: Sequence[Record], last_uses: Sequence[float], now: float
-    ) -> list[int]:
+    def admit_warm(self, records: Records, last_uses: Sequence[float], now: float) -> list[int]:
         """`admit_records` for the warm arena, whose locations are slots with no owner.
 
         `Store.settle_in_ram` must follow.
         """
-        store, blocks = self._store, {}
+        store, blocks, slots = self._store, [0] * len(records), records.column("location")
+        addresses = set(zip(records.column("digest"), records.column("layer"), strict=True))
         # A kill can leave two records of one slot, or of one block.
-        if len({r.location for r in records}) == len({r[:2] for r in records}) == len(records):
-            blocks = self._admit_together(records, last_uses, store.add_warm)
-        for at in filterfalse(blocks.__contains__, range(len(records))):
-            blocks[at], slot = 0, records[at].location
-            if not store.arena.owner(slot):
-                blocks[at] = self.admit_copy(records[at].meta, IN_RAM, last_uses[at], now)
+        if len(set(slots)) == len(addresses) == len(records):
+            blocks = self._admit_together(records, np.array(last_uses), store.add_warm)
+        for at in _unfilled(blocks):
+            if not store.arena.owner(slots[at]):
+                blocks[at] = self.admit_copy(records.row(at).meta, IN_RAM, last_uses[at], now)
             if blocks[at]:
-                store.add_to_ram([blocks[at]], [slot])
-        return list(map(blocks.__getitem__, range(len(records))))
+                store.add_to_ram([blocks[at]], [slots[at]])
+        return blocks
 
     def reserve(
         self, put: Put, now: float, *, earlier: Put | None = None, max_bytes: float = math.inf
@@ -295,29 +293,26 @@ class Admission:
         return room.slots
 
     def _admit_together(
-        self,
-        records: Sequence[Record],
-        last_uses: Sequence[float],
-        add: Callable[[list[Record], list[float]], list[int]],
-    ) -> dict[int, int]:
+        self, records: Records, last_uses: Times, add: Callable[[Records, Times], list[int]]
+    ) -> list[int]:
         """Add those that nothing can be in conflict with, which is far quicker than one by one.
 
-        Returns their blocks by position.
+        Returns their blocks, and 0 for each of the others.
         """
-        if _have_nested_layers(records):
-            return {}  # A block must be in before a child that starts within its layers.
-        store, digests = self._store, [record.digest for record in records]
-        plain = dict(zip(digests, range(len(records)), strict=True))
-        for at in store.catalog.stored_positions(digests):
-            plain.pop(digests[at], None)
-        together = list(plain.values()) if len(plain) >= MIN_BULK_BLOCKS else []
+        store, blocks = self._store, np.zeros(len(records), np.intp)
+        # A block must be in before a child that starts within its layers.
+        if len(records) < MIN_BULK_BLOCKS or _have_nested_layers(records):
+            return blocks.tolist()
+        digests, is_plain = records.column("digest"), np.zeros(len(records), bool)
+        is_plain[list(dict(zip(digests, range(len(records)), strict=True)).values())] = True
+        is_plain[store.catalog.stored_positions(digests)] = False
         if not store.marks.is_empty:
-            refuses, pairs = store.marks.refuses, ((at, records[at]) for at in together)
-            together = [at for at, each in pairs if not refuses(each.scope, each.first_put_ns)]
-        if not together:
-            return {}
-        run = add([records[at] for at in together], [last_uses[at] for at in together])
-        return dict(zip(together, run, strict=True))
+            is_plain[
+                list(map(store.marks.refuses, records.scopes, records.column("first_put_ns")))
+            ] = False
+        if is_plain.sum() >= MIN_BULK_BLOCKS:
+            blocks[is_plain] = add(records.where(is_plain), last_uses[is_plain])
+        return blocks.tolist()
 
     def _take_slots(
         self,
@@ -446,7 +441,11 @@ class Admission:
         return series.protected, series.extend(self._store, parent, (earlier or put).layer, now)
 
 
-def _have_nested_layers(records: Sequence[Record]) -> bool:
+def _unfilled(blocks: list[int]) -> list[int]:
+    return [] if all(blocks) else [at for at, block in enumerate(blocks) if not block]
+
+
+def _have_nested_layers(records: Records) -> bool:
     """Whether one starts past another's first layer, and not past its last."""
-    ranges = sorted({(record.layer, record.layers) for record in records})
+    ranges = sorted(set(zip(records.column("layer"), records.column("layers"), strict=True)))
     return any(first < other < first + count for (first, count), (other, _) in pairwise(ranges))

@@ -6,19 +6,23 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvcached.address import Address, Scope
 from kvcached.block import BlockMeta, padded
-from kvcached.core.entries import ENTRY_BYTES, Entries, unpack_entry
+from kvcached.core.entries import ENTRY_BYTES, Entries, Indexes, unpack_entry
 from kvcached.core.flat import MIN_VECTOR_ITEMS, integers
 from kvcached.core.scopes import ScopeTable, needs_ancestors
 from kvcached.wire import table
 from kvcached.wire.meta import pack_fixed
-from kvcached.wire.record import Record
+from kvcached.wire.record_columns import Records
 from kvcached.wire.table import IN_RAM, STORED, Layout
 
 _BLOCK_MASK = (1 << 32) - 1
 _MIN_CHECKED_AT_ONCE = 128
+_MAX_CLIMBS_AT_ONCE = 24
+
+Times = NDArray[np.float64]
 
 
 class NewChain(NamedTuple):
@@ -96,35 +100,65 @@ class Catalog(Entries):
         np.asarray(self.first_children)[at[:-1]] = at[1:]
         return blocks
 
-    def enter_records(self, records: Sequence[Record], last_uses: Sequence[float]) -> list[int]:
+    def enter_records(self, records: Records, last_uses: Times) -> list[int]:
         """Number blocks that are not stored, a column at a time. `adopt_all` must follow."""
-        columns = list(zip(*records, strict=True))
-        digests, layers, counts, sizes, checksums, _, scopes, first_puts = columns[:8]
-        blocks = self.entries_at(digests, layers)
-        at, generations = np.array(blocks), np.asarray(self.generations)
+        rows = records.rows
+        at = self.entries_at(records.column("digest"), rows["layer"])
+        generations = np.asarray(self.generations)
         generations[at] += 1
-        np.asarray(self.layer_counts)[at], np.asarray(self.sizes)[at] = counts, sizes
+        np.asarray(self.layer_counts)[at], np.asarray(self.sizes)[at] = rows["layers"], rows["size"]
         generations[at] += 1
-        np.asarray(self.checksums)[at] = np.array(checksums, np.uint64)
-        np.asarray(self.first_puts)[at], np.asarray(self.touches)[at] = first_puts, last_uses
+        np.asarray(self.checksums)[at] = rows["checksum"]
+        np.asarray(self.first_puts)[at] = rows["first_put_ns"]
+        np.asarray(self.touches)[at] = last_uses
         np.asarray(self.tokens)[at] = at + self.next_serial()
         # By identity, because a scope's own hash is slow.
-        names = list(map(id, scopes))
-        named = dict(zip(names, scopes, strict=True))
+        names = list(map(id, records.scopes))
+        named = dict(zip(names, records.scopes, strict=True))
         numbers = {name: self.scopes.acquire(named[name], n) for name, n in Counter(names).items()}
         np.asarray(self.scope_numbers)[at] = list(map(numbers.__getitem__, names))
-        return blocks
+        return at.tolist()  # type: ignore[no-any-return]
 
-    def adopt_all(self, blocks: Sequence[int], records: Sequence[Record]) -> None:
+    def adopt_all(self, blocks: Sequence[int], records: Records) -> None:
         """Link blocks that are stored by now under their parents."""
+        rows, children = records.rows, np.array(blocks)
+        follows = rows["has_parent"] != 0
         # Only a block that starts at layer 0 can cover that layer.
-        plain = list(dict.fromkeys(r.parent for r in records if r.parent and not r.layer))
-        entries = dict(zip(plain, self.entries_at(plain, [0] * len(plain)), strict=True))
-        for block, record in zip(blocks, records, strict=True):
-            if (parent := record.parent) and (layer := record.layer):
-                self.adopt(self.find(parent, layer) or self.entry_at(parent, layer), block)
-            elif parent:
-                self.adopt(entries[parent], block)
+        plain = (follows & (rows["layer"] == 0)).nonzero()[0]
+        # The first child of each parent.
+        firsts = dict(zip(rows["parent"][plain[::-1]].tolist(), plain[::-1].tolist(), strict=True))
+        at = np.fromiter(firsts.values(), np.intp, len(firsts))
+        parents = self.entries_at(list(firsts), np.zeros(len(firsts), np.intp))
+        is_safe = self._closes_no_cycle(parents, children[at])
+        self._adopt_each(parents[is_safe], children[at[is_safe]])
+        follows[at[is_safe]] = False
+        left = children[follows].tolist(), *(rows[n][follows].tolist() for n in ("parent", "layer"))
+        for block, parent, layer in zip(*left, strict=True):
+            self.adopt(self.find(parent, layer) or self.entry_at(parent, layer), block)
+
+    def _closes_no_cycle(self, parents: Indexes, children: Indexes) -> NDArray[np.bool_]:
+        """For each new link, whether its parent's chain soon ends, and not at one of `children`."""
+        up, heads = np.asarray(self.parents), parents
+        for _ in range(_MAX_CLIMBS_AT_ONCE):
+            if not (above := up.take(heads)).any():
+                break
+            heads = np.where(above, above, heads)
+        return (up.take(heads) == 0) & ~np.isin(heads, children, kind="sort")  # type: ignore[no-any-return]
+
+    def _adopt_each(self, parents: Indexes, children: Indexes) -> None:
+        """`adopt` for links that have a parent each, and close no cycle."""
+        first_children, previous = (
+            np.asarray(self.first_children),
+            np.asarray(self._previous_siblings),
+        )
+        siblings = np.asarray(self.next_siblings)[children] = first_children[parents]
+        np.asarray(self.parents)[children], first_children[parents] = parents, children
+        previous[children] = 0
+        previous[siblings[siblings != 0]] = children[siblings != 0]
+        if standalone := self.scopes.standalone:
+            scopes = np.asarray(self.scope_numbers)[children].tolist()
+            parents = np.where([scope in standalone for scope in scopes], 0, parents)
+        np.asarray(self.needs)[children] = parents
 
     def is_bare_tail(self, tail: Sequence[int], tier: int) -> bool:
         """Whether a block and these ancestors of it have no other children, and only `tier`."""

@@ -138,11 +138,11 @@ class Entries:
         self._heads[bucket] = entry
         return entry
 
-    def entries_at(self, digests: Sequence[bytes], layers: Sequence[int]) -> list[int]:
+    def entries_at(self, digests: Sequence[bytes], layers: Indexes) -> Indexes:
         """`entry_at` for many. No two have the same address."""
-        buckets, wanted = self._buckets(digests), np.array(layers)
+        buckets = self._buckets(digests)
         positions, entries = self._search(digests, buckets)
-        is_same = np.asarray(self.first_layers)[entries] == wanted[positions]
+        is_same = np.asarray(self.first_layers)[entries] == layers[positions]
         found = np.zeros(len(digests), np.intp)
         found[positions[is_same]] = entries[is_same]
         if len(missing := np.flatnonzero(found == 0)):
@@ -150,11 +150,11 @@ class Entries:
             generations = np.asarray(self.generations)
             generations[at] += 1
             self._words[at, _DIGEST_WORDS] = _words_of(digests)[missing]
-            np.asarray(self.first_layers)[at] = wanted[missing]
+            np.asarray(self.first_layers)[at] = layers[missing]
             np.asarray(self.layer_counts)[at], np.asarray(self.sizes)[at] = 1, 0
             generations[at] += 1
             self._link(at, buckets[missing])
-        return found.tolist()
+        return found
 
     def toggle(self, run: Sequence[int], tier: int) -> None:
         """Show clients that blocks have entered or left a tier, which voids their reads so far."""

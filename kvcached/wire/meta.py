@@ -13,7 +13,7 @@ from kvcached.errors import FormatError, InvalidRequest
 _FIXED = struct.Struct("<32sIIQQq?32sH")
 _NO_PARENT = bytes(DIGEST_BYTES)
 
-FIXED_BYTES, pack_fixed, unpack_fixed = _FIXED.size, _FIXED.pack, _FIXED.unpack_from
+pack_fixed = _FIXED.pack
 """All but the scope, which follows. An empty parent is packed as zeros."""
 address_in = struct.Struct("<32sI").unpack_from
 """The digest and the layer of packed metadata."""

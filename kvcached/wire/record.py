@@ -5,55 +5,20 @@ Version 2 also names the drive. Version 1 is still written wherever there is onl
 
 import struct
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from kvcached.abc import StoredBlock
-from kvcached.address import ADDRESS_BYTES, Address, Scope
-from kvcached.block import BlockMeta
+from kvcached.address import ADDRESS_BYTES
 from kvcached.errors import FormatError, NewerFormat
-from kvcached.wire.meta import FIXED_BYTES, pack_meta, unpack_fixed, unpack_meta
-from kvcached.wire.stamps import LATEST_STORED_NS, check_stored_stamp
-from kvcached.wire.table import IN_SSD
+from kvcached.wire.meta import pack_meta, unpack_meta
+from kvcached.wire.stamps import check_stored_stamp
 
 VERSION = 2
 _HEAD = struct.Struct("<BBqq")  # version, tiers as in the shared table, location, last use
 _HEAD_WITH_DRIVE = struct.Struct("<BBqqQ")
-_unpack_v1, _V1_BYTES = _HEAD.unpack_from, _HEAD.size
+_V1_BYTES, _FIRST_DRIVE = _HEAD.size, bytes(8)
 
 PURGE_KEY = b"\xff" * ADDRESS_BYTES
 """Its record says under which clear marks the index was last made anew."""
-
-
-class Record(NamedTuple):
-    """A `StoredBlock` on a drive, flat, which is far quicker to make."""
-
-    digest: bytes
-    layer: int
-    layers: int
-    size: int
-    checksum: int
-    parent: bytes | None
-    scope: Scope
-    first_put_ns: int
-    location: int
-    last_used_ns: int
-    drive: int
-    """The drive's tag, or 0 for the first."""
-
-    @classmethod
-    def of(cls, block: StoredBlock, drive: int = 0) -> "Record":
-        meta = block.meta
-        shape = *meta.address, meta.layers, meta.size, meta.checksum
-        origin = meta.parent, meta.scope, meta.first_put_ns
-        return cls(*shape, *origin, block.location, block.last_used_ns, drive)
-
-    @property
-    def address(self) -> Address:
-        return Address(self.digest, self.layer)
-
-    @property
-    def meta(self) -> BlockMeta:
-        return BlockMeta(self.address, *self[2:8])
 
 
 def pack_head(tiers: int, location: int, last_used_ns: int, drive: int) -> bytes:
@@ -83,36 +48,12 @@ def drive_of(raw: bytes) -> int:
     return _unpack_head(raw)[3]
 
 
-def read_records(items: Iterable[tuple[bytes, bytes]]) -> tuple[list[Record], list[bytes]]:
-    """The sound records of blocks on the SSD, and the keys of the others. Raises `NewerFormat`."""
-    records, others = [], []
-    scopes: dict[tuple[int, int, int, int, bytes], Scope] = {}
-    for key, raw in items:
-        try:
-            if raw[:1] == b"\1":
-                (_, tiers, location, used_ns), drive, meta_at = _unpack_v1(raw), 0, _V1_BYTES
-            else:
-                tiers, location, used_ns, drive, meta_at = _unpack_head(raw)
-            digest, layer, layers, size, checksum, put_ns, has_parent, parent, length = (
-                unpack_fixed(raw, meta_at)
-            )
-            # Blocks that agree in all this need to be checked only once.
-            kind = layer, layers, size, length, raw[meta_at + FIXED_BYTES :]
-            if (scope := scopes.get(kind)) is None:
-                scope = scopes[kind] = unpack_meta(raw[meta_at:]).scope
-        except NewerFormat:
-            raise
-        except (FormatError, struct.error):
-            others.append(key)
-            continue
-        is_its_key = key == raw[meta_at : meta_at + ADDRESS_BYTES]
-        if tiers & IN_SSD and is_its_key and put_ns <= LATEST_STORED_NS:
-            up = parent if has_parent else None
-            row = digest, layer, layers, size, checksum, up, scope, put_ns, location, used_ns, drive
-            records.append(tuple.__new__(Record, row))  # Twice as quick as `Record(*row)`.
-        else:
-            others.append(key)
-    return records, others
+def with_drive(raw: bytes) -> bytes:
+    """A record of any version, laid out as in version 2. Only its version is checked."""
+    if raw[:1] == b"\1":
+        return raw[:_V1_BYTES] + _FIRST_DRIVE + raw[_V1_BYTES:]
+    _unpack_head(raw)
+    return raw
 
 
 def _unpack_head(raw: bytes) -> tuple[int, int, int, int, int]:

@@ -1,5 +1,6 @@
 """The table's operations on many entries must agree with those on one."""
 
+import numpy as np
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
@@ -24,7 +25,8 @@ PARTS = st.builds(
 def test_entries_are_found_until_they_are_unlinked(rounds):
     table, known = Entries(LAYOUT, blank(LAYOUT.total_bytes)), {}
     for added, removed in rounds:
-        found = table.entries_at([digest for digest, _ in added], [layer for _, layer in added])
+        layers = np.array([layer for _, layer in added], np.intp)
+        found = table.entries_at([digest for digest, _ in added], layers).tolist()
         for address, entry in zip(added, found, strict=True):
             assert known.setdefault(address, entry) == entry == table.entry_at(*address)
             table.tiers[entry] = IN_SSD * (address[1] == 3)

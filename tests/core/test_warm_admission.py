@@ -7,7 +7,7 @@ from kvcached.block import PAGE_BYTES
 from kvcached.core.admission import Admission
 from kvcached.core.store import Limits, Store
 from kvcached.policies.lru import LruPolicy
-from kvcached.wire.record import Record
+from kvcached.wire.record_columns import Record, Records
 
 SCOPE = Scope(model="m", dtype="uint8", block_size=1)
 DIGESTS = SCOPE.digests(range(8))
@@ -19,10 +19,10 @@ def recovered(*shapes):
     store.arena.claim({(slot, PAGE_BYTES) for *_, slot in shapes})
     parents = [None, *DIGESTS]
     records = [
-        Record(DIGESTS[at], layer, layers, 64, 0, parents[at], SCOPE, 1, slot, 1, 0)
+        Record(slot, 1, 0, DIGESTS[at], layer, layers, 64, 0, 1, parents[at], SCOPE)
         for at, layer, layers, slot in shapes
     ]
-    run = Admission(store).admit_warm(records, [0.0] * len(records), 0.0)
+    run = Admission(store).admit_warm(Records.of(records), [0.0] * len(records), 0.0)
     store.settle_in_ram(list(filter(None, run)), 0.0)
     assert store.settle(0.0) and not store.broken.bytes
     return store, run

@@ -1,10 +1,13 @@
 """Each fuzzer's checks, on its seeds and on every input that once broke it. Needs no atheris."""
 
 import importlib
+from pathlib import Path
 
 import pytest
 
+import kvcached
 from fuzz import FINDINGS, TARGETS
+from fuzz.planted import BUGS
 
 
 def target(name):
@@ -23,3 +26,8 @@ def test_seeds_pass_whole_and_cut_short(name):
 )
 def test_a_finding_stays_fixed(path):
     target(path.parent.name).check(path.read_bytes())
+
+
+@pytest.mark.parametrize("bug", BUGS, ids=lambda bug: bug.target)
+def test_a_bug_can_still_be_planted(bug):
+    assert (Path(kvcached.__file__).parent / bug.file).read_text().count(bug.right) == 1

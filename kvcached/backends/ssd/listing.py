@@ -113,7 +113,9 @@ class FolderListing(Listing):
         confirmed.sort()
         for names in _names_in(self._held.fd):
             hashes = np.fromiter(map(xxh3_64_intdigest, names), np.uint64, len(names))
-            is_other = confirmed[confirmed.searchsorted(hashes)] != hashes
+            # In order, the searches share most of their way through memory.
+            order, is_other = hashes.argsort(), np.empty(len(names), bool)
+            is_other[order] = confirmed[confirmed.searchsorted(hashes[order])] != hashes[order]
             yield filter(self._is_block_file, sorted(compress(names, is_other.tolist())))
 
     def _is_block_file(self, name: bytes) -> bool:

@@ -4,6 +4,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from itertools import chain, islice
 
+import numpy as np
+
 from kvcached.block import padded
 from kvcached.core.catalog import Catalog
 from kvcached.core.flat import BlockQueue, integers
@@ -47,8 +49,10 @@ class BrokenChains:
 
     def note_listed(self, run: Sequence[int]) -> None:
         """Blocks came in any order, and by now so have all the parents that will."""
-        needs, tiers = self._catalog.needs, self._catalog.tiers
-        self._to_check.extend([b for b in run if needs[b] and not tiers[needs[b]] & STORED])
+        blocks = np.fromiter(run, np.intp, len(run))
+        parents = np.asarray(self._catalog.needs)[blocks]
+        is_absent = np.asarray(self._catalog.tiers)[parents] & STORED == 0
+        self._to_check.extend(blocks[(parents != 0) & is_absent].tolist())
 
     def note_change(self, entry: int) -> None:
         """An entry has come or gone, which may mend or break its children."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from kvcached.abc import Policy, PolicySettings, Use
 from kvcached.address import Address, Scope
 from kvcached.block import LARGE_SSD_TO_RAM, Tier, padded
-from kvcached.core.catalog import Catalog
+from kvcached.core.catalog import Catalog, Times
 from kvcached.core.eviction.broken import BrokenChains
 from kvcached.core.eviction.priority import WritePriority
 from kvcached.core.eviction.saved import SavedBlocks
@@ -28,7 +28,7 @@ from kvcached.core.states import (
 from kvcached.core.store.limits import Limits
 from kvcached.core.tenancy.accounts import Tenants
 from kvcached.stats import Counters, Loss
-from kvcached.wire.record import Record
+from kvcached.wire.record_columns import Records
 from kvcached.wire.table import IN_GPU, STORED, nearest_tier
 
 WRITING = (RamState.SAVING, RamState.SPILLING)
@@ -190,13 +190,13 @@ class Holdings:
             return 0
         return self.catalog.find(digest, layer) or self.catalog.entry_at(digest, layer)
 
-    def _describe_records(self, records: Sequence[Record], last_uses: Sequence[float]) -> list[int]:
+    def _describe_records(self, records: Records, last_uses: Times) -> list[int]:
         """`describe` for many, but for their parents: `Catalog.adopt_all` must follow."""
         run = self.catalog.enter_records(records, last_uses)
         if self.tenants.is_on:
             self.tenants.assign(run)
         self.held_bytes += self.catalog.bytes_of(run)
-        self.marks.observe(max(record.first_put_ns for record in records))
+        self.marks.observe(int(records.rows["first_put_ns"].max()))
         return run
 
     def _remove(self, entry: int, tier: int) -> None:

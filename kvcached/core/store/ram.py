@@ -4,7 +4,7 @@ from collections.abc import Container, Sequence
 from itertools import takewhile
 
 from kvcached.block import Tier
-from kvcached.core.catalog import NewChain
+from kvcached.core.catalog import NewChain, Times
 from kvcached.core.flat import scatter
 from kvcached.core.states import (
     RamMove,
@@ -12,7 +12,7 @@ from kvcached.core.states import (
 )
 from kvcached.core.store.holdings import WRITING, Holdings
 from kvcached.stats import Loss
-from kvcached.wire.record import Record
+from kvcached.wire.record_columns import Records
 from kvcached.wire.table import IN_RAM, IN_SSD
 
 _SHARED_USE_SECONDS = 0.1
@@ -51,13 +51,13 @@ class RamTransitions(Holdings):
                 listener(block, 0, IN_RAM)
         return run
 
-    def add_warm(self, records: Sequence[Record], last_uses: Sequence[float]) -> list[int]:
+    def add_warm(self, records: Records, last_uses: Times) -> list[int]:
         """`describe` and `add_to_ram` for many, of which no tier holds any digest.
 
         Each record's location is its slot. Listeners hear of them before they have their parents.
         """
         run = self._describe_records(records, last_uses)
-        self.add_to_ram(run, [record.location for record in records])
+        self.add_to_ram(run, records.column("location"))
         self.catalog.adopt_all(run, records)
         for block in run:
             self.broken.note_arrival(block)

@@ -3,7 +3,11 @@
 from collections.abc import Sequence
 from itertools import groupby
 
+import numpy as np
+
 from kvcached.address import Address
+from kvcached.core.catalog import Times
+from kvcached.core.flat import MIN_VECTOR_ITEMS
 from kvcached.core.states import (
     DiskMove,
     RamMove,
@@ -11,7 +15,7 @@ from kvcached.core.states import (
 )
 from kvcached.core.store.ram import RamTransitions
 from kvcached.stats import Loss
-from kvcached.wire.record import Record
+from kvcached.wire.record_columns import Records
 from kvcached.wire.table import IN_RAM, IN_SSD
 
 
@@ -30,12 +34,10 @@ class SsdTransitions(RamTransitions):
         self.broken.note_listed(run)
         self.ssd_victims.offer_leaves(run, now)
 
-    def add_records(
-        self, records: Sequence[Record], last_uses: Sequence[float], now: float, drive: int
-    ) -> list[int]:
+    def add_records(self, records: Records, last_uses: Times, now: float, drive: int) -> list[int]:
         """`describe` and `add_to_ssd` for many, of which no tier holds any digest."""
         run = self._describe_records(records, last_uses)
-        self._enter_ssd(run, [record.location for record in records], drive)
+        self._enter_ssd(run, records.column("location"), drive)
         self.catalog.adopt_all(run, records)
         for block in () if self._is_listing else run:
             self.broken.note_arrival(block)
@@ -124,9 +126,14 @@ class SsdTransitions(RamTransitions):
         self._disk.move(DiskMove.ADD, run)
         catalog = self.catalog
         places, drives, tiers = catalog.locations, catalog.drives, catalog.tiers
-        for block, location in zip(run, locations, strict=True):
-            places[block], drives[block] = location, drive
-            tiers[block] |= IN_SSD
+        if len(run) < MIN_VECTOR_ITEMS:
+            for block, location in zip(run, locations, strict=True):
+                places[block], drives[block] = location, drive
+                tiers[block] |= IN_SSD
+        else:
+            at = np.fromiter(run, np.intp, len(run))
+            np.asarray(places)[at], np.asarray(drives)[at] = locations, drive
+            np.asarray(tiers)[at] |= IN_SSD
         footprint = self.footprint_of(run)
         self.ssd_bytes += footprint
         self.drive_bytes[drive] += footprint

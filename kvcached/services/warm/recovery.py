@@ -22,7 +22,7 @@ from kvcached.services.warm.ledger import Ledger
 from kvcached.services.warm.shrink import Extent, map_whole, release_pages, shrink
 from kvcached.services.warm.slides import resume_slide
 from kvcached.wire.ledger import BlockCell, LeaseCell, ScopeCell, scope_key
-from kvcached.wire.record import Record
+from kvcached.wire.record_columns import Record, Records
 
 logger = logging.getLogger(__name__)
 
@@ -155,7 +155,7 @@ class Recovery:
             # Only a clean stop records uses. So all count as used just now, in their order.
             ages = (max(0, wall_ns - cell.latest_ns) / 1e9 for _, cell, _ in group)
             run = self._admission.admit_warm(
-                [_record_of(cell, found.scope) for _, cell, found in group],
+                Records.of([_record_of(cell, found.scope) for _, cell, found in group]),
                 [now - age / (1 + age) for age in ages],
                 now,
             )
@@ -213,7 +213,7 @@ async def _keep_intact(memory: memoryview, blocks: _Blocks) -> _Blocks:
 
 def _record_of(cell: BlockCell, scope: Scope) -> Record:
     shape = *cell.address, cell.layers, cell.size, cell.checksum
-    return Record(*shape, cell.parent, scope, cell.first_put_ns, cell.slot, cell.latest_ns, 0)
+    return Record(cell.slot, cell.latest_ns, 0, *shape, cell.first_put_ns, cell.parent, scope)
 
 
 def _read_scopes(found: Found) -> dict[bytes, _FoundScope]:

@@ -2,9 +2,10 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from itertools import compress, islice
+from collections.abc import Callable, Iterator
+from itertools import islice
 
+import numpy as np
 import trio
 
 from kvcached.abc import Index, Listing, StoredBlock
@@ -18,17 +19,19 @@ from kvcached.services.tiers.disk.drives import Drive, Drives, tag_of
 from kvcached.services.tiers.disk.duplicates import Duplicates
 from kvcached.services.tiers.disk.indexer import Indexer
 from kvcached.tuning import Tuning
-from kvcached.wire.record import PURGE_KEY, Record, read_records
+from kvcached.wire.record import PURGE_KEY
+from kvcached.wire.record_columns import Record, Records, read_records
 from kvcached.wire.table import IN_SSD
 
 logger = logging.getLogger(__name__)
 
 # The disk looks at this many batches of files while the store takes those before.
-_BATCHES_PER_CONFIRMATION = 8
+_BATCHES_PER_CONFIRMATION = 4
 # A storage may take this many records before it answers for the first.
 _MAX_OFFERED = 1024
+_NONE = Records.of([])
 
-_Found = tuple[Drive, list[Record], bool]
+_Found = tuple[Drive, Records, bool]
 """Copies on a drive, and whether the index has their records."""
 
 
@@ -95,7 +98,7 @@ class Lister:
             await self._add(drive, await self._find_more(drive), False)
 
     async def _search(self, found: trio.MemorySendChannel[_Found]) -> None:
-        async def confirm(drive: Drive, records: list[Record]) -> None:
+        async def confirm(drive: Drive, records: Records) -> None:
             await found.send((drive, await self._confirm(drive, records), True))
 
         async def find_others(drive: Drive) -> None:
@@ -105,21 +108,22 @@ class Lister:
         async with found:
             scan, is_over = self._scan(), False
             while not is_over:
-                waiting: defaultdict[Drive, list[Record]] = defaultdict(list)
+                waiting: defaultdict[Drive, list[Records]] = defaultdict(list)
                 is_over = True
                 for records in islice(scan, _BATCHES_PER_CONFIRMATION):
                     is_over = False
-                    for record in records:
-                        waiting[self._by_tag[record.drive]].append(record)
+                    for tag in dict.fromkeys(records.column("drive")):
+                        part = records.where(records.rows["drive"] == tag)
+                        waiting[self._by_tag[tag]].append(part)
                     await trio.lowlevel.checkpoint()
                 async with trio.open_nursery() as nursery:
                     for drive in filter(self._unfinished.__contains__, waiting):
-                        nursery.start_soon(confirm, drive, waiting[drive])
+                        nursery.start_soon(confirm, drive, Records.joined(waiting[drive]))
             async with trio.open_nursery() as nursery:
                 for drive in self._unfinished:
                     nursery.start_soon(find_others, drive)
 
-    def _scan(self) -> Iterator[list[Record]]:
+    def _scan(self) -> Iterator[Records]:
         """The index's sound records, in batches. It has the others removed."""
         try:
             scan = iter(self._index.scan())
@@ -128,9 +132,10 @@ class Lister:
                 if PURGE_KEY in others:
                     others.remove(PURGE_KEY)
                     self._indexer.purge_note = dict(batch)[PURGE_KEY]
-                if not self._by_tag.keys() >= {record.drive for record in records}:
-                    others += [r.address.pack() for r in records if r.drive not in self._by_tag]
-                    records = [record for record in records if record.drive in self._by_tag]
+                if not self._by_tag.keys() >= set(tags := records.column("drive")):
+                    is_known = np.array([tag in self._by_tag for tag in tags])
+                    others += records.where(~is_known).keys()
+                    records = records.where(is_known)
                 for key in others:
                     if len(key) == ADDRESS_BYTES:
                         self._indexer.remove(key)
@@ -141,31 +146,31 @@ class Lister:
         except OSError as error:
             self._indexer.note_failure(error)
 
-    async def _confirm(self, drive: Drive, records: list[Record]) -> list[Record]:
-        columns = [r[:2] for r in records], [r.size for r in records], [r.location for r in records]
+    async def _confirm(self, drive: Drive, records: Records) -> Records:
+        addresses = list(zip(records.column("digest"), records.column("layer"), strict=True))
+        columns = addresses, records.column("size"), records.column("location")
         with drive.health.until_out():
             try:
-                is_here = await drive.health.listing(self._unfinished[drive].confirm(*columns))
+                answers = await drive.health.listing(self._unfinished[drive].confirm(*columns))
             except OSError:
-                return []  # Their headers will be read.
-            if all(is_here):
-                return records
-            for record in compress(records, (not each for each in is_here)):
-                self._indexer.remove(record.address.pack())
-            return list(compress(records, is_here))
-        return []
+                return _NONE  # Their headers will be read.
+            is_here = np.array(answers, bool)
+            if missing := records.where(~is_here).keys():
+                self._indexer.remove(*missing)
+            return records.where(is_here)
+        return _NONE
 
-    async def _find_more(self, drive: Drive) -> list[Record]:
+    async def _find_more(self, drive: Drive) -> Records:
         with drive.health.until_out():
             try:
                 blocks = await drive.health.listing(self._unfinished[drive].find_more())
             except OSError as error:
                 drive.health.take_out(f"cannot list its blocks: {error.strerror or error}")
-                return []
+                return _NONE
             if blocks is None:
                 del self._unfinished[drive]
-            return list(map(Record.of, blocks or ()))
-        return []
+            return Records.of(list(map(Record.of, blocks or ())))
+        return _NONE
 
     async def _recover(self, drive: Drive) -> None:
         """For a storage with no `Listing`. It blocks the event loop, a batch at a time."""
@@ -178,7 +183,7 @@ class Lister:
         def known() -> Iterator[StoredBlock]:
             for records in self._scan():
                 doubt_all_but(_MAX_OFFERED)
-                for record in records:
+                for record in map(records.row, range(len(records))):
                     if self._by_tag[record.drive] is drive:
                         block = StoredBlock(record.meta, record.location, record.last_used_ns)
                         offered[id(block)] = block
@@ -190,41 +195,43 @@ class Lister:
             for block in batch:
                 by_record[offered.pop(id(block), None) is not None].append(Record.of(block))
             for has_record, records in by_record.items():
-                await self._add(drive, records, has_record)
+                await self._add(drive, Records.of(records), has_record)
         doubt_all_but(0)
 
-    async def _add(self, drive: Drive, records: list[Record], has_record: bool) -> None:
+    async def _add(self, drive: Drive, records: Records, has_record: bool) -> None:
         store, start = self._store, 0
         while start < len(records):
             room = store.limits.ssd_blocks - store.ssd_blocks
             end = start + max(1, min(room, self._tuning.listed_blocks))
-            self._admit(drive, records[start:end], has_record)
+            self._admit(drive, part := records.part(start, end), has_record)
             if store.ssd_blocks > store.limits.ssd_blocks:
                 # The cap was lowered so far that the catalog cannot even list the old contents.
                 await self._settle()
                 trim_ssd(store, trio.current_time(), 1, 1)
-            self._seen, start = self._seen + len(records[start:end]), end
+            self._seen, start = self._seen + len(part), end
             if self._serve and self._seen > self._tuning.listed_before_serving:
                 logger.info("serving begins; the SSD's blocks are served as they are listed")
                 self._serve()
                 self._serve = None
             await trio.lowlevel.checkpoint()
 
-    def _admit(self, drive: Drive, records: Sequence[Record], has_record: bool) -> None:
+    def _admit(self, drive: Drive, records: Records, has_record: bool) -> None:
         store, now = self._store, trio.current_time()
-        self.latest_ns = max(self.latest_ns, *(record.first_put_ns for record in records))
-        if store.footprint(max(record.size for record in records)) > store.limits.ssd_bytes:
-            fits = [store.footprint(record.size) <= store.limits.ssd_bytes for record in records]
-            for record in compress(records, (not each for each in fits)):
-                self._discard(drive, record)
-            records = list(compress(records, fits))
+        self.latest_ns = max(self.latest_ns, int(records.rows["first_put_ns"].max()))
+        if store.footprint(int(records.rows["size"].max())) > store.limits.ssd_bytes:
+            footprints = np.array(list(map(store.footprint, records.column("size"))))
+            for at in (is_too_large := footprints > store.limits.ssd_bytes).nonzero()[0].tolist():
+                self._discard(drive, records.row(at))
+            records = records.where(~is_too_large)
         with self._indexer.overlooking(arrivals=has_record):
             blocks = self._admission.admit_records(records, drive.number, self._wall_ns(), now)
-        for record in () if all(blocks) else compress(records, (not each for each in blocks)):
-            self._discard(drive, record)
+        for at, block in () if all(blocks) else enumerate(blocks):
+            if not block:
+                self._discard(drive, records.row(at))
         if has_record and drive.tag:  # Those from when it was alone would not survive a move.
-            for block in filter(None, compress(blocks, (not record.drive for record in records))):
-                self._indexer.rewrite(block)
+            for block, tag in zip(blocks, records.column("drive"), strict=True):
+                if block and not tag:
+                    self._indexer.rewrite(block)
 
     def _discard(self, drive: Drive, record: Record) -> None:
         store, catalog = self._store, self._store.catalog
@@ -248,5 +255,5 @@ class Lister:
                 store.catalog,
                 IN_SSD,
                 lambda run: store.settle_listed(run, trio.current_time()),
-                8 * self._tuning.listed_blocks,
+                4 * self._tuning.listed_blocks,
             )
