@@ -1,6 +1,7 @@
 """What every tier, file and frame knows about a block."""
 
 import enum
+from collections.abc import Sequence
 
 import attrs
 from xxhash import xxh3_64_intdigest
@@ -52,6 +53,13 @@ def checksum(data: bytes | memoryview) -> int:
 def padded(size: int) -> int:
     """`size` rounded up to whole pages."""
     return -(-size // PAGE_BYTES) * PAGE_BYTES
+
+
+def padded_sum(sizes: Sequence[int]) -> int:
+    """What blocks of these sizes take together. Mostly they all have the same."""
+    if sizes and sizes.count(sizes[0]) == len(sizes):
+        return len(sizes) * padded(sizes[0])
+    return sum(map(padded, sizes))
 
 
 def check_shape(layer: int, layers: int, size: int) -> None:

@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvcached.address import Address, Scope
-from kvcached.block import BlockMeta, padded
+from kvcached.block import BlockMeta, padded, padded_sum
 from kvcached.core.entries import ENTRY_BYTES, Entries, Indexes, unpack_entry
 from kvcached.core.flat import MIN_VECTOR_ITEMS, integers
 from kvcached.core.scopes import ScopeTable, needs_ancestors
@@ -237,9 +238,7 @@ class Catalog(Entries):
         """What the blocks take, in whole pages."""
         if len(run) < 2:
             return padded(self.sizes[run[0]]) if run else 0
-        sizes = list(map(self.sizes.__getitem__, run))
-        is_uniform = sizes and sizes.count(sizes[0]) == len(sizes)
-        return len(sizes) * padded(sizes[0]) if is_uniform else sum(map(padded, sizes))
+        return padded_sum(itemgetter(*run)(self.sizes))
 
     def lineage(self, entry: int) -> Iterator[int]:
         """`entry`, then its ancestors, up to the chain's first block or the first absent one."""

@@ -8,9 +8,12 @@ import math
 from collections.abc import Callable, Generator, Sequence
 from itertools import filterfalse, takewhile
 
+import numpy as np
+
 from kvcached.abc import Policy, Tier
 from kvcached.block import padded
 from kvcached.core.catalog import Catalog
+from kvcached.core.entries import Indexes
 from kvcached.core.eviction.ranks import RankIndex
 from kvcached.core.flat import BlockQueue, integers
 from kvcached.core.tenancy.accounts import UNRESERVED, Claim, Tenants
@@ -21,6 +24,7 @@ Predicate = Callable[[int], bool]
 
 MAX_TAIL_BLOCKS = 256
 MAX_DEFERRED_LEAVES = 32
+_MIN_COUNTED_AT_ONCE = 64
 _ABSENT, _INNER, _OFFERED = range(3)
 
 
@@ -76,6 +80,9 @@ class Victims:
         states, children, needs = self._states, self._children, self._catalog.needs
         if self._order and self._tier is Tier.RAM:
             self._tenants.count_staying(blocks, 1)
+        if len(blocks) >= _MIN_COUNTED_AT_ONCE:
+            self._add_at_once(np.fromiter(blocks, np.intp, len(blocks)), now, offers)
+            return
         for block in blocks:
             states[block] = _INNER
             if parent := needs[block]:
@@ -95,6 +102,9 @@ class Victims:
         has_broken, parents = self._broken.first, []
         if self._order and self._tier is Tier.RAM:
             self._tenants.count_staying(list(filter(states.__getitem__, blocks)), -1)
+        if len(blocks) >= _MIN_COUNTED_AT_ONCE:
+            self._discard_at_once(np.fromiter(blocks, np.intp, len(blocks)), now)
+            return
         for block in filter(states.__getitem__, blocks):
             if states[block] == _OFFERED:
                 self._withdraw(block)
@@ -190,6 +200,33 @@ class Victims:
         for tail in tails:
             self._ranks.note_tail(tail)
         return tails
+
+    def _add_at_once(self, at: Indexes, now: float, offers: bool) -> None:
+        states, children = np.asarray(self._states), np.asarray(self._children)
+        states[at] = _INNER
+        parents = self._parents_of(at)
+        np.add.at(children, parents, np.uint32(1))
+        for parent in dict.fromkeys(parents[states[parents] == _OFFERED].tolist()):
+            self._withdraw(parent)
+        self._broken.extend(at[np.asarray(self._is_broken)[at] != 0].tolist())
+        if offers:
+            self.offer_leaves(at[children[at] == 0].tolist(), now)
+
+    def _discard_at_once(self, at: Indexes, now: float) -> None:
+        states = np.asarray(self._states)
+        at = at[states[at] != _ABSENT]
+        for block in at[states[at] == _OFFERED].tolist():
+            self._withdraw(block)
+        states[at] = _ABSENT
+        if self._broken.first:
+            self._broken.discard_all(at.tolist())
+        parents = self._parents_of(at)
+        np.subtract.at(np.asarray(self._children), parents, np.uint32(1))
+        self.offer_leaves(parents[states[parents] != _ABSENT].tolist(), now)
+
+    def _parents_of(self, at: Indexes) -> Indexes:
+        parents = np.asarray(self._catalog.needs)[at]
+        return parents[parents != 0].astype(np.intp)  # type: ignore[no-any-return]
 
     def _within_surplus(self, leaves: list[int], length: int) -> int:
         surplus = self._tenants.of(leaves[0]).surplus(self._tier)

@@ -3,7 +3,7 @@
 from collections.abc import Container, Sequence
 from itertools import takewhile
 
-from kvcached.block import Tier
+from kvcached.block import Tier, padded_sum
 from kvcached.core.catalog import NewChain, Times
 from kvcached.core.flat import scatter
 from kvcached.core.states import (
@@ -45,7 +45,7 @@ class RamTransitions(Holdings):
         self.marks.observe(chain.first_put_ns)
         self.broken.note_arrival(run[0])
         self.ram_blocks += len(run)
-        self.held_bytes += self.catalog.bytes_of(run)
+        self.held_bytes += padded_sum(chain.sizes)
         for listener in self.listeners:
             for block in run:
                 listener(block, 0, IN_RAM)

@@ -1,6 +1,5 @@
 """What each request on the block socket does."""
 
-from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ import trio
 
 from kvcached.abc import Use
 from kvcached.address import Address, Scope
-from kvcached.block import PAGE_BYTES, Tier, padded
+from kvcached.block import PAGE_BYTES, Tier, padded, padded_sum
 from kvcached.errors import InvalidRequest, Unavailable
 from kvcached.services.api.local.addresses import addresses_at
 from kvcached.services.api.local.changes import ChangeLog
@@ -90,7 +89,7 @@ class Ingest:
         earlier = session.open_put(request.follows) if request.follows else None
         put = self._put_of(session, request)
         slots = self._cache.reserve(put, earlier, session.share.ram_room)
-        size = _footprint(
+        size = padded_sum(
             [size for size, slot in zip(put.sizes, slots, strict=False) if slot != HELD]
         )
         ticket = session.issue(Ticket(Purpose.PUT, slots, size, put))
@@ -174,7 +173,7 @@ class Ingest:
         )
         if len(pins) == len(request.digests) or not (request.past_misses or pins[-1]):
             session.long_read.end()
-        size = _footprint([pin.size for pin in pins if pin])
+        size = padded_sum([pin.size for pin in pins if pin])
         if request.lasting and not session.may_view(size):
             self._cache.unpin(pins)
             return local.Pinned(0, [], is_late=False)
@@ -249,10 +248,6 @@ class Ingest:
 
     async def _snapshot(self, session: Session, request: local.GetStatus) -> local.StatsReply:
         return local.StatsReply(self._status.snapshot())
-
-
-def _footprint(sizes: list[int]) -> int:
-    return sum(padded(size) * count for size, count in Counter(sizes).items())
 
 
 def _place(pin: Pin | None, request: local.Pin) -> tuple[int, int, int]:
