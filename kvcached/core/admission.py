@@ -5,8 +5,9 @@ Nothing here waits.
 
 import math
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, groupby
 from typing import Self
 
 import attrs
@@ -446,6 +447,13 @@ def _unfilled(blocks: list[int]) -> list[int]:
 
 
 def _have_nested_layers(records: Records) -> bool:
-    """Whether one starts past another's first layer, and not past its last."""
-    ranges = sorted(set(zip(records.column("layer"), records.column("layers"), strict=True)))
-    return any(first < other < first + count for (first, count), (other, _) in pairwise(ranges))
+    """Whether a child's first layer is a later one of its parent, which is among them too."""
+    if not records.rows["layer"].any():
+        return False
+    digests, parents, layers, counts = map(records.column, ("digest", "parent", "layer", "layers"))
+    later = defaultdict(list)
+    for digest, layer, count in zip(digests, layers, counts, strict=True):
+        if count > 1:
+            later[digest].append(range(layer + 1, layer + count))
+    children = zip(parents, layers, strict=True)
+    return any(layer in span for parent, layer in children for span in later.get(parent, ()))

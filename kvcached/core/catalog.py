@@ -130,14 +130,14 @@ class Catalog(Entries):
         firsts = dict(zip(rows["parent"][plain[::-1]].tolist(), plain[::-1].tolist(), strict=True))
         at = np.fromiter(firsts.values(), np.intp, len(firsts))
         parents = self.entries_at(list(firsts), np.zeros(len(firsts), np.intp))
-        is_safe = self._closes_no_cycle(parents, children[at])
+        is_safe = self._surely_no_cycle(parents, children[at])
         self._adopt_each(parents[is_safe], children[at[is_safe]])
         follows[at[is_safe]] = False
         left = children[follows].tolist(), *(rows[n][follows].tolist() for n in ("parent", "layer"))
         for block, parent, layer in zip(*left, strict=True):
             self.adopt(self.find(parent, layer) or self.entry_at(parent, layer), block)
 
-    def _closes_no_cycle(self, parents: Indexes, children: Indexes) -> NDArray[np.bool_]:
+    def _surely_no_cycle(self, parents: Indexes, children: Indexes) -> NDArray[np.bool_]:
         """For each new link, whether its parent's chain soon ends, and not at one of `children`."""
         up, heads = np.asarray(self.parents), parents
         for _ in range(_MAX_CLIMBS_AT_ONCE):
@@ -147,7 +147,7 @@ class Catalog(Entries):
         return (up.take(heads) == 0) & ~np.isin(heads, children, kind="sort")  # type: ignore[no-any-return]
 
     def _adopt_each(self, parents: Indexes, children: Indexes) -> None:
-        """`adopt` for links that have a parent each, and close no cycle."""
+        """`adopt` for links that share no parent and close no cycle."""
         first_children, previous = (
             np.asarray(self.first_children),
             np.asarray(self._previous_siblings),

@@ -28,6 +28,7 @@ _ROW = np.dtype(
         *(("has_parent", "u1"), ("parent", "V32"), ("scope_bytes", "<u2")),
     ]
 )
+# It leaves out what only `read_records` looks at.
 _pack_row = struct.Struct("<2xqqQ32sIIQQq?32s2x").pack
 _OFFSETS = {name: field[1] for name, field in (_ROW.fields or {}).items()}
 _META, _LAYER, _CHECKSUM = _OFFSETS["digest"], _OFFSETS["layer"], _OFFSETS["checksum"]
@@ -35,7 +36,7 @@ _SCOPE_BYTES = _OFFSETS["scope_bytes"]
 
 
 class Record(NamedTuple):
-    """A `StoredBlock`, flat, which is far quicker to make."""
+    """A `StoredBlock`, flat, which is far quicker to make. Its fields are in a row's order."""
 
     location: int
     last_used_ns: int
@@ -55,7 +56,9 @@ class Record(NamedTuple):
         meta = block.meta
         shape = *meta.address, meta.layers, meta.size, meta.checksum
         origin = meta.first_put_ns, meta.parent, meta.scope
-        return cls(block.location, block.last_used_ns, 0, *shape, *origin)
+        # It may be a file's time, which anyone can set to anything.
+        used_ns = min(max(0, int(block.last_used_ns)), LATEST_STORED_NS)
+        return cls(block.location, used_ns, 0, *shape, *origin)
 
     @property
     def address(self) -> Address:

@@ -1,6 +1,7 @@
 """What a client sees when the disk under a real daemon misbehaves."""
 
 import contextlib
+import os
 import random
 import resource
 import shutil
@@ -115,6 +116,15 @@ def test_a_lost_index_is_rebuilt_from_the_files(daemon, lose):
         family = database.get_column_family("kv")
         assert list(family.keys()) == sorted(digest + bytes(4) for digest in digests)
         family.close()
+
+
+def test_files_with_any_times_are_found_without_an_index(make_daemon):
+    daemon = make_daemon(index="memory", ssd_ttl_secs=0)
+    digests, blocks = chain(1)
+    save(daemon, digests, blocks)
+    for digest, seconds in zip(digests, (10**10, -(10**9), 0), strict=False):
+        os.utime(file_of(daemon, digest), (seconds, seconds))
+    assert daemon.restart(kill=True).client().get(digests) == blocks
 
 
 def test_cognitoras_folders_are_emptied_of_its_files_only(make_daemon):

@@ -43,6 +43,7 @@ class SavedQueue:
         return revived
 
     def _leave_standby(self, run: Sequence[int]) -> list[int]:
+        """Returns those that were on it."""
         left = self.standby.discard_all(run) if self.standby_bytes else []
         self.standby_bytes -= self._catalog.bytes_of(left)
         return left

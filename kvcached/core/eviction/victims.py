@@ -98,6 +98,7 @@ class Victims:
             self._offer_if_leaf(block, now)
 
     def discard(self, blocks: Sequence[int], now: float) -> None:
+        """Some may be absent already, but none is named twice."""
         states, children, needs = self._states, self._children, self._catalog.needs
         has_broken, parents = self._broken.first, []
         if self._order and self._tier is Tier.RAM:

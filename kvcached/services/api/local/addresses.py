@@ -6,7 +6,7 @@ from kvcached.address import Address
 
 
 def addresses_at(digests: list[bytes], layer: int) -> list[Address]:
-    """No Python runs for each."""
+    """Each digest's address at one layer, made without running Python for each."""
     return list(map(tuple.__new__, repeat(Address), zip(digests, repeat(layer))))
 
 

@@ -182,7 +182,7 @@ class Lister:
 
         def known() -> Iterator[StoredBlock]:
             for records in self._scan():
-                doubt_all_but(_MAX_OFFERED)
+                doubt_all_but(_MAX_OFFERED + self._tuning.listed_blocks)
                 for record in map(records.row, range(len(records))):
                     if self._by_tag[record.drive] is drive:
                         block = StoredBlock(record.meta, record.location, record.last_used_ns)
