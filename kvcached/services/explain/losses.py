@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from kvcached.address import DIGEST_BYTES
-from kvcached.core.flat import integers
 from kvcached.services.explain.hashes import hashes_of
 from kvcached.stats import Loss
 
@@ -37,7 +36,8 @@ class LossTable:
     def __init__(self, blocks: int) -> None:
         """It has room for a few times `blocks`, and for at most `MAX_LOSSES`."""
         self._sets = min(1 << blocks.bit_length(), MAX_LOSSES // _WAYS)
-        self._entries = np.asarray(integers("Q", self._sets * _WAYS)).reshape(-1, _WAYS)
+        # Written now, or each of the first batches would wait for thousands of new pages.
+        self._entries = np.full((self._sets, _WAYS), 0, np.uint64)
         self._start: float | None = None
         self._waiting: list[bytes] = []
         self._stamps: list[int] = []

@@ -16,6 +16,8 @@ SEND_SECONDS = 30.0
 _RECEIVE_BYTES = 65536
 # A request often comes behind a report of uses and a release, and should not wait a turn for each.
 _MESSAGES_PER_TURN = 3
+# A long report takes a turn of its own.
+_TURN_SECONDS = 0.0015
 
 
 class Channel:
@@ -27,14 +29,14 @@ class Channel:
         self.share = share
         self._parser = local.Parser(local.REQUESTS)
         self._has_spoken = False
-        self._taken_this_turn = 0
+        self._taken_this_turn, self._turn_ends = 0, 0.0
 
     async def receive(self) -> local.Message:
         if (message := self._parser.next()) is not None:
             self._taken_this_turn += 1
-            if self._taken_this_turn > _MESSAGES_PER_TURN:
-                self._taken_this_turn = 1
+            if self._taken_this_turn > _MESSAGES_PER_TURN or trio.current_time() > self._turn_ends:
                 await trio.lowlevel.checkpoint()
+                self._begin_turn()
         elif self._has_spoken and not self._parser.unread_bytes:
             message = await self._read()
         if message is None:
@@ -56,9 +58,12 @@ class Channel:
         rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", fds)
         self.socket.sendmsg([local.pack(message)], [rights], socket.MSG_NOSIGNAL)
 
+    def _begin_turn(self) -> None:
+        self._taken_this_turn, self._turn_ends = 1, trio.current_time() + _TURN_SECONDS
+
     async def _read(self) -> local.Message | None:
         await trio.lowlevel.wait_readable(self.socket)
-        self._taken_this_turn = 1
+        self._begin_turn()
         with contextlib.suppress(BlockingIOError):
             if not (data := self.socket.recv(_RECEIVE_BYTES)):
                 raise ConnectionResetError
