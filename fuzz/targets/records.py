@@ -84,8 +84,9 @@ def _check_record(raw: bytes) -> None:
         _check_meta(block.meta)
         key = block.meta.address.pack()
         if tiers & IN_SSD:
-            stored = {"drive": record.drive_of(raw), "last_used_ns": block.last_used_ns}
-            wanted.append((Record.of(block)._replace(**stored), block.meta))
+            drive, used_ns = record.drive_of(raw), block.last_used_ns
+            stored = Record.of(block)._replace(drive=drive, last_used_ns=used_ns)
+            wanted.append((stored, block.meta))
     if read := parse(lambda raw: read_records([*items, (key, raw)]), raw):
         rows = map(read[0].row, range(len(read[0])))
         assert [(row, row.meta) for row in rows] == wanted
