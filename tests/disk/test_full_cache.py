@@ -7,7 +7,7 @@ from itertools import accumulate
 import pytest
 import trio
 
-from kvcached import Scope
+from kvcached import FlushError, Scope
 from kvcached.abc import Address, Use, checksum
 from kvcached.core.admission import Put
 from kvcached.plugins import POLICY, load_plugin
@@ -171,6 +171,17 @@ async def test_a_flush_repeats_a_write_ahead_that_fails_under_it(autojump_clock)
         assert rig.store.writing_bytes
         assert await rig.tiers.flush(5) == rig.stats().cold_blocks == 60
         assert rig.stats().write_failures == 1
+
+
+async def test_a_flush_loses_no_block_to_the_failure_of_an_earlier_write(autojump_clock, policy):
+    async with started_with(100, 1000, policy=policy) as rig:
+        rig.disk.failing_writes = 1000
+        put(rig, SCOPE.digests([0] * 40))
+        with pytest.raises(FlushError):
+            await rig.tiers.flush(5)
+        rig.disk.failing_writes = 0
+        put(rig, SCOPE.digests([1] * 58))  # Over the watermark, so the evictor wants victims.
+        assert await rig.tiers.flush(5) == rig.stats().cold_blocks == 98
 
 
 @pytest.mark.parametrize("ssd_blocks", [150, 1000])

@@ -228,10 +228,11 @@ class Spiller:
                 return _CHOICE_EFFORT
             return self._pass_over(store.tenants.of(victim), now)
         if cause:
-            # It stays while RAM has room, and after a failure also while others can give way.
+            # It stays while RAM has room. After a failure it also stays while others can give way,
+            # or while a flush may write it again.
             is_failed = cause is Loss.SSD_FAILED
             if self._used_bytes <= target_bytes or (
-                is_failed and self._urgent_bytes(target_bytes) <= 0
+                is_failed and (store.catalog.is_flushing or self._urgent_bytes(target_bytes) <= 0)
             ):
                 return 0
             if drop_tail(store, [victim], now, cause=cause):

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 
 import trio
 
@@ -65,6 +66,13 @@ class Flusher:
         self._indexer = indexer
 
     async def flush(self, stall_seconds: float, model: str | None) -> int:
+        # Before any wait, or the evictor would drop for a past fault what this is to save.
+        with self._flushing():
+            snapshot = await self._snapshot_of_ram(model)
+            await self._save(snapshot, stall_seconds)
+        return len(snapshot)
+
+    async def _snapshot_of_ram(self, model: str | None) -> Snapshot:
         await self._drives.listed()
         if model is None:  # One model's blocks have to be counted first.
             self.require_service(self._store.ram_blocks)
@@ -77,8 +85,7 @@ class Flusher:
                     snapshot.add(block)
 
         await sweep(catalog, IN_RAM, add_if_wanted, self._scan_batch)
-        await self.save(snapshot, stall_seconds)
-        return len(snapshot)
+        return snapshot
 
     def require_service(self, blocks: int) -> None:
         if not self._drives.readable:
@@ -96,10 +103,15 @@ class Flusher:
 
     async def save(self, snapshot: Snapshot, stall_seconds: float) -> None:
         """Return once every block would survive a power cut, or raise `FlushError`."""
+        with self._flushing():
+            await self._save(snapshot, stall_seconds)
+
+    @contextmanager
+    def _flushing(self) -> Iterator[None]:
         self._store.catalog.flushes += 1
         self._saver.space.lift_caps()
         try:
-            await self._save(snapshot, stall_seconds)
+            yield
         finally:
             self._store.catalog.flushes -= 1
 
