@@ -1,4 +1,5 @@
 import contextlib
+import http.client
 import socket
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvcached.logs import printable
+from kvcached.services.api.admin.server import MAX_CONNECTIONS
 from tests.admin.conftest import HOSTILE, HOSTILE_NAME
 from tests.support import DaemonFailed, wait_until
 
@@ -54,6 +56,16 @@ def test_metrics_count_each_read_for_its_tier(used):
     assert {key: samples[key] for key in expected} == expected
     assert samples["matched_blocks_total", "hit"] >= 7
     assert sum(count for key, count in samples.items() if key[0] == "tokens_saved_total") == 260
+
+
+def test_a_connection_that_its_caller_closed_is_not_counted(used):
+    for _ in range(8):
+        with contextlib.ExitStack() as kept_alive:
+            for _ in range(MAX_CONNECTIONS // 8):
+                prober = http.client.HTTPConnection(used.admin_listen, timeout=30)
+                kept_alive.callback(prober.close)
+                prober.request("GET", "/healthz")
+                assert prober.getresponse().read() == b"ok\n"
 
 
 def test_the_port_is_read_only_and_outlasts_nonsense(used):

@@ -159,8 +159,16 @@ async def _converse(
     parts = wrap_app(respond, 0, "asgi"), config, WorkerContext(None), ConnectionState({})
     async with trio.open_nursery() as nursery:
         nursery.start_soon(close_in_time)
-        await TCPServer(*parts, stream).run()  # type: ignore[arg-type]
+        await _Connection(*parts, stream).run()  # type: ignore[arg-type]
         patience.cancel()
+
+
+class _Connection(TCPServer):
+    """Ends when its caller hangs up. Hypercorn's own would sit out the keep-alive, and count."""
+
+    async def _read_data(self) -> None:
+        await super()._read_data()
+        await self.context.terminated.set()
 
 
 def _routes(cache: Cache, status: Status, history: History) -> dict[str, Callable[[], Answer]]:
