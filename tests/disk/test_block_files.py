@@ -334,6 +334,23 @@ async def test_recovery_discards_only_useless_block_files(tmp_path, caplog):
     assert caplog.text.count("discarded") == 1 and "discarded 5 of 5" in caplog.text
 
 
+@pytest.mark.parametrize("how", ["deleted", "found missing"])
+async def test_an_outdated_record_does_not_hide_a_newer_copy(tmp_path, how):
+    old = sample_lease(1, 100)
+    new = sample_lease(2, 100, address=old.meta.address)
+    async with opened(tmp_path) as files:
+        [location] = await files.write([old])
+        if how == "deleted":
+            await files.delete([(old.meta.address, location)])
+        else:
+            file_of(tmp_path, old).unlink()
+            record = [old.meta.address], [old.meta.size], [location]
+            assert await files.listing().confirm(*record) == [False]
+        await files.write([new])
+    found = recovered(tmp_path, [StoredBlock(old.meta, location, 7)])
+    assert [block.meta for block in found] == [new.meta]
+
+
 async def test_recovery_opens_no_file_that_the_index_knows(tmp_path):
     lease = sample_lease(1, 100)
     async with opened(tmp_path) as files:

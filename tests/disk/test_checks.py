@@ -9,6 +9,7 @@ import pytest
 from kvcached.abc import RamStorage, Tier
 from kvcached.backends.memory_index import MemoryIndex
 from kvcached.backends.ssd import BlockFiles
+from kvcached.backends.ssd.names import RetiredNames
 from kvcached.plugins import POLICY, STORAGE, installed, load_plugin
 from kvcached.testing import (
     FaultyDisk,
@@ -99,6 +100,7 @@ class AlwaysHits(BlockFiles):
 class Overwrites(BlockFiles):
     async def write(self, leases):
         await self.delete([(lease.meta.address, 0) for lease in leases])
+        self._retired = RetiredNames()
         return await super().write(leases)
 
 

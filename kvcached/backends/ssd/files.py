@@ -24,6 +24,7 @@ from kvcached.backends.ssd.engine import NO_ROOM, Engine, Outcome
 from kvcached.backends.ssd.folder import Folder, name_of
 from kvcached.backends.ssd.held import HeldFolder
 from kvcached.backends.ssd.listing import FolderListing
+from kvcached.backends.ssd.names import RetiredNames
 from kvcached.backends.ssd.prober import Prober
 from kvcached.backends.ssd.threads import ThreadEngine
 from kvcached.backends.ssd.uring import UringEngine
@@ -82,6 +83,7 @@ class BlockFiles(SsdStorage):
         self._prober = Prober(self._held)
         # Files that vanished. Their `delete` is still to come, so their names are not free.
         self._missing: dict[bytes, None] = {}
+        self._retired = RetiredNames()
         self._quiet_until: dict[tuple[str, int], float] = {}
 
     @property
@@ -92,10 +94,10 @@ class BlockFiles(SsdStorage):
         return kvb.file_bytes(size)
 
     def recover(self, known: Iterable[StoredBlock]) -> Iterator[StoredBlock]:
-        return FolderListing(self._held).recover(known)
+        return FolderListing(self._held, self._retired).recover(known)
 
     def listing(self) -> Listing:
-        return FolderListing(self._held)
+        return FolderListing(self._held, self._retired)
 
     async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         task_status.started()
@@ -114,8 +116,8 @@ class BlockFiles(SsdStorage):
         names = list(map(name_of, addresses, locations))
         errors, pending = [errno.EEXIST] * len(names), list(range(len(names)))
         for attempt in range(_NAME_ATTEMPTS):
-            for at in pending if attempt or self._missing or self._prober.stubborn else ():
-                if attempt or names[at] in self._missing or names[at] in self._prober.stubborn:
+            for at in pending:
+                if attempt or self._is_reserved(names[at]):
                     # Counting up would be quadratic for a caller whose digests all start alike.
                     locations[at] = random.randrange(1, 10**9)
                     names[at] = name_of(addresses[at], locations[at])
@@ -147,6 +149,7 @@ class BlockFiles(SsdStorage):
 
     async def delete(self, batch: Sequence[tuple[Address, int]]) -> None:
         names = [name_of(address, location) for address, location in batch]
+        self._retired.add(names)
         errors = await self._unlink(names) if names else []
         for name in names:
             self._missing.pop(name, None)
@@ -170,6 +173,9 @@ class BlockFiles(SsdStorage):
     def close(self) -> None:
         self._engine.close()
         self._held.close()
+
+    def _is_reserved(self, name: bytes) -> bool:
+        return name in self._retired or name in self._missing or name in self._prober.stubborn
 
     def _open_ring(self, is_wanted: bool) -> Engine | None:
         why = "io_uring needs the native extension" if is_wanted else "io_uring is turned off"

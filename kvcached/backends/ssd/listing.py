@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import operator
 import os
 import stat
 from array import array
@@ -18,6 +19,7 @@ from kvcached import accel
 from kvcached.abc import FormatError, Listing, StartupError, StoredBlock
 from kvcached.backends.ssd.folder import identify, is_block_name, name_of
 from kvcached.backends.ssd.held import HeldFolder
+from kvcached.backends.ssd.names import RetiredNames
 from kvcached.errors import NewerFormat
 from kvcached.wire import kvb
 
@@ -32,8 +34,9 @@ _Result = TypeVar("_Result")
 class FolderListing(Listing):
     """It removes the block files that are of no use, once it has seen them all."""
 
-    def __init__(self, held: HeldFolder) -> None:
+    def __init__(self, held: HeldFolder, retired: RetiredNames) -> None:
         self._held = held
+        self._retired = retired
         # Hashes of names, at 8 bytes a file where a set would take 70.
         self._confirmed = array("Q")
         self._others: Iterator[list[StoredBlock]] | None = None
@@ -69,6 +72,8 @@ class FolderListing(Listing):
         wanted = {size: kvb.file_bytes(size) for size in set(sizes)}
         is_whole = [wanted[size] == length for size, length in zip(sizes, lengths, strict=True)]
         self._confirmed.extend(map(xxh3_64_intdigest, compress(names, is_whole)))
+        if not all(is_whole):
+            self._retired.add(compress(names, map(operator.not_, is_whole)))
         return is_whole
 
     def _lengths(self, names: list[bytes]) -> list[int]:
