@@ -18,7 +18,7 @@ def outage_lines(caplog):
 
 
 def block_file(daemon, digest):
-    (file,) = daemon.ssd_dir.rglob(f"{digest.hex()[:16]}-0.kvb")
+    (file,) = daemon.ssd_dir.rglob(f"{digest.hex()[:16]}-0.*kvb")
     return file
 
 
