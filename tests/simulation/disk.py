@@ -41,6 +41,8 @@ class Disk:
         self.suspect = set()
         """Names of blocks with a copy that may be unsound, though nobody can know it."""
         self.on_damage = self.on_last_removed = lambda name: None
+        self.on_namesake_removed = lambda digest: None
+        """For a block's last file, while those of digests that start alike remain."""
         self.stranded = set()
         """Files that the disk refused to remove, or to show at start-up."""
         self._world = world
@@ -126,11 +128,15 @@ class Disk:
         if self.strikes("failed unlink", path):
             self.stranded.add(path)
             raise OSError(errno.EIO, os.strerror(errno.EIO))
+        digest = _digest_in(path) if os.path.exists(path) else None
         call()
         self._files.pop(path, None)
-        name = Path(path).name[:16]
-        if path.endswith(_BLOCK_SUFFIX) and not any(name in file for file in self.block_files()):
-            self.on_last_removed(name)
+        if path.endswith(_BLOCK_SUFFIX):
+            name = Path(path).name[:16]
+            if not (namesakes := [file for file in self.block_files() if name in file]):
+                self.on_last_removed(name)
+            elif digest not in map(_digest_in, namesakes):
+                self.on_namesake_removed(digest)
 
     def replace(self, call, source, target):
         call()
@@ -256,6 +262,10 @@ def _files_in(folder):
 def _read(path):
     with open(path, "rb", buffering=0) as file:
         return file.read()
+
+
+def _digest_in(path):
+    return _read(path)[24:56]
 
 
 def _rewrite(path, content):

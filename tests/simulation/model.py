@@ -81,6 +81,7 @@ class Model:
             machine.on_stored = partial(self._backdate, machine)
             machine.disk.on_damage = partial(self._excuse, machine)
             machine.disk.on_last_removed = partial(self._check_removal, machine)
+            machine.disk.on_namesake_removed = partial(self._excuse_evicted, machine)
 
     def now(self):
         """A number that orders events, which the clock does not."""
@@ -168,11 +169,14 @@ class Model:
                 if self._is_cleared(machine, digest, debt.first_put_ns):
                     del debts[digest]
 
-    def _check_removal(self, machine, name):
+    def _excuse_evicted(self, machine, digest):
+        """Its file system was full, and then old blocks give way unless they are retained."""
         if machine.process.node.tiers.store.counters.ssd_evictions:
-            # Its file system was full, and then old blocks give way unless they are retained.
-            for digest in [digest for digest in self.flushed[machine] if name_of(digest) == name]:
-                del self.flushed[machine][digest]
+            self.flushed[machine].pop(digest, None)
+
+    def _check_removal(self, machine, name):
+        for digest in [digest for digest in self.flushed[machine] if name_of(digest) == name]:
+            self._excuse_evicted(machine, digest)
         for digest, block in self.owed(machine).items():
             if name_of(digest) == name:
                 self._world.fail(Broken.LOST, f"{machine.name} removed the file of {block.label}")
