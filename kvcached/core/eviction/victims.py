@@ -11,7 +11,6 @@ from itertools import filterfalse, takewhile
 import numpy as np
 
 from kvcached.abc import Policy, Tier
-from kvcached.block import padded
 from kvcached.core.catalog import Catalog
 from kvcached.core.entries import Indexes
 from kvcached.core.eviction.ranks import RankIndex
@@ -189,7 +188,7 @@ class Victims:
         if self._states[choice] != _OFFERED or self._is_broken[choice]:
             return [[choice]]
         leaves = [choice, *filterfalse(spared, self._ranks.others(choice))]
-        row_bytes = sum(padded(self._catalog.sizes[leaf]) for leaf in leaves)
+        row_bytes = self._catalog.bytes_of(leaves)
         length = math.ceil(min(wanted_bytes / row_bytes, limit / len(leaves)))
         if length <= 1 or self._children[self._catalog.needs[choice]] != 1:
             length = 1
